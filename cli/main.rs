@@ -1,0 +1,3 @@
+//! The `cenote` command.
+
+fn main() {}

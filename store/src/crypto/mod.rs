@@ -1,0 +1,1 @@
+//! Cipher suites, key derivation and key slots.

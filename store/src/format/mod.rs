@@ -1,0 +1,5 @@
+//! Every byte layout.
+
+mod cipher;
+
+pub use cipher::Cipher;
