@@ -1,6 +1,76 @@
-//! A copy-on-write store with datasets, snapshots and per-dataset encryption.
+//! A copy-on-write store with datasets, snapshots and per-dataset encryption, in one file.
+//!
+//! A [`Pool`] holds a hierarchy of datasets. A [`Writer`] changes the files of
+//! one and commits them atomically; a [`Reader`] sees one as of a commit, and
+//! never waits. Any number of processes may have the same pool open.
+//!
+//! ```
+//! use std::io::{Read, Write};
+//! use cenote_store::{DatasetName, DatasetOptions, Pool, PoolOptions, Secret};
+//!
+//! # fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! # let directory = tempfile::tempdir()?;
+//! # let path = directory.path().join("tank.pool");
+//! let pool = Pool::create(&path, &"tank".parse()?, &PoolOptions::default(), None)?;
+//! let vault: DatasetName = "tank/vault".parse()?;
+//! let secret = Secret::new("correct horse battery");
+//! let options = DatasetOptions { settings: vec!["encryption=on".parse()?], ..Default::default() };
+//! pool.create_dataset(&vault, &options, Some(&secret))?;
+//!
+//! let mut writer = pool.write(&vault)?;
+//! writer.create("/note")?.write_all(b"sealed and checksummed")?;
+//! writer.commit()?;
+//!
+//! let pool = Pool::open(&path)?;
+//! pool.unlock(&vault, &secret)?;
+//! let mut note = String::new();
+//! pool.read(&vault.into())?.open("/note")?.read_to_string(&mut note)?;
+//! assert_eq!(note, "sealed and checksummed");
+//! # Ok(())
+//! # }
+//! ```
+
+// Each layer uses only those in the groups above it.
+mod error;
+mod format;
+mod name;
+mod progress;
+mod size;
 
 mod crypto;
-mod format;
+mod device;
 
+mod space;
+
+mod block;
+
+mod tree;
+
+mod fs;
+mod txn;
+
+mod dataset;
+
+mod copy;
+
+mod pool;
+
+pub use copy::{Copy, Notice};
+pub use crypto::Secret;
+pub use crypto::speed::{CipherSpeed, measure_ciphers};
+pub use dataset::create::{CreatePlan, DatasetOptions};
+pub use dataset::destroy::{DestroyOptions, Destroyed, SnapshotSelector};
+pub use dataset::keyring::{KeyLocation, KeyRequest};
+pub use dataset::listing::{Entry, PropertyValue, Selection, Source};
+pub use dataset::property::{Property, Setting};
+pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
+pub use format::inode::FileType;
+pub use format::slot::KeyFormat;
+pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
+pub use pool::{
+    Block, DirEntry, File, FileWriter, HistoryEntry, Hold, Metadata, Pool, PoolOptions, PoolStatus, Reader,
+    Writer,
+};
+pub use progress::Progress;
+pub use size::{format_size, parse_size};

@@ -1,1 +1,14 @@
-//! Cipher suites, key derivation and key slots.
+//! Cipher suites over batches of records, key derivation and key slots.
+
+pub(crate) mod aead;
+mod keys;
+mod random;
+mod seal;
+mod secret;
+pub(crate) mod slots;
+pub(crate) mod speed;
+
+pub(crate) use keys::{MasterKey, NameHasher};
+pub(crate) use random::{random, random_guid};
+pub(crate) use seal::{Envelope, Seal};
+pub use secret::Secret;

@@ -1,5 +1,41 @@
-//! Every byte layout.
+//! Every byte layout, with encoding beside decoding. Nothing here does I/O.
+//!
+//! Decoders treat their input as hostile: they bound every length and every
+//! number that later code does arithmetic on, and return [`Malformed`].
 
+pub(crate) mod catalog;
 mod cipher;
+pub(crate) mod geometry;
+pub(crate) mod ids;
+pub(crate) mod inode;
+pub(crate) mod label;
+pub(crate) mod node;
+pub(crate) mod pointer;
+pub(crate) mod root;
+pub(crate) mod slot;
+pub(crate) mod spacemap;
+pub(crate) mod wire;
 
 pub use cipher::Cipher;
+pub(crate) use wire::{Malformed, Wire};
+
+/// The version of the pool format that this build reads and writes.
+pub(crate) const VERSION: u32 = 1;
+
+/// The unit of allocation and of fixed structures, in bytes.
+pub(crate) const UNIT: usize = 4096;
+
+/// The number of units that hold `bytes`.
+pub(crate) fn units_for(bytes: usize) -> u32 {
+    bytes.div_ceil(UNIT) as u32
+}
+
+/// `bytes` rounded up to whole units.
+pub(crate) fn padded(bytes: usize) -> usize {
+    bytes.next_multiple_of(UNIT)
+}
+
+/// The size of `units` in bytes.
+pub(crate) fn bytes_in(units: u64) -> u64 {
+    units.saturating_mul(UNIT as u64)
+}

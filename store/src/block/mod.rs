@@ -1,0 +1,13 @@
+//! Blocks: compress, seal, checksum and place; and back again.
+
+mod buffer;
+mod codec;
+mod pipeline;
+mod read;
+mod write;
+
+pub(crate) use buffer::Buffer;
+pub(crate) use codec::{Compression, decompress};
+pub(crate) use pipeline::Pipeline;
+pub(crate) use read::{matches_checksum, read_block, read_records};
+pub(crate) use write::{BlockWriter, Contents, Encoding};

@@ -1,0 +1,95 @@
+//! Reading blocks: verify, open, decompress.
+
+use std::cell::RefCell;
+
+use super::decompress;
+use crate::crypto::{Envelope, Seal};
+use crate::device::Volume;
+use crate::format::ids::Checksum;
+use crate::format::padded;
+use crate::format::pointer::{Codec, Extent, Local, Pointer};
+use crate::{Fault, Result};
+
+thread_local! {
+    static STORED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Whether `bytes`, padding aside, are the block that `local` describes.
+pub(crate) fn matches_checksum(local: &Local, bytes: &[u8]) -> bool {
+    Checksum::of(&bytes[..local.placement.bytes as usize]) == local.checksum
+}
+
+/// A block's stored bytes, from the first good copy.
+pub(crate) fn read_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
+    let length = local.placement.bytes as usize;
+    let mut bytes = vec![0; padded(length)];
+    volume.read_block(&local.placement, &mut bytes, &|bytes| matches_checksum(local, bytes))?;
+    bytes.truncate(length);
+    Ok(bytes)
+}
+
+/// Splits `buffer` into unit-aligned slots for `lengths`.
+pub(super) fn slots(
+    mut buffer: &mut [u8],
+    lengths: impl Iterator<Item = usize>,
+) -> impl Iterator<Item = &mut [u8]> {
+    lengths.map(move |length| buffer.split_off_mut(..padded(length)).expect("the buffer holds the batch"))
+}
+
+fn stored_bytes(pointer: &Pointer) -> usize {
+    pointer.local.placement.bytes as usize
+}
+
+/// Reads a batch of records into `output`, each at the next unit boundary, and
+/// says how each fared. One that fails leaves its place unspecified.
+pub(crate) fn read_records(
+    volume: &Volume,
+    seal: &Seal,
+    pointers: &[Pointer],
+    output: &mut [u8],
+) -> Vec<Result<()>> {
+    if pointers.iter().all(|pointer| pointer.portable.codec == Codec::None) {
+        return read_payloads(volume, seal, pointers, output);
+    }
+    STORED.with_borrow_mut(|stored| {
+        let length = pointers.iter().map(|pointer| padded(stored_bytes(pointer))).sum();
+        stored.resize(stored.len().max(length), 0);
+        let outcomes = read_payloads(volume, seal, pointers, stored);
+        let inputs = slots(stored, pointers.iter().map(stored_bytes));
+        let outputs = slots(output, pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize));
+        let records = pointers.iter().zip(outcomes).zip(inputs.zip(outputs));
+        let expanded = records.map(|((pointer, outcome), (input, output))| {
+            outcome?;
+            let output = &mut output[..pointer.portable.logical_bytes as usize];
+            Ok(decompress(pointer.portable.codec, &input[..stored_bytes(pointer)], output)?)
+        });
+        expanded.collect()
+    })
+}
+
+/// Reads, verifies and opens records in place. A record's block is all payload,
+/// which decoding a leaf has checked.
+fn read_payloads(volume: &Volume, seal: &Seal, pointers: &[Pointer], buffer: &mut [u8]) -> Vec<Result<()>> {
+    let first_copies = pointers.iter().filter_map(|pointer| pointer.local.placement.copies().next());
+    let extents: Vec<Extent> = first_copies.flatten().copied().collect();
+    let all_read = volume.read_extents(&extents, buffer).is_ok();
+
+    let mut portables: Vec<_> = pointers.iter().map(|pointer| pointer.portable.clone()).collect();
+    let (mut outcomes, mut envelopes) = (Vec::new(), Vec::new());
+    for ((pointer, portable), slot) in
+        pointers.iter().zip(&mut portables).zip(slots(buffer, pointers.iter().map(stored_bytes)))
+    {
+        let is_good = |bytes: &[u8]| matches_checksum(&pointer.local, bytes);
+        outcomes.push(match all_read && is_good(slot) {
+            true => Ok(()),
+            false => volume.read_block(&pointer.local.placement, slot, &is_good),
+        });
+        envelopes.push(Envelope { portable, associated: &[], payload: &mut slot[..stored_bytes(pointer)] });
+    }
+    for ((outcome, authentic), pointer) in outcomes.iter_mut().zip(seal.open(&mut envelopes)).zip(pointers) {
+        if outcome.is_ok() && !authentic {
+            *outcome = Err(volume.damaged(Fault::Authentication, &pointer.local.placement));
+        }
+    }
+    outcomes
+}

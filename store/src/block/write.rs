@@ -1,0 +1,246 @@
+//! Writing blocks: compress, seal, checksum, place.
+
+use std::cell::RefCell;
+use std::sync::Arc;
+
+use parking_lot::{Mutex, MutexGuard};
+
+use super::Compression;
+use super::read::slots;
+use crate::crypto::{Envelope, Seal};
+use crate::device::Volume;
+use crate::format::ids::{Checksum, Salt, Txg};
+use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
+use crate::format::{UNIT, padded, units_for};
+use crate::space::{Allocator, Priority, Stream};
+use crate::{Error, Result};
+
+thread_local! {
+    static COMPRESSED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// How a tree's payloads are stored.
+#[derive(Clone)]
+pub(crate) struct Encoding {
+    pub seal: Seal,
+    pub compression: Compression,
+}
+
+impl Encoding {
+    /// Compresses a payload in place if it shrinks to `worthwhile` bytes or
+    /// fewer, and returns its portable half, yet to be sealed.
+    pub(crate) fn compress(&self, payload: &mut [u8], worthwhile: usize) -> Portable {
+        let (codec, length) = COMPRESSED.with_borrow_mut(|scratch| {
+            match self.compression.compress(payload, worthwhile, scratch) {
+                Some((codec, compressed)) => {
+                    payload[..compressed.len()].copy_from_slice(compressed);
+                    (codec, compressed.len())
+                }
+                None => (Codec::None, payload.len()),
+            }
+        });
+        Portable {
+            codec,
+            logical_bytes: payload.len() as u32,
+            payload_bytes: length as u32,
+            salt: Salt::default(),
+            nonce: [0; 12],
+            tag: [0; 16],
+        }
+    }
+}
+
+/// What a block holds, which decides its copies and its claim on the reserve.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Contents {
+    Record,
+    /// A node of a dataset's tree.
+    DatasetNode,
+    /// A node of one of the pool's trees, or key slots: much depends on each.
+    PoolMetadata,
+}
+
+impl Contents {
+    pub(crate) fn copies(self) -> usize {
+        match self {
+            Self::Record => 1,
+            Self::DatasetNode => 2,
+            Self::PoolMetadata => 3,
+        }
+    }
+}
+
+/// One transaction's way to the disk. Worker threads share it.
+pub(crate) struct BlockWriter {
+    volume: Arc<Volume>,
+    allocator: Mutex<Allocator>,
+    pub priority: Priority,
+    /// No committed root reaches a block that was born at or after this.
+    first_txg: Txg,
+}
+
+impl BlockWriter {
+    pub(crate) fn new(volume: Arc<Volume>, allocator: Allocator, priority: Priority, first_txg: Txg) -> Self {
+        Self { volume, allocator: Mutex::new(allocator), priority, first_txg }
+    }
+
+    pub(crate) fn volume(&self) -> &Arc<Volume> {
+        &self.volume
+    }
+
+    pub(crate) fn allocator(&self) -> MutexGuard<'_, Allocator> {
+        self.allocator.lock()
+    }
+
+    /// Stores a batch of records, which lie in `buffer` each at the next unit
+    /// boundary, and which it overwrites. A record of zeros gets no pointer.
+    pub(crate) fn write_records(
+        &self,
+        encoding: &Encoding,
+        birth: Txg,
+        buffer: &mut [u8],
+        lengths: &[usize],
+    ) -> Result<Vec<Option<Pointer>>> {
+        let mut portables = pack(encoding, buffer, lengths);
+        let sizes: Vec<usize> =
+            portables.iter().flatten().map(|portable| portable.payload_bytes as usize).collect();
+        let payloads =
+            slots(buffer, sizes.iter().copied()).zip(&sizes).map(|(slot, &size)| &mut slot[..size]);
+        let envelopes = portables.iter_mut().flatten().zip(payloads);
+        let mut envelopes: Vec<_> =
+            envelopes.map(|(portable, payload)| Envelope { portable, associated: &[], payload }).collect();
+        encoding.seal.seal(&mut envelopes);
+        let checksum = |envelope: &Envelope<'_>| match encoding.seal.is_plain() {
+            true => Checksum(envelope.portable.tag),
+            false => Checksum::of(envelope.payload),
+        };
+        let checksums: Vec<_> = envelopes.iter().map(checksum).collect();
+
+        let placements = self.place(Contents::Record, buffer, &sizes)?;
+        let mut locals = checksums.into_iter().zip(placements).map(|(checksum, placement)| Local {
+            birth,
+            checksum,
+            placement,
+        });
+        let pointer =
+            |portable: Option<Portable>| Some(Pointer { portable: portable?, local: locals.next()? });
+        Ok(portables.into_iter().map(pointer).collect())
+    }
+
+    /// Stores finished blocks, which lie in `buffer` each at the next unit boundary.
+    pub(crate) fn write_blocks(
+        &self,
+        contents: Contents,
+        birth: Txg,
+        buffer: &[u8],
+        sizes: &[usize],
+    ) -> Result<Vec<Local>> {
+        if sizes.iter().any(|&size| size > MAX_BLOCK_BYTES) {
+            // Only a node whose children each lie in hundreds of pieces gets this large.
+            return Err(Error::PoolFull);
+        }
+        let mut offset = 0;
+        let locals = sizes.iter().zip(self.place(contents, buffer, sizes)?).map(|(&size, placement)| {
+            let checksum = Checksum::of(&buffer[offset..][..size]);
+            offset += padded(size);
+            Local { birth, checksum, placement }
+        });
+        Ok(locals.collect())
+    }
+
+    /// Allocates and writes every copy. On failure nothing stays allocated.
+    fn place(&self, contents: Contents, buffer: &[u8], sizes: &[usize]) -> Result<Vec<Placement>> {
+        let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new(), shared: false };
+        let mut placements: Vec<Placement> = sizes.iter().map(empty).collect();
+        for copy in 0..contents.copies() {
+            let written = match contents {
+                Contents::Record => self.write_copy(Stream::Copy(copy), Priority::Data, buffer, sizes),
+                _ => self.write_copy(Stream::Copy(copy), self.priority, buffer, sizes).or_else(|error| {
+                    match error {
+                        Error::PoolFull | Error::HostFull { .. } => {
+                            match self.write_copy(Stream::Reserve, self.priority, buffer, sizes) {
+                                Err(Error::PoolFull) => Err(error),
+                                written => written,
+                            }
+                        }
+                        _ => Err(error),
+                    }
+                }),
+            };
+            match written {
+                Ok(copies) => placements
+                    .iter_mut()
+                    .zip(copies)
+                    .for_each(|(placement, copy)| placement.extents.extend(copy)),
+                Err(error) => {
+                    return self.unallocate(placements.iter().flat_map(|placement| &placement.extents), error);
+                }
+            }
+        }
+        Ok(placements)
+    }
+
+    fn write_copy(
+        &self,
+        stream: Stream,
+        priority: Priority,
+        buffer: &[u8],
+        sizes: &[usize],
+    ) -> Result<Vec<Extents>> {
+        let mut copies = Vec::with_capacity(sizes.len());
+        let allocated = {
+            let mut allocator = self.allocator();
+            sizes.iter().try_for_each(|&size| {
+                allocator.allocate(units_for(size), stream, priority).map(|copy| copies.push(copy))
+            })
+        };
+        let extents: Vec<Extent> = copies.iter().flatten().copied().collect();
+        match allocated.and_then(|()| self.volume.write_extents(&extents, buffer)) {
+            Ok(()) => Ok(copies),
+            Err(error) => self.unallocate(&extents, error),
+        }
+    }
+
+    fn unallocate<'a, T>(&self, extents: impl IntoIterator<Item = &'a Extent>, cause: Error) -> Result<T> {
+        let mut allocator = self.allocator();
+        extents.into_iter().try_for_each(|&extent| allocator.free_now(extent))?;
+        Err(cause)
+    }
+
+    /// Frees a block that nothing refers to any more.
+    pub(crate) fn free(&self, placement: &Placement, birth: Txg) -> Result<()> {
+        let mut allocator = self.allocator();
+        placement.extents.iter().try_for_each(|&extent| match birth >= self.first_txg && !placement.shared {
+            true => allocator.free_now(extent),
+            false => allocator.free_later(extent),
+        })
+    }
+}
+
+/// Drops the records of zeros, compresses the rest where that saves a unit, and
+/// closes the gaps, so that the batch can go out in one write.
+fn pack(encoding: &Encoding, buffer: &mut [u8], lengths: &[usize]) -> Vec<Option<Portable>> {
+    let (mut from, mut to) = (0, 0);
+    let packed = lengths.iter().map(|&length| {
+        let start = from;
+        from += padded(length);
+        let record = &mut buffer[start..][..length];
+        if is_zero(record) {
+            return None;
+        }
+        let portable = encoding.compress(record, padded(length) - UNIT);
+        let size = portable.payload_bytes as usize;
+        if start != to {
+            buffer.copy_within(start..start + size, to);
+        }
+        // Whatever lies here is cleartext, and the padding goes to disk too.
+        buffer[to + size..to + padded(size)].fill(0);
+        to += padded(size);
+        Some(portable)
+    });
+    packed.collect()
+}
+
+fn is_zero(bytes: &[u8]) -> bool {
+    bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
+}

@@ -1,0 +1,136 @@
+//! What a user supplies to unlock a dataset, and how each format reads it.
+
+use std::fmt;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use unicode_normalization::UnicodeNormalization;
+use zeroize::Zeroizing;
+
+use crate::format::slot::KeyFormat;
+use crate::{Error, Result};
+
+const MAX_RAW_BYTES: usize = 8 << 20;
+const MIN_RAW_BYTES: usize = 32;
+const MIN_PASSPHRASE_BYTES: usize = 8;
+const MAX_PASSPHRASE_BYTES: usize = 512;
+const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
+
+type Bytes = Zeroizing<Vec<u8>>;
+
+fn invalid<T>(reason: impl Into<String>) -> Result<T> {
+    Err(Error::InvalidSecret { reason: reason.into() })
+}
+
+/// The bytes of a passphrase, a hex key or a key file, as supplied.
+///
+/// It wipes itself when dropped and never prints. What the bytes mean is up to
+/// the [`KeyFormat`] of the slot that they are tried against.
+#[derive(Clone)]
+pub struct Secret(Bytes);
+
+impl Secret {
+    /// Takes ownership of a secret.
+    pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
+        Self(Zeroizing::new(bytes.into()))
+    }
+
+    /// Reads a key file, which may be a pipe.
+    pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        let secret = File::open(path).and_then(Self::from_reader);
+        secret.map_err(|source| Error::KeyFile { path: path.into(), source })
+    }
+
+    /// Reads to the end, or to just past the longest secret that any format takes.
+    pub fn from_reader(mut reader: impl Read) -> io::Result<Self> {
+        let mut bytes = Bytes::default();
+        loop {
+            // A vector that grew by itself would leave unwiped copies behind.
+            let room = (bytes.len() * 2).clamp(1024, MAX_RAW_BYTES + 1);
+            let mut larger = Zeroizing::new(Vec::with_capacity(room + 1));
+            larger.extend_from_slice(&bytes);
+            let wanted = room - bytes.len();
+            let got = reader.by_ref().take(wanted as u64).read_to_end(&mut larger)?;
+            bytes = larger;
+            if got < wanted || bytes.len() > MAX_RAW_BYTES {
+                return Ok(Self(bytes));
+            }
+        }
+    }
+
+    /// Checks that this is a valid secret in `format`.
+    pub fn check(&self, format: KeyFormat) -> Result<()> {
+        self.material(format).map(drop)
+    }
+
+    /// The input to key derivation.
+    pub(super) fn material(&self, format: KeyFormat) -> Result<Bytes> {
+        match format {
+            KeyFormat::Passphrase => self.passphrase(),
+            KeyFormat::Hex => self.hex(),
+            KeyFormat::Raw => match self.0.len() {
+                MIN_RAW_BYTES..=MAX_RAW_BYTES => Ok(self.0.clone()),
+                short @ ..MIN_RAW_BYTES => invalid(format!(
+                    "raw key is too short: {short} bytes, and the minimum is {MIN_RAW_BYTES}"
+                )),
+                _ => invalid("raw key is too long: the limit is 8 MiB"),
+            },
+        }
+    }
+
+    /// The first line, without byte order mark or line ending.
+    fn line(&self, what: &str) -> Result<&str> {
+        let not_text = |kind| {
+            invalid(format!("{what} is {kind}; save it as UTF-8 text, or use keyformat=raw for a key file"))
+        };
+        let bytes = self.0.strip_prefix(UTF8_BOM).unwrap_or(&self.0);
+        let line = bytes.split(|&byte| byte == b'\n').next().unwrap_or_default();
+        let line = line.strip_suffix(b"\r").unwrap_or(line);
+        let alternates = |first| bytes.len() >= 4 && bytes[first] == 0 && bytes[first + 2] == 0;
+        if bytes.starts_with(b"\xff\xfe") || bytes.starts_with(b"\xfe\xff") || alternates(0) || alternates(1)
+        {
+            return not_text("UTF-16 or binary");
+        }
+        // A random file can begin with a line of text by chance, and would then
+        // make a far weaker secret than its owner believes.
+        let is_binary =
+            bytes.contains(&0) || (bytes.len() <= MAX_RAW_BYTES && str::from_utf8(bytes).is_err());
+        match str::from_utf8(line) {
+            Ok(line) if !is_binary => Ok(line),
+            _ => not_text("binary, not text"),
+        }
+    }
+
+    fn passphrase(&self) -> Result<Bytes> {
+        let line = self.line("passphrase")?;
+        let mut normal = Zeroizing::new(String::with_capacity(4 * (MAX_PASSPHRASE_BYTES + 1)));
+        normal.extend(line.nfc().take(MAX_PASSPHRASE_BYTES + 1));
+        match normal.len() {
+            MIN_PASSPHRASE_BYTES..=MAX_PASSPHRASE_BYTES => Ok(Zeroizing::new(normal.as_bytes().to_vec())),
+            ..MIN_PASSPHRASE_BYTES => {
+                invalid(format!("passphrase is too short: the minimum is {MIN_PASSPHRASE_BYTES} bytes"))
+            }
+            _ => invalid(format!("passphrase is too long: the limit is {MAX_PASSPHRASE_BYTES} bytes")),
+        }
+    }
+
+    fn hex(&self) -> Result<Bytes> {
+        let line = self.line("hex key")?;
+        if !line.bytes().all(|byte| byte.is_ascii_hexdigit()) {
+            return invalid("hex key has a character that is not a hexadecimal digit");
+        }
+        if line.len() != 64 {
+            return invalid(format!("hex key has {} digits, and needs 64", line.len()));
+        }
+        let byte = |at: usize| u8::from_str_radix(&line[2 * at..][..2], 16).expect("digits were checked");
+        Ok(Zeroizing::new((0..32).map(byte).collect()))
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret(..)")
+    }
+}

@@ -1,0 +1,75 @@
+//! The measurement behind `cenote bench ciphers`.
+
+use std::time::{Duration, Instant};
+
+use super::aead::{Aead, BATCH_RECORDS, Kernel, Message};
+use crate::format::Cipher;
+
+const RECORD_BYTES: usize = 128 << 10;
+
+/// One kernel's speed on one core.
+#[doc(hidden)]
+#[derive(Clone, Debug)]
+pub struct CipherSpeed {
+    /// The suite.
+    pub cipher: Cipher,
+    /// The implementation's name.
+    pub kernel: &'static str,
+    /// Whether pools use this kernel on this CPU.
+    pub selected: bool,
+    /// Plaintext sealed.
+    pub seal_bytes_per_second: f64,
+    /// Ciphertext opened and verified.
+    pub open_bytes_per_second: f64,
+}
+
+/// Measures every suite with every kernel that this CPU can run, on batches of 128 KiB
+/// records. Each row takes about `time_per_case`, shared between sealing and opening.
+#[doc(hidden)]
+pub fn measure_ciphers(time_per_case: Duration) -> Vec<CipherSpeed> {
+    let mut buffer = vec![0x5A; BATCH_RECORDS * RECORD_BYTES];
+    let mut speeds = Vec::new();
+    for &cipher in Cipher::ALL {
+        for kernel in Kernel::available(cipher) {
+            speeds.push(measure(cipher, kernel, &mut buffer, time_per_case));
+        }
+    }
+    speeds
+}
+
+fn measure(cipher: Cipher, kernel: Kernel, buffer: &mut [u8], time: Duration) -> CipherSpeed {
+    // Nothing here is secret, so the key and the nonces can be fixed.
+    let aead = Aead::with_kernel(cipher, &[0xC3; 32], kernel);
+    let batch_bytes = buffer.len() as f64;
+    let mut batch: Vec<_> = (0..)
+        .zip(buffer.chunks_mut(RECORD_BYTES))
+        .map(|(index, data)| Message { nonce: [index; 12], aad: &[0; 16], data, tag: [0; 16] })
+        .collect();
+    let mut round_trip = || {
+        let start = Instant::now();
+        aead.seal(&mut batch);
+        let sealed = Instant::now();
+        let authentic = aead.open(&mut batch);
+        let times = (sealed - start, sealed.elapsed());
+        assert!(!authentic.contains(&false), "{aead:?} rejected its own output");
+        times
+    };
+
+    // Untimed: it warms the caches and wakes the vector units.
+    round_trip();
+    let (mut sealing, mut opening) = round_trip();
+    let mut bytes = batch_bytes;
+    while sealing + opening < time {
+        let (seal, open) = round_trip();
+        sealing += seal;
+        opening += open;
+        bytes += batch_bytes;
+    }
+    CipherSpeed {
+        cipher,
+        kernel: kernel.name(),
+        selected: kernel == Kernel::best(cipher),
+        seal_bytes_per_second: bytes / sealing.as_secs_f64(),
+        open_bytes_per_second: bytes / opening.as_secs_f64(),
+    }
+}

@@ -1,0 +1,151 @@
+//! What datasets use and may still use, as ZFS reckons it.
+
+use super::catalog::Catalog;
+use crate::device::Volume;
+use crate::format::catalog::{Dataset, Kind};
+use crate::format::ids::ObjectId;
+use crate::format::pointer::Usage;
+use crate::format::root::Root;
+use crate::space::Priority;
+use crate::txn::Txn;
+use crate::{Error, Result};
+
+/// What a dataset, with all beneath it, costs its parent.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Charge {
+    pub used: Usage,
+    /// Reserved, and not yet used.
+    pub reserved: u64,
+}
+
+impl Dataset {
+    pub(crate) fn used(&self) -> Usage {
+        self.used_by_dataset + self.used_by_snapshots + self.used_by_children
+    }
+
+    /// The `used` property, in which descendants' reservations count.
+    pub(crate) fn used_bytes(&self) -> u64 {
+        self.used().allocated.saturating_add(self.reserved_by_children)
+    }
+
+    fn unused_reservation(&self) -> u64 {
+        self.reservation.unwrap_or(0).saturating_sub(self.used_bytes())
+    }
+
+    pub(crate) fn charge(&self) -> Charge {
+        Charge {
+            used: self.used(),
+            reserved: self.reserved_by_children.saturating_add(self.unused_reservation()),
+        }
+    }
+}
+
+/// Stores a dataset's record, and passes the change in its charge up to its ancestors.
+pub(crate) fn save(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()> {
+    let before = Catalog(&txn.catalog).try_dataset(id)?.map(|old| old.charge()).unwrap_or_default();
+    txn.catalog.put(Kind::Dataset.of(id), dataset)?;
+    recharge(txn, dataset.parent, before, dataset.charge())
+}
+
+/// Changes a dataset's record.
+pub(crate) fn update(txn: &mut Txn, id: ObjectId, change: impl FnOnce(&mut Dataset)) -> Result<()> {
+    let mut dataset = Catalog(&txn.catalog).dataset(id)?;
+    change(&mut dataset);
+    save(txn, id, &dataset)
+}
+
+/// Replaces one child's charge in `parent`, and so on upwards.
+pub(crate) fn recharge(
+    txn: &mut Txn,
+    parent: Option<ObjectId>,
+    mut before: Charge,
+    mut after: Charge,
+) -> Result<()> {
+    let Some(parent) = parent.filter(|_| before != after) else { return Ok(()) };
+    for (id, mut dataset) in Catalog(&txn.catalog).lineage(parent)? {
+        let own = dataset.charge();
+        dataset.used_by_children = dataset.used_by_children + after.used - before.used;
+        dataset.reserved_by_children =
+            dataset.reserved_by_children.saturating_add(after.reserved).saturating_sub(before.reserved);
+        txn.catalog.put(Kind::Dataset.of(id), &dataset)?;
+        (before, after) = (own, dataset.charge());
+    }
+    Ok(())
+}
+
+/// The pool's capacity and what is free of it, in bytes of content. The
+/// reserve is in neither; the host's disk bounds both.
+pub(crate) fn capacity(volume: &Volume, root: &Root) -> (u64, u64) {
+    let (geometry, used) = (volume.geometry(), root.space.top.totals.used);
+    let limit = volume.limit(root.size).min(volume.host_limit());
+    let size = limit.0.saturating_sub(geometry.reserve_units.into()).max(used);
+    (geometry.content_bytes(size), geometry.content_bytes(size - used))
+}
+
+/// How much a dataset may grow before it meets a quota.
+#[derive(Clone, Debug)]
+pub(crate) struct Allowance {
+    pub bytes: u64,
+    pub dataset: ObjectId,
+    pub property: &'static str,
+}
+
+impl Allowance {
+    pub(crate) fn exceeded(&self, catalog: Catalog<'_>) -> Error {
+        let named = catalog.name_of(self.dataset);
+        named.map_or_else(
+            |error| error,
+            |name| Error::QuotaExceeded { dataset: name.to_string(), property: self.property },
+        )
+    }
+}
+
+/// The tightest `quota` along a lineage. What is reserved on the way up counts
+/// as used above, so it is the first dataset's to spend.
+pub(crate) fn quota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
+    let mut reserved = 0u64;
+    let allowances = lineage.iter().filter_map(|(id, dataset)| {
+        let left =
+            dataset.quota.map(|quota| quota.saturating_add(reserved).saturating_sub(dataset.used_bytes()));
+        reserved = reserved.saturating_add(dataset.unused_reservation());
+        left.map(|bytes| Allowance { bytes, dataset: *id, property: "quota" })
+    });
+    allowances.min_by_key(|allowance| allowance.bytes)
+}
+
+pub(crate) fn refquota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
+    let (id, dataset) = lineage.first()?;
+    let bytes = dataset.refquota?.saturating_sub(dataset.version.referenced.allocated);
+    Some(Allowance { bytes, dataset: *id, property: "refquota" })
+}
+
+/// The pool's free bytes that are promised to datasets outside a lineage.
+pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
+    let all = lineage.last().map_or(0, |(_, root)| root.charge().reserved);
+    lineage.iter().fold(all, |rest, (_, dataset)| rest.saturating_sub(dataset.unused_reservation()))
+}
+
+/// The `available` property: the bytes of files that are sure to fit, once
+/// their pointers, the commit and pending frees have had their share.
+pub(crate) fn available(lineage: &[(ObjectId, Dataset)], pool_free: u64, record_bytes: u32) -> u64 {
+    const COMMIT_BYTES: u64 = 256 << 10;
+    const BYTES_PER_POINTER: u64 = 256;
+    let in_pool = pool_free.saturating_sub(reserved_by_others(lineage));
+    let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
+    let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
+    let room =
+        allowances.map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8)).fold(in_pool, u64::min);
+    room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER)
+}
+
+/// Refuses to add to a pool that is down to its reserve, or under a quota that is used up.
+pub(crate) fn check_room(txn: &Txn, under: ObjectId) -> Result<()> {
+    let catalog = Catalog(&txn.catalog);
+    let lineage = catalog.lineage(under)?;
+    if txn.room_bytes(Priority::Data) <= reserved_by_others(&lineage) {
+        return Err(Error::PoolFull);
+    }
+    quota_allowance(&lineage)
+        .filter(|allowance| allowance.bytes == 0)
+        .map_or(Ok(()), |allowance| Err(allowance.exceeded(catalog)))
+}

@@ -1,0 +1,291 @@
+//! Creating datasets, and deciding how each is encrypted.
+
+use super::accounting;
+use super::catalog::{Catalog, names};
+use super::keyring::{self, KeyLocation, KeyRequest, Unlocked};
+use super::property::{Native, Property, Setting};
+use super::settings;
+use crate::block::{Compression, Contents, Encoding};
+use crate::crypto::{MasterKey, Seal, Secret, random_guid, slots};
+use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Version};
+use crate::format::ids::{KeyId, ObjectId};
+use crate::format::inode::{RECORD_BYTES, Timestamp};
+use crate::format::pointer::Usage;
+use crate::format::slot::{KdfCost, KeyFormat, SlotSet};
+use crate::format::{Cipher, Malformed};
+use crate::fs::Fs;
+use crate::tree::Tree;
+use crate::txn::Txn;
+use crate::{DatasetName, Error, Result};
+
+/// How a dataset is to be made.
+#[derive(Clone, Debug, Default)]
+pub struct DatasetOptions {
+    /// Make missing ancestors too, and succeed if the dataset exists.
+    pub parents: bool,
+    /// Its properties.
+    pub settings: Vec<Setting>,
+}
+
+/// The keys that creating a dataset takes. They are obtained beforehand, so
+/// that nobody waits on a prompt.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct CreatePlan {
+    /// An encrypted ancestor whose key will be used, and must be unlocked.
+    pub unlock: Option<DatasetName>,
+    /// The secret to choose, if the dataset will be an encryption root.
+    pub new_key: Option<KeyRequest>,
+}
+
+/// The slot that a new encryption root starts with.
+pub(crate) struct KeyChoice {
+    format: KeyFormat,
+    location: Option<String>,
+    cost: KdfCost,
+}
+
+/// How a new dataset is encrypted.
+pub(crate) enum Choice {
+    Plain,
+    /// Under its parent's key.
+    Inherit(Encryption),
+    NewRoot {
+        cipher: Cipher,
+        is_default: bool,
+        key: KeyChoice,
+    },
+}
+
+fn value_of(settings: &[Setting], native: Native) -> Option<&str> {
+    settings.iter().find(|setting| setting.native() == Some(native)).map(|setting| setting.value.as_str())
+}
+
+impl KeyChoice {
+    fn new(settings: &[Setting]) -> Result<Self> {
+        let value = |native| value_of(settings, native);
+        let (format, location) = match value(Native::KeySource).and_then(|source| source.split_once(',')) {
+            Some(_) if value(Native::KeyFormat).or(value(Native::KeyLocation)).is_some() => {
+                return Err(Property::from(Native::KeySource)
+                    .invalid("cannot be given together with keyformat or keylocation"));
+            }
+            Some((format, location)) => (Some(format), Some(location)),
+            None => (value(Native::KeyFormat), value(Native::KeyLocation)),
+        };
+        let format =
+            KeyFormat::ALL.into_iter().find(|known| Some(known.name()) == format).unwrap_or_default();
+        let costs = [Native::KdfMemory, Native::KdfPasses];
+        if let Some(&cost) =
+            costs.iter().find(|&&cost| value(cost).is_some() && format != KeyFormat::Passphrase)
+        {
+            return Err(Property::from(cost).invalid("applies only to keyformat=passphrase"));
+        }
+        let [memory, passes] = costs.map(|cost| value(cost).and_then(|value| value.parse::<u64>().ok()));
+        let cost = KdfCost {
+            memory_kib: memory.map_or(KdfCost::default().memory_kib, |bytes| (bytes >> 10) as u32),
+            passes: passes.map_or(KdfCost::default().passes, |passes| passes as u32),
+        };
+        Ok(Self { format, location: location.map(Into::into), cost })
+    }
+}
+
+impl Choice {
+    /// What `settings` come to under a parent that is encrypted as given.
+    pub(crate) fn new(parent: Option<Encryption>, settings: &[Setting]) -> Result<Self> {
+        settings::check_distinct(settings)?;
+        let key_setting = settings
+            .iter()
+            .find(|setting| setting.is_about_keys() && setting.native() != Some(Native::Encryption));
+        let suite = match value_of(settings, Native::Encryption) {
+            None => parent.map(|parent| (parent.cipher, parent.is_default)),
+            Some("on") => Some((Cipher::Aes256Gcm, true)),
+            Some(name) => {
+                Cipher::ALL.iter().find(|cipher| cipher.name() == name).map(|&cipher| (cipher, false))
+            }
+        };
+        match (suite, parent, key_setting) {
+            (None, _, None) => Ok(Self::Plain),
+            (None, _, Some(setting)) => {
+                Err(setting.property.invalid("applies only to an encrypted dataset; add -o encryption=on"))
+            }
+            (Some((cipher, is_default)), Some(parent), None) => {
+                Ok(Self::Inherit(Encryption { cipher, is_default, ..parent }))
+            }
+            (Some((cipher, is_default)), ..) => {
+                Ok(Self::NewRoot { cipher, is_default, key: KeyChoice::new(settings)? })
+            }
+        }
+    }
+
+    pub(crate) fn key_request(&self, name: &DatasetName) -> Option<KeyRequest> {
+        let Self::NewRoot { key, .. } = self else { return None };
+        Some(KeyRequest {
+            root: name.clone(),
+            format: key.format,
+            location: KeyLocation::from_property(key.location.as_deref()),
+        })
+    }
+
+    /// Makes and unlocks a new root's master key. This runs the KDF, so it comes before the write lock.
+    pub(crate) fn make_key(
+        &self,
+        name: &DatasetName,
+        secret: Option<&Secret>,
+        unlocked: &Unlocked,
+    ) -> Result<Option<SlotSet>> {
+        let Self::NewRoot { key, .. } = self else { return Ok(None) };
+        let secret = secret.ok_or_else(|| Error::KeyUnavailable { root: name.to_string() })?;
+        let master = MasterKey::generate();
+        let set = slots::wrap(&master, secret, key.format, key.cost)?;
+        unlocked.insert(master);
+        Ok(Some(set))
+    }
+}
+
+/// The nearest ancestor of a new name that exists, and those that are missing, topmost first.
+pub(crate) fn ancestors(
+    catalog: Catalog<'_>,
+    name: &DatasetName,
+    parents: bool,
+) -> Result<(ObjectId, Vec<DatasetName>)> {
+    if catalog.try_find(name)?.is_some() {
+        return Err(Error::DatasetExists { name: name.to_string() });
+    }
+    let mut missing = Vec::new();
+    for ancestor in std::iter::successors(name.parent(), DatasetName::parent) {
+        match catalog.try_find(&ancestor)? {
+            Some(_) if !parents && !missing.is_empty() => {
+                return Err(Error::NoSuchParent { name: name.to_string() });
+            }
+            Some(id) => return Ok((id, missing)),
+            None => missing.insert(0, ancestor),
+        }
+    }
+    Err(Error::refused(name, format!("no such pool '{}'", name.pool())))
+}
+
+/// How a dataset that does not exist yet would be encrypted, and the keys that takes.
+pub(crate) fn plan(
+    catalog: Catalog<'_>,
+    name: &DatasetName,
+    options: &DatasetOptions,
+) -> Result<(Choice, CreatePlan)> {
+    let (ancestor, missing) = ancestors(catalog, name, options.parents)?;
+    let above = catalog.dataset(ancestor)?.encryption;
+    let choice = Choice::new(above, &options.settings)?;
+    let uses_key_above = above.is_some() && (!missing.is_empty() || matches!(choice, Choice::Inherit(_)));
+    let unlock = uses_key_above.then(|| catalog.name_of(ancestor)).transpose()?;
+    let plan = CreatePlan { unlock, new_key: choice.key_request(name) };
+    Ok((choice, plan))
+}
+
+/// Makes the missing ancestors of a new name, and returns its parent.
+pub(crate) fn make_parents(
+    txn: &mut Txn,
+    name: &DatasetName,
+    parents: bool,
+    unlocked: &Unlocked,
+) -> Result<ObjectId> {
+    let (mut parent, missing) = ancestors(Catalog(&txn.catalog), name, parents)?;
+    for name in &missing {
+        parent = create(txn, Some(parent), name, &[], None, unlocked)?;
+    }
+    Ok(parent)
+}
+
+/// Makes one empty dataset. `new_key` is what [`Choice::make_key`] returned.
+pub(crate) fn create(
+    txn: &mut Txn,
+    parent: Option<ObjectId>,
+    name: &DatasetName,
+    settings: &[Setting],
+    new_key: Option<&SlotSet>,
+    unlocked: &Unlocked,
+) -> Result<ObjectId> {
+    parent.map_or(Ok(()), |parent| accounting::check_room(txn, parent))?;
+    let id = ObjectId(txn.take_txg().0);
+    let above = parent.map(|parent| Catalog(&txn.catalog).dataset(parent)).transpose()?;
+    let seal_with = |key: KeyId, cipher| {
+        let unavailable =
+            || Error::KeyUnavailable { root: name.parent().unwrap_or(name.clone()).to_string() };
+        unlocked.get(key).map(|master| Seal::keyed(master, cipher)).ok_or_else(unavailable)
+    };
+    let encryption = match (Choice::new(above.and_then(|above| above.encryption), settings)?, new_key) {
+        (Choice::Plain, None) => None,
+        (Choice::Inherit(encryption), None) => Some(encryption),
+        (Choice::NewRoot { cipher, is_default, key }, Some(set)) => {
+            keyring::add(txn, set)?;
+            if let Some(value) = key.location {
+                settings::store(txn, id, &Setting { property: Native::KeyLocation.into(), value })?;
+            }
+            Some(Encryption { key: set.key, cipher, is_default, root: id })
+        }
+        _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),
+    };
+    let seal =
+        encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.cipher))?;
+    let version = empty_version(txn, seal)?;
+    let dataset = Dataset {
+        encryption,
+        encryption_is_local: value_of(settings, Native::Encryption).is_some(),
+        used_by_dataset: version.referenced,
+        ..new_record(id, parent, name, version)
+    };
+    attach(txn, id, &dataset)?;
+    settings
+        .iter()
+        .filter(|setting| !setting.is_about_keys())
+        .try_for_each(|setting| settings::set(txn, id, setting))?;
+    Ok(id)
+}
+
+/// The record of a plain dataset that has no history, and is charged nothing yet.
+pub(crate) fn new_record(
+    id: ObjectId,
+    parent: Option<ObjectId>,
+    name: &DatasetName,
+    version: Version,
+) -> Dataset {
+    Dataset {
+        parent,
+        name: name.last().into(),
+        guid: random_guid(),
+        created: Timestamp::now().seconds,
+        version,
+        encryption: None,
+        encryption_is_local: false,
+        lineage: random_guid(),
+        origin: None,
+        previous: None,
+        dead: DeadList::new(id.txg()),
+        used_by_dataset: Usage::default(),
+        used_by_snapshots: Usage::default(),
+        used_by_children: Usage::default(),
+        reserved_by_children: 0,
+        quota: None,
+        refquota: None,
+        reservation: None,
+    }
+}
+
+/// Enters a new dataset in the catalog, under its parent, its origin and its key.
+pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()> {
+    if let Some(parent) = dataset.parent {
+        names(Kind::Child, parent).set(&mut txn.catalog, dataset.name.as_bytes(), &id)?;
+    }
+    if let Some(origin) = dataset.origin {
+        txn.catalog.put(Kind::Clone.of(origin).at(id.0), &())?;
+    }
+    dataset.encryption.map_or(Ok(()), |encryption| keyring::retain(txn, encryption.key))?;
+    accounting::save(txn, id, dataset)
+}
+
+fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
+    let (store, encoding) = (txn.store(), Encoding { seal: seal.clone(), compression: Compression::Off });
+    let mut fs =
+        Fs::new(Tree::open(store.volume.clone(), None, encoding, Contents::DatasetNode, store.limits));
+    fs.format(*RECORD_BYTES.start())?;
+    fs.sync()?;
+    let root = fs.tree.flush(&txn.blocks, txn.txg())?.ok_or(Malformed("empty dataset"))?;
+    Ok(Version { mac: seal.root_mac(&root.portable), root, referenced: fs.tree.take_changes().born })
+}

@@ -1,0 +1,279 @@
+//! Working out what a destroy takes with it, and carrying that out.
+//!
+//! Everything is checked before anything is removed.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::accounting::{self, Charge};
+use super::catalog::{Catalog, missing, names};
+use super::{dead, keyring, reclaim, snapshots};
+use crate::format::catalog::{Job, Kind};
+use crate::format::ids::{ObjectId, Txg};
+use crate::tree::Tree;
+use crate::txn::Txn;
+use crate::{DatasetName, Error, Name, Result, SnapshotName};
+
+/// How far a destroy or rollback may reach.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct DestroyOptions {
+    /// Take descendants and snapshots too; for a rollback, later snapshots.
+    pub recursive: bool,
+    /// As `recursive`, and take their clones too.
+    pub dependents: bool,
+    /// Say what would go, and change nothing.
+    pub dry_run: bool,
+}
+
+/// What a destroy took, or would take.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Destroyed {
+    /// The datasets and snapshots.
+    pub names: Vec<Name>,
+    /// The space that they alone held.
+    pub freed_bytes: u64,
+}
+
+/// Picks snapshots of a dataset by their short names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum SnapshotSelector {
+    /// One snapshot.
+    One(String),
+    /// Every snapshot from one to another, both included.
+    Range {
+        /// `None` for the oldest.
+        first: Option<String>,
+        /// `None` for the newest.
+        last: Option<String>,
+    },
+}
+
+/// The datasets and snapshots that are to go.
+#[derive(Default)]
+pub(crate) struct Doomed {
+    /// Whole datasets, with their snapshots.
+    datasets: BTreeMap<DatasetName, ObjectId>,
+    /// Snapshots of datasets that stay.
+    snapshots: BTreeSet<ObjectId>,
+}
+
+impl Doomed {
+    pub(crate) fn dataset(
+        catalog: Catalog<'_>,
+        name: &DatasetName,
+        options: &DestroyOptions,
+    ) -> Result<Self> {
+        let id = catalog.find(name)?;
+        let (subtree, recursive) =
+            (catalog.subtree(id, name, usize::MAX)?, options.recursive || options.dependents);
+        let mut doomed = Self::default();
+        if id == ObjectId::ROOT {
+            if !recursive {
+                return Err(Error::refused(
+                    name,
+                    "it is the pool's root dataset; use -r to destroy all beneath it, or 'pool destroy'",
+                ));
+            }
+            doomed.snapshots = catalog.snapshots(id, None).collect::<Result<_>>()?;
+        } else if !recursive && subtree.len() > 1 {
+            return Err(Error::refused(
+                name,
+                format!("filesystem has children, such as '{}'; use -r to destroy them too", subtree[1].0),
+            ));
+        } else if !recursive && let Some(snapshot) = catalog.snapshots(id, None).next() {
+            let snapshot = catalog.snapshot_name(snapshot?)?;
+            return Err(Error::refused(
+                name,
+                format!("filesystem has children, such as '{snapshot}'; use -r to destroy them too"),
+            ));
+        }
+        doomed.datasets.extend(subtree.into_iter().filter(|(_, id)| *id != ObjectId::ROOT));
+        doomed.close(catalog, options)
+    }
+
+    pub(crate) fn snapshots(
+        catalog: Catalog<'_>,
+        name: &DatasetName,
+        selectors: &[SnapshotSelector],
+        options: &DestroyOptions,
+    ) -> Result<Self> {
+        let mut doomed = Self::default();
+        let datasets = catalog.find_all(name, options.recursive || options.dependents)?;
+        for selector in selectors {
+            let (first, last) = match selector {
+                SnapshotSelector::One(short) => (Some(short), Some(short)),
+                SnapshotSelector::Range { first, last } => (first.as_ref(), last.as_ref()),
+            };
+            let mut is_found = false;
+            for (_, dataset) in &datasets {
+                let find = |short: Option<&String>| {
+                    short.map(|short| catalog.snapshot_called(*dataset, short)).transpose()
+                };
+                let (first, last) = (find(first)?, find(last)?);
+                if first == Some(None) || last == Some(None) {
+                    continue;
+                }
+                for id in catalog
+                    .snapshots(*dataset, first.flatten().map(|first| ObjectId(first.0.saturating_sub(1))))
+                {
+                    let id = id?;
+                    if last.flatten().is_some_and(|last| id > last) {
+                        break;
+                    }
+                    doomed.snapshots.insert(id);
+                    is_found = true;
+                }
+            }
+            if !is_found
+                && selectors.len() == 1
+                && first == last
+                && let Some(short) = first
+            {
+                return Err(missing(&name.snapshot(short)?));
+            }
+        }
+        if doomed.snapshots.is_empty() {
+            return Err(Error::refused(
+                name,
+                "could not find any snapshots to destroy; check snapshot names",
+            ));
+        }
+        doomed.close(catalog, options)
+    }
+
+    /// The snapshots that are later than the one to roll back to.
+    pub(crate) fn later_than(
+        catalog: Catalog<'_>,
+        name: &SnapshotName,
+        options: &DestroyOptions,
+    ) -> Result<Self> {
+        let id = catalog.find_snapshot(name)?;
+        let snapshots: BTreeSet<_> =
+            catalog.snapshots(catalog.snapshot(id)?.dataset, Some(id)).collect::<Result<_>>()?;
+        if let Some(&later) = snapshots.first().filter(|_| !options.recursive && !options.dependents) {
+            let later = catalog.snapshot_name(later)?;
+            return Err(Error::refused(
+                name,
+                format!("more recent snapshots exist, such as '{later}'; use -r to destroy them"),
+            ));
+        }
+        Self { snapshots, ..Self::default() }.close(catalog, options)
+    }
+
+    /// Adds the clones of doomed snapshots, and theirs, or refuses; and refuses holds.
+    fn close(mut self, catalog: Catalog<'_>, options: &DestroyOptions) -> Result<Self> {
+        let mut due: Vec<ObjectId> = self.datasets.values().copied().collect();
+        for id in self.snapshots.clone() {
+            self.check_snapshot(catalog, id, options, &mut due)?;
+        }
+        while let Some(dataset) = due.pop() {
+            for id in catalog.snapshots(dataset, None) {
+                let id = id?;
+                self.snapshots.remove(&id);
+                self.check_snapshot(catalog, id, options, &mut due)?;
+            }
+        }
+        Ok(self)
+    }
+
+    fn check_snapshot(
+        &mut self,
+        catalog: Catalog<'_>,
+        id: ObjectId,
+        options: &DestroyOptions,
+        due: &mut Vec<ObjectId>,
+    ) -> Result<()> {
+        if let Some(hold) = snapshots::holds(id).all(catalog.0).next() {
+            let tag = String::from_utf8_lossy(&hold?.name).into_owned();
+            return Err(Error::refused(
+                catalog.snapshot_name(id)?,
+                format!("dataset is busy: it has the hold '{tag}'; release that first"),
+            ));
+        }
+        for clone in catalog.clones(id) {
+            let clone = clone?;
+            let name = catalog.name_of(clone)?;
+            if self.datasets.contains_key(&name) {
+                continue;
+            } else if clone == ObjectId::ROOT {
+                return Err(Error::refused(
+                    catalog.snapshot_name(id)?,
+                    format!("the pool's root dataset is its clone; promote '{name}' first"),
+                ));
+            } else if !options.dependents {
+                let reason = format!(
+                    "snapshot has dependent clones, such as '{name}'; use -R to destroy them too, or promote one"
+                );
+                return Err(Error::refused(catalog.snapshot_name(id)?, reason));
+            }
+            for (name, id) in catalog.subtree(clone, &name, usize::MAX)? {
+                due.extend(self.datasets.insert(name, id).is_none().then_some(id));
+            }
+        }
+        Ok(())
+    }
+
+    pub(crate) fn includes(&self, name: &DatasetName) -> bool {
+        self.datasets.contains_key(name)
+    }
+
+    pub(crate) fn describe(&self, catalog: Catalog<'_>, dead_lists: &Tree) -> Result<Destroyed> {
+        let mut destroyed = Destroyed::default();
+        for (name, &id) in self.datasets.iter().rev() {
+            for snapshot in catalog.snapshots(id, None) {
+                destroyed.names.push(name.snapshot(&catalog.snapshot(snapshot?)?.name)?.into());
+            }
+            destroyed.names.push(name.clone().into());
+            let dataset = catalog.dataset(id)?;
+            destroyed.freed_bytes = destroyed
+                .freed_bytes
+                .saturating_add((dataset.used_by_dataset + dataset.used_by_snapshots).allocated);
+        }
+        // For each doomed snapshot, the newest one before it that stays.
+        let mut survivors: BTreeMap<ObjectId, Option<ObjectId>> = BTreeMap::new();
+        for &id in &self.snapshots {
+            let snapshot = catalog.snapshot(id)?;
+            let survivor = snapshot
+                .previous
+                .and_then(|previous| survivors.get(&previous).copied())
+                .unwrap_or(snapshot.previous);
+            survivors.insert(id, survivor);
+            let after = match catalog.snapshots(snapshot.dataset, Some(id)).next() {
+                Some(next) => catalog.snapshot(next?)?.dead,
+                None => catalog.dataset(snapshot.dataset)?.dead,
+            };
+            let freed = dead::total(dead_lists, dead::born_after(after.id, Txg::of(survivor)))?;
+            destroyed.freed_bytes = destroyed.freed_bytes.saturating_add(freed.allocated);
+            destroyed.names.push(catalog.snapshot_name(id)?.into());
+        }
+        Ok(destroyed)
+    }
+
+    /// Removes it all, newest snapshots first. What is left to free is in the reclaim queue.
+    pub(crate) fn remove(self, txn: &mut Txn) -> Result<()> {
+        // Children come before their parents, whose charge then no longer includes them.
+        for &id in self.datasets.values().rev() {
+            detach(txn, id)?;
+        }
+        for &id in self.snapshots.iter().rev() {
+            reclaim::drain(txn)?;
+            snapshots::remove(txn, id)?;
+        }
+        Ok(())
+    }
+}
+
+/// Takes a childless dataset out of the hierarchy, and leaves the rest to the reclaim queue.
+fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
+    let dataset = Catalog(&txn.catalog).dataset(id)?;
+    if let Some(parent) = dataset.parent {
+        names::<ObjectId>(Kind::Child, parent).remove(&mut txn.catalog, dataset.name.as_bytes())?;
+    }
+    if let Some(origin) = dataset.origin {
+        txn.catalog.remove(Kind::Clone.of(origin).at(id.0))?;
+    }
+    accounting::recharge(txn, dataset.parent, dataset.charge(), Charge::default())?;
+    dataset.encryption.map_or(Ok(()), |encryption| keyring::release(txn, encryption.key))?;
+    reclaim::queue(txn, &Job::RemoveDataset { dataset: id })?;
+    txn.settle()
+}

@@ -1,0 +1,406 @@
+//! Listing datasets, snapshots and bookmarks, and reading their properties.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use super::accounting;
+use super::catalog::{Catalog, names};
+use super::keyring::{self, Unlocked};
+use super::property::{Native, Property, Which};
+use super::settings::{self, Settings};
+use crate::format::Malformed;
+use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
+use crate::format::ids::ObjectId;
+use crate::format::pointer::Usage;
+use crate::format::slot::{Kdf, SlotHeader};
+use crate::{DatasetName, Name, Result};
+
+/// The value of a property.
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub enum PropertyValue {
+    /// The property does not apply, or is not set.
+    Absent,
+    /// A word or free text.
+    Text(String),
+    /// A size.
+    Bytes(u64),
+    /// A count or an identity.
+    Number(u64),
+    /// Seconds since the Unix epoch.
+    Time(i64),
+    /// A factor, such as 1.5 for `1.50x`.
+    Ratio(f64),
+    /// A quota or reservation of `none`.
+    NoLimit,
+}
+
+/// Where a property's value comes from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// It is a fact, not a setting.
+    None,
+    /// Nothing sets it.
+    Default,
+    /// It is set on the dataset itself.
+    Local,
+    /// It is set on this other dataset.
+    Inherited(DatasetName),
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::None => f.pad("-"),
+            Self::Default => f.pad("default"),
+            Self::Local => f.pad("local"),
+            Self::Inherited(from) => f.pad(&format!("inherited from {from}")),
+        }
+    }
+}
+
+/// What a listing takes in, beneath the names that it is given.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Selection {
+    /// How many levels to descend. A snapshot is one level below its dataset.
+    pub depth: usize,
+    /// Whether to list datasets.
+    pub datasets: bool,
+    /// Whether to list snapshots.
+    pub snapshots: bool,
+    /// Whether to list bookmarks.
+    pub bookmarks: bool,
+}
+
+/// What every entry of a listing is read from.
+#[derive(Clone, Copy)]
+pub(crate) struct Listing<'a> {
+    pub catalog: Catalog<'a>,
+    pub unlocked: &'a Unlocked,
+    pub pool_free_bytes: u64,
+}
+
+enum Object {
+    Dataset,
+    Snapshot(ObjectId, Box<Snapshot>),
+    Bookmark(Bookmark),
+}
+
+/// One dataset, snapshot or bookmark in a listing.
+pub struct Entry<'a> {
+    listing: Listing<'a>,
+    lineage: &'a [(ObjectId, Dataset)],
+    name: Name,
+    object: Object,
+}
+
+/// What is to be listed of one dataset.
+#[derive(Default)]
+struct Wanted {
+    itself: bool,
+    all_snapshots: bool,
+    all_bookmarks: bool,
+    snapshots: std::collections::BTreeSet<ObjectId>,
+    bookmarks: Vec<String>,
+}
+
+impl Listing<'_> {
+    /// Visits datasets bytewise by name, each followed by its snapshots and then its bookmarks, oldest first.
+    pub(crate) fn visit(
+        self,
+        names: &[Name],
+        selection: &Selection,
+        visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let mut wanted: BTreeMap<(DatasetName, ObjectId), Wanted> = BTreeMap::new();
+        for name in names {
+            let own = || Ok::<_, crate::Error>((name.dataset().clone(), self.catalog.find(name.dataset())?));
+            match name {
+                Name::Snapshot(snapshot) => {
+                    let id = self.catalog.find_snapshot(snapshot)?;
+                    wanted.entry(own()?).or_default().snapshots.insert(id);
+                }
+                Name::Bookmark(bookmark) => {
+                    self.catalog.find_bookmark(bookmark)?;
+                    wanted.entry(own()?).or_default().bookmarks.push(bookmark.short().into());
+                }
+                Name::Dataset(top) => {
+                    for found in self.catalog.subtree(own()?.1, top, selection.depth)? {
+                        let has_room_below =
+                            found.0.components().count() - top.components().count() < selection.depth;
+                        let wanted = wanted.entry(found).or_default();
+                        wanted.itself |= selection.datasets;
+                        wanted.all_snapshots |= selection.snapshots && has_room_below;
+                        wanted.all_bookmarks |= selection.bookmarks && has_room_below;
+                    }
+                }
+            }
+        }
+        wanted.iter().try_for_each(|((name, id), wanted)| self.visit_dataset(name, *id, wanted, visit))
+    }
+
+    fn visit_dataset(
+        self,
+        name: &DatasetName,
+        id: ObjectId,
+        wanted: &Wanted,
+        visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let lineage = self.catalog.lineage(id)?;
+        let mut visit = |name, object| visit(&Entry { listing: self, lineage: &lineage, name, object });
+        if wanted.itself {
+            visit(name.clone().into(), Object::Dataset)?;
+        }
+        let snapshots: Box<dyn Iterator<Item = Result<ObjectId>>> = match wanted.all_snapshots {
+            true => Box::new(self.catalog.snapshots(id, None)),
+            false => Box::new(wanted.snapshots.iter().copied().map(Ok)),
+        };
+        for id in snapshots {
+            let id = id?;
+            let snapshot = self.catalog.snapshot(id)?;
+            visit(name.snapshot(&snapshot.name)?.into(), Object::Snapshot(id, Box::new(snapshot)))?;
+        }
+        if wanted.all_bookmarks || !wanted.bookmarks.is_empty() {
+            let mut bookmarks =
+                names::<Bookmark>(Kind::Bookmark, id).all(self.catalog.0).collect::<Result<Vec<_>>>()?;
+            bookmarks.sort_by(|a, b| (a.value.txg, &a.name).cmp(&(b.value.txg, &b.name)));
+            for bookmark in bookmarks {
+                let short = String::from_utf8_lossy(&bookmark.name).into_owned();
+                if wanted.all_bookmarks || wanted.bookmarks.contains(&short) {
+                    visit(
+                        Name::Bookmark(format!("{name}#{short}").parse()?),
+                        Object::Bookmark(bookmark.value),
+                    )?;
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+fn text(value: impl ToString) -> PropertyValue {
+    PropertyValue::Text(value.to_string())
+}
+
+fn ratio(usage: Usage) -> PropertyValue {
+    PropertyValue::Ratio(if usage.stored == 0 { 1.0 } else { usage.logical as f64 / usage.stored as f64 })
+}
+
+const ABSENT: (PropertyValue, Source) = (PropertyValue::Absent, Source::None);
+
+impl Entry<'_> {
+    /// Its full name.
+    pub fn name(&self) -> &Name {
+        &self.name
+    }
+
+    /// The properties that apply to it: cenote's, and then the user's in order.
+    pub fn properties(&self) -> Result<Vec<Property>> {
+        let mut properties = Vec::new();
+        for &native in Native::ALL.iter().filter(|native| **native != Native::Name) {
+            if self.native(native)? != ABSENT {
+                properties.push(native.into());
+            }
+        }
+        let own = match self.object {
+            Object::Dataset => None,
+            Object::Snapshot(id, _) => Some(id),
+            Object::Bookmark(_) => return Ok(properties),
+        };
+        let mut users = std::collections::BTreeSet::new();
+        for id in own.into_iter().chain(self.lineage.iter().map(|(id, _)| *id)) {
+            for set in names::<String>(Kind::Property, id).all(self.listing.catalog.0) {
+                users.insert(String::from_utf8_lossy(&set?.name).into_owned());
+            }
+        }
+        properties.extend(
+            users.into_iter().filter(|name| name.contains(':')).map(|name| Property(Which::User(name))),
+        );
+        Ok(properties)
+    }
+
+    /// A property's value, and where that comes from.
+    pub fn get(&self, property: &Property) -> Result<(PropertyValue, Source)> {
+        let catalog = self.listing.catalog;
+        let name = match (&property.0, &self.object) {
+            (Which::Native(native), _) => return self.native(*native),
+            (Which::User(_), Object::Bookmark(_)) => return Ok(ABSENT),
+            (Which::User(name), _) => name,
+        };
+        if let Object::Snapshot(id, _) = self.object
+            && let Some(value) = catalog.local_property(id, name)?
+        {
+            return Ok((text(value), Source::Local));
+        }
+        match catalog.inherited_property(self.lineage, name)? {
+            Some((levels, value)) => Ok((text(value), self.source(levels)?)),
+            None => Ok(ABSENT),
+        }
+    }
+
+    /// The source of a setting that is `levels` above the entry's dataset.
+    fn source(&self, levels: usize) -> Result<Source> {
+        match (levels, &self.object) {
+            (0, Object::Dataset) => Ok(Source::Local),
+            _ => Ok(Source::Inherited(self.listing.catalog.name_of(self.lineage[levels].0)?)),
+        }
+    }
+
+    fn native(&self, native: Native) -> Result<(PropertyValue, Source)> {
+        use PropertyValue::{Bytes, Number, Time};
+        let (id, dataset) = &self.lineage[0];
+        let (kind, created, txg, guid) = match &self.object {
+            Object::Dataset => ("filesystem", dataset.created, id.0, dataset.guid),
+            Object::Snapshot(id, snapshot) => ("snapshot", snapshot.created, id.0, snapshot.guid),
+            Object::Bookmark(bookmark) => ("bookmark", bookmark.created, bookmark.txg.0, bookmark.guid),
+        };
+        let value = match (native, &self.object) {
+            (Native::Name, _) => text(&self.name),
+            (Native::Type, _) => text(kind),
+            (Native::Creation, _) => Time(created),
+            (Native::CreateTxg, _) => Number(txg),
+            (Native::Guid, _) => Number(guid.number()),
+            (_, Object::Bookmark(_)) => PropertyValue::Absent,
+            (Native::Encryption, _) => return self.encryption(),
+            (Native::Cipher | Native::EncryptionRoot | Native::KeyStatus, _) => {
+                return self.key_property(native);
+            }
+            (_, Object::Dataset) => return self.dataset_property(native),
+            (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
+            (Native::Referenced, Object::Snapshot(_, snapshot)) => {
+                Bytes(snapshot.version.referenced.allocated)
+            }
+            (Native::CompressRatio, Object::Snapshot(_, snapshot)) => ratio(snapshot.version.referenced),
+            (Native::Written, Object::Snapshot(_, snapshot)) => {
+                self.written(&snapshot.version, snapshot.previous, &snapshot.dead)?
+            }
+            _ => PropertyValue::Absent,
+        };
+        Ok((value, Source::None))
+    }
+
+    /// What a version references, less what it has kept of the snapshot before it.
+    fn written(
+        &self,
+        version: &Version,
+        previous: Option<ObjectId>,
+        dead: &DeadList,
+    ) -> Result<PropertyValue> {
+        let previous = previous.map(|id| self.listing.catalog.snapshot(id)).transpose()?;
+        let kept = previous.map(|snapshot| snapshot.version.referenced - dead.total).unwrap_or_default();
+        Ok(PropertyValue::Bytes((version.referenced - kept).allocated))
+    }
+
+    fn dataset_property(&self, native: Native) -> Result<(PropertyValue, Source)> {
+        use PropertyValue::Bytes;
+        let (catalog, dataset) = (self.listing.catalog, &self.lineage[0].1);
+        let limit = |bytes: Option<u64>| {
+            Ok(bytes.map_or((PropertyValue::NoLimit, Source::Default), |bytes| (Bytes(bytes), Source::Local)))
+        };
+        let value = match native {
+            Native::Used => Bytes(dataset.used_bytes()),
+            Native::Referenced => Bytes(dataset.version.referenced.allocated),
+            Native::UsedByDataset => Bytes(dataset.used_by_dataset.allocated),
+            Native::UsedBySnapshots => Bytes(dataset.used_by_snapshots.allocated),
+            Native::UsedByChildren => {
+                Bytes(dataset.used_by_children.allocated.saturating_add(dataset.reserved_by_children))
+            }
+            Native::LogicalUsed => Bytes(dataset.used().logical),
+            Native::CompressRatio => ratio(dataset.used()),
+            Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
+            Native::Available => {
+                let record_bytes = Settings::of(catalog, self.lineage)?.record_bytes;
+                Bytes(accounting::available(self.lineage, self.listing.pool_free_bytes, record_bytes))
+            }
+            Native::Origin => dataset
+                .origin
+                .map(|id| catalog.snapshot_name(id))
+                .transpose()?
+                .map_or(PropertyValue::Absent, text),
+            Native::Quota => return limit(dataset.quota),
+            Native::RefQuota => return limit(dataset.refquota),
+            Native::Reservation => return limit(dataset.reservation),
+            Native::Compression | Native::ReadOnly | Native::RecordSize => {
+                let (value, levels) = settings::resolve(catalog, self.lineage, native)?;
+                let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
+                return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));
+            }
+            _ => return self.key_property(native),
+        };
+        Ok((value, Source::None))
+    }
+
+    fn encryption(&self) -> Result<(PropertyValue, Source)> {
+        let (catalog, (id, dataset)) = (self.listing.catalog, &self.lineage[0]);
+        let suite =
+            |dataset: &Dataset| dataset.encryption.map(|Encryption { key, cipher, .. }| (key, cipher));
+        let mut alike = self.lineage.iter().take_while(|(_, above)| suite(above) == suite(dataset));
+        let source = match (
+            alike.position(|(_, above)| above.encryption_is_local),
+            catalog.encryption_root(*id, dataset)?,
+        ) {
+            (Some(levels), _) => self.source(levels)?,
+            (None, Some(root)) if root == *id => self.source(0)?,
+            (None, Some(root)) => Source::Inherited(catalog.name_of(root)?),
+            (None, None) => Source::None,
+        };
+        let value = dataset
+            .encryption
+            .map_or("off", |encryption| if encryption.is_default { "on" } else { encryption.cipher.name() });
+        Ok((text(value), source))
+    }
+
+    fn key_property(&self, native: Native) -> Result<(PropertyValue, Source)> {
+        let (catalog, (id, dataset)) = (self.listing.catalog, &self.lineage[0]);
+        let (Some(encryption), Some(root)) = (dataset.encryption, catalog.encryption_root(*id, dataset)?)
+        else {
+            return Ok(match native {
+                Native::KeyFormat | Native::KeyLocation | Native::KeySource => {
+                    (text("none"), Source::Default)
+                }
+                _ => ABSENT,
+            });
+        };
+        let slots = || keyring::slots(catalog, encryption.key).map(|set| set.slots);
+        let first_slot = || {
+            slots()?
+                .into_iter()
+                .next()
+                .map(|slot| slot.header)
+                .ok_or(crate::Error::from(Malformed("key slots")))
+        };
+        let cost = |header: SlotHeader| match header.kdf {
+            Kdf::Argon2id { cost } => Some(cost),
+            Kdf::HkdfSha256 => None,
+        };
+        let location = || {
+            catalog
+                .local_property(root, Native::KeyLocation.definition().name)
+                .map(|url| url.unwrap_or("prompt".into()))
+        };
+        let source =
+            || if root == *id { Ok(Source::Local) } else { catalog.name_of(root).map(Source::Inherited) };
+        let value = match native {
+            Native::KeyLocation => return Ok((text(location()?), source()?)),
+            Native::KeySource => {
+                return Ok((text(format!("{},{}", first_slot()?.format, location()?)), source()?));
+            }
+            Native::Cipher => Some(text(encryption.cipher)),
+            Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
+            Native::KeyStatus => {
+                Some(text(self.listing.unlocked.get(encryption.key).map_or("unavailable", |_| "available")))
+            }
+            Native::KeyFormat => Some(text(first_slot()?.format)),
+            Native::KdfMemory => {
+                cost(first_slot()?).map(|cost| PropertyValue::Bytes(u64::from(cost.memory_kib) << 10))
+            }
+            Native::KdfPasses => cost(first_slot()?).map(|cost| PropertyValue::Number(cost.passes.into())),
+            Native::KeyChangeDate => {
+                slots()?.iter().map(|slot| slot.header.created).max().map(PropertyValue::Time)
+            }
+            _ => None,
+        };
+        Ok((value.unwrap_or(PropertyValue::Absent), Source::None))
+    }
+}

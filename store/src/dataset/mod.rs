@@ -1,0 +1,17 @@
+//! Datasets: the catalog, properties, snapshots, space accounting and reclaim.
+
+pub(crate) mod accounting;
+pub(crate) mod catalog;
+pub(crate) mod clones;
+pub(crate) mod create;
+pub(crate) mod dead;
+pub(crate) mod destroy;
+pub(crate) mod head;
+pub(crate) mod history;
+pub(crate) mod keyring;
+pub(crate) mod listing;
+pub(crate) mod property;
+pub(crate) mod reclaim;
+pub(crate) mod rename;
+pub(crate) mod settings;
+pub(crate) mod snapshots;

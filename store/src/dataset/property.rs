@@ -1,0 +1,295 @@
+//! The one table of properties, and the parsing of their names and values.
+
+use std::fmt;
+use std::str::FromStr;
+
+use super::keyring::KeyLocation;
+use crate::block::Compression;
+use crate::format::inode::RECORD_BYTES;
+use crate::format::slot::{KDF_MEMORY_KIB, KDF_PASSES, KeyFormat};
+use crate::{Cipher, Error, Result, parse_size};
+
+const MAX_USER_NAME_BYTES: usize = 255;
+const MAX_USER_VALUE_BYTES: usize = 8 << 10;
+
+/// Turns a value as typed into its stored form, or `None` if it is invalid.
+type Parser = fn(&str) -> Option<String>;
+
+/// Who sets a property, and where its value is kept.
+#[derive(Clone, Copy)]
+pub(crate) enum Access {
+    ReadOnly,
+    /// Inherited by descendants, with a default.
+    Inherited(Parser, &'static str),
+    /// A size in the dataset's record.
+    Limit,
+    /// Part of a dataset's encryption, which is chosen at creation.
+    Key(Parser),
+}
+
+pub(crate) struct Definition {
+    pub name: &'static str,
+    /// The column heading, which in lower case is also an alias.
+    heading: &'static str,
+    is_numeric: bool,
+    pub access: Access,
+    /// The values that it takes, or for a read-only one its meaning.
+    values: &'static str,
+}
+
+macro_rules! properties {
+    ($($variant:ident: $name:literal, $heading:literal, $numeric:literal, $access:expr, $values:literal;)*) => {
+        /// The properties that cenote defines.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub(crate) enum Native { $($variant,)* }
+
+        impl Native {
+            pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
+
+            pub(crate) fn definition(self) -> Definition {
+                use Access::{Inherited, Key, Limit, ReadOnly};
+                match self {
+                    $(Self::$variant => Definition { name: $name, heading: $heading, is_numeric: $numeric, access: $access, values: $values },)*
+                }
+            }
+        }
+    };
+}
+
+properties! {
+    Name: "name", "NAME", false, ReadOnly, "the full name";
+    Type: "type", "TYPE", false, ReadOnly, "filesystem, snapshot or bookmark";
+    Creation: "creation", "CREATION", false, ReadOnly, "when it was made";
+    Used: "used", "USED", true, ReadOnly, "space that it and its descendants take";
+    Available: "available", "AVAIL", true, ReadOnly, "space for more files";
+    Referenced: "referenced", "REFER", true, ReadOnly, "space that its files take, shared or not";
+    CompressRatio: "compressratio", "RATIO", true, ReadOnly, "size before compression over size after";
+    Origin: "origin", "ORIGIN", false, ReadOnly, "the snapshot that it is a clone of";
+    Quota: "quota", "QUOTA", true, Limit, "a size or none";
+    Reservation: "reservation", "RESERV", true, Limit, "a size or none";
+    RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
+    Mountpoint: "mountpoint", "MOUNTPOINT", false, ReadOnly, "where it is mounted";
+    Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
+    ReadOnly: "readonly", "RDONLY", false, Inherited(on_off, "off"), "on or off";
+    CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
+    RefQuota: "refquota", "REFQUOTA", true, Limit, "a size or none";
+    Guid: "guid", "GUID", true, ReadOnly, "an identity that survives renames and replication";
+    UsedBySnapshots: "usedbysnapshots", "USEDSNAP", true, ReadOnly, "space that only its snapshots hold";
+    UsedByDataset: "usedbydataset", "USEDDS", true, ReadOnly, "space that its own files take";
+    UsedByChildren: "usedbychildren", "USEDCHILD", true, ReadOnly, "space that its descendants take";
+    Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
+    LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
+    Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";
+    Cipher: "cipher", "CIPHER", false, ReadOnly, "the cipher suite in use";
+    KeyLocation: "keylocation", "KEYLOCATION", false, Key(key_location), "prompt, file:///path, or a path";
+    KeyFormat: "keyformat", "KEYFORMAT", false, Key(key_format), "passphrase, hex or raw";
+    KeySource: "keysource", "KEYSOURCE", false, Key(key_source), "FORMAT,LOCATION, such as raw,file:///path";
+    KdfMemory: "kdfmemory", "KDFMEMORY", true, Key(kdf_memory), "a size from 8M to 4G";
+    KdfPasses: "kdfpasses", "KDFPASSES", true, Key(kdf_passes), "a number from 1 to 64";
+    EncryptionRoot: "encryptionroot", "ENCROOT", false, ReadOnly, "the dataset whose key it uses";
+    KeyStatus: "keystatus", "KEYSTATUS", false, ReadOnly, "whether its key is loaded";
+    KeyChangeDate: "keychangedate", "KEYCHANGEDATE", false, ReadOnly, "when its key was last set";
+}
+
+fn on_off(value: &str) -> Option<String> {
+    Some(value.to_ascii_lowercase()).filter(|value| value == "on" || value == "off")
+}
+
+fn compression(value: &str) -> Option<String> {
+    Some(value.to_ascii_lowercase()).filter(|value| Compression::parse(value).is_some())
+}
+
+fn record_size(value: &str) -> Option<String> {
+    let bytes = u32::try_from(parse_size(value)?).ok()?;
+    (RECORD_BYTES.contains(&bytes) && bytes.is_power_of_two()).then(|| bytes.to_string())
+}
+
+fn encryption(value: &str) -> Option<String> {
+    let suite = Cipher::ALL.iter().find(|cipher| cipher.name().eq_ignore_ascii_case(value));
+    on_off(value).or(suite.map(Cipher::to_string))
+}
+
+fn key_format(value: &str) -> Option<String> {
+    KeyFormat::ALL.iter().find(|format| format.name().eq_ignore_ascii_case(value)).map(KeyFormat::to_string)
+}
+
+fn key_location(value: &str) -> Option<String> {
+    if value.eq_ignore_ascii_case("prompt") {
+        return Some("prompt".into());
+    }
+    let path = match value.split_once("://") {
+        Some((scheme, path)) if !scheme.contains('/') => {
+            scheme.eq_ignore_ascii_case("file").then_some(path)?
+        }
+        _ => value,
+    };
+    let path = std::path::absolute(path).ok().filter(|path| path.as_os_str().len() < 4096)?;
+    Some(format!("{}{}", KeyLocation::FILE_SCHEME, path.to_str()?))
+}
+
+fn key_source(value: &str) -> Option<String> {
+    let (format, location) = value.split_once(',')?;
+    Some(format!("{},{}", key_format(format)?, key_location(location)?))
+}
+
+fn kdf_memory(value: &str) -> Option<String> {
+    let kib = u32::try_from(parse_size(value)? >> 10).ok()?;
+    KDF_MEMORY_KIB.contains(&kib).then(|| (u64::from(kib) << 10).to_string())
+}
+
+fn kdf_passes(value: &str) -> Option<String> {
+    value.parse().ok().filter(|passes| KDF_PASSES.contains(passes)).map(|passes| passes.to_string())
+}
+
+fn limit(value: &str) -> Option<String> {
+    let bytes = if value.eq_ignore_ascii_case("none") { 0 } else { parse_size(value)? };
+    Some(if bytes == 0 { "none".into() } else { bytes.to_string() })
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Which {
+    Native(Native),
+    User(String),
+}
+
+/// The name of a property: one of cenote's, or a user's `module:name`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Property(pub(crate) Which);
+
+impl Property {
+    /// Its full name.
+    pub fn name(&self) -> &str {
+        match &self.0 {
+            Which::Native(native) => native.definition().name,
+            Which::User(name) => name,
+        }
+    }
+
+    /// Its heading in a table.
+    pub fn heading(&self) -> String {
+        match &self.0 {
+            Which::Native(native) => native.definition().heading.into(),
+            Which::User(name) => name.to_ascii_uppercase(),
+        }
+    }
+
+    /// Whether its values are numbers.
+    pub fn is_numeric(&self) -> bool {
+        matches!(self.0, Which::Native(native) if native.definition().is_numeric)
+    }
+
+    /// A table of every property, for help texts.
+    pub fn help() -> String {
+        let rows = Native::ALL.iter().map(|native| {
+            let Definition { name, access, values, .. } = native.definition();
+            let access = match access {
+                Access::ReadOnly => "read-only",
+                Access::Inherited(..) => "inherited",
+                Access::Key(_) if *native != Native::KeyLocation => "at creation",
+                Access::Limit | Access::Key(_) => "local",
+            };
+            format!("  {name:<17}{access:<13}{values}\n")
+        });
+        rows.chain([format!("  {:<17}{:<13}any text\n", "module:name", "inherited")]).collect()
+    }
+
+    pub(crate) fn invalid(&self, reason: impl Into<String>) -> Error {
+        Error::InvalidProperty { property: self.to_string(), reason: reason.into() }
+    }
+}
+
+impl From<Native> for Property {
+    fn from(native: Native) -> Self {
+        Self(Which::Native(native))
+    }
+}
+
+impl FromStr for Property {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self> {
+        let is_called = |native: &&Native| {
+            [native.definition().name, native.definition().heading]
+                .iter()
+                .any(|known| known.eq_ignore_ascii_case(name))
+        };
+        let allowed = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit() || ":-._".contains(c);
+        match Native::ALL.iter().find(is_called) {
+            Some(&native) => Ok(native.into()),
+            None if !name.contains(':') || !name.chars().all(allowed) => {
+                Err(Error::UnknownProperty { property: name.into() })
+            }
+            None if name.len() > MAX_USER_NAME_BYTES => {
+                Err(Error::Limit { what: "the property's name", limit: "255 bytes" })
+            }
+            None => Ok(Self(Which::User(name.into()))),
+        }
+    }
+}
+
+impl fmt::Display for Property {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A property with a valid value, parsed from `property=value`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Setting {
+    pub(crate) property: Property,
+    /// In its stored form.
+    pub(crate) value: String,
+}
+
+impl Setting {
+    pub(crate) fn new(property: Property, value: &str) -> Result<Self> {
+        let value = match &property.0 {
+            Which::User(_) if value.len() > MAX_USER_VALUE_BYTES => {
+                return Err(property.invalid("is too long: the limit is 8 KiB"));
+            }
+            Which::User(_) => value.into(),
+            Which::Native(native) => {
+                let Definition { access, values, .. } = native.definition();
+                let parse: Parser = match access {
+                    Access::ReadOnly => return Err(property.invalid("is read-only")),
+                    Access::Limit => limit,
+                    Access::Inherited(parse, _) | Access::Key(parse) => parse,
+                };
+                parse(value).ok_or_else(|| {
+                    property.invalid(format!("must be {values}, not '{}'", value.escape_debug()))
+                })?
+            }
+        };
+        Ok(Self { property, value })
+    }
+
+    pub(crate) fn native(&self) -> Option<Native> {
+        match self.property.0 {
+            Which::Native(native) => Some(native),
+            Which::User(_) => None,
+        }
+    }
+
+    pub(crate) fn is_about_keys(&self) -> bool {
+        self.native().is_some_and(|native| matches!(native.definition().access, Access::Key(_)))
+    }
+}
+
+impl FromStr for Setting {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let no_value = || Error::InvalidProperty {
+            property: text.into(),
+            reason: "has no value; write PROPERTY=VALUE".into(),
+        };
+        let (property, value) = text.split_once('=').ok_or_else(no_value)?;
+        Self::new(property.parse()?, value)
+    }
+}
+
+impl fmt::Display for Setting {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}={}", self.property, self.value)
+    }
+}

@@ -1,0 +1,149 @@
+//! Setting and inheriting properties, and what they come to for a dataset.
+
+use super::accounting;
+use super::catalog::{Catalog, names};
+use super::property::{Access, Native, Property, Setting, Which};
+use crate::block::Compression;
+use crate::format::Malformed;
+use crate::format::catalog::{Dataset, Kind};
+use crate::format::ids::ObjectId;
+use crate::txn::Txn;
+use crate::{Result, format_size};
+
+/// The value of an inherited property along a lineage, and how many levels up
+/// it is set, if it is. A stored value is input, so it is parsed again.
+pub(crate) fn resolve(
+    catalog: Catalog<'_>,
+    lineage: &[(ObjectId, Dataset)],
+    native: Native,
+) -> Result<(String, Option<usize>)> {
+    let definition = native.definition();
+    let Access::Inherited(parse, default) = definition.access else {
+        unreachable!("{} is not inherited", definition.name)
+    };
+    match catalog.inherited_property(lineage, definition.name)? {
+        Some((levels, value)) => Ok((parse(&value).ok_or(Malformed("property"))?, Some(levels))),
+        None => Ok((default.into(), None)),
+    }
+}
+
+/// The properties that govern writing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Settings {
+    pub compression: Compression,
+    pub record_bytes: u32,
+    pub is_read_only: bool,
+}
+
+impl Settings {
+    pub(crate) fn of(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<Self> {
+        let value = |native| resolve(catalog, lineage, native).map(|(value, _)| value);
+        Ok(Self {
+            compression: Compression::parse(&value(Native::Compression)?).ok_or(Malformed("property"))?,
+            record_bytes: value(Native::RecordSize)?.parse().map_err(|_| Malformed("property"))?,
+            is_read_only: value(Native::ReadOnly)? == "on",
+        })
+    }
+}
+
+pub(crate) fn check_distinct(settings: &[Setting]) -> Result<()> {
+    let repeated = |(at, setting): &(usize, &Setting)| {
+        settings[..*at].iter().any(|earlier| earlier.property == setting.property)
+    };
+    settings
+        .iter()
+        .enumerate()
+        .find(repeated)
+        .map_or(Ok(()), |(_, setting)| Err(setting.property.invalid("is given more than once")))
+}
+
+/// Stores a property's text on a dataset or snapshot.
+pub(crate) fn store(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Result<()> {
+    names(Kind::Property, object)
+        .set(&mut txn.catalog, setting.property.name().as_bytes(), &setting.value)
+        .map(drop)
+}
+
+pub(crate) fn set_on_snapshot(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
+    match setting.native() {
+        Some(_) => Err(setting.property.invalid("cannot be set on a snapshot; only user properties can")),
+        None => store(txn, id, setting),
+    }
+}
+
+pub(crate) fn set(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
+    let Some(native) = setting.native() else { return store(txn, id, setting) };
+    let catalog = Catalog(&txn.catalog);
+    match native {
+        Native::Quota | Native::RefQuota | Native::Reservation => {
+            set_limit(txn, id, native, setting.value.parse().ok())
+        }
+        Native::KeyLocation => match catalog.encryption_root(id, &catalog.dataset(id)?)? {
+            Some(root) if root == id => store(txn, id, setting),
+            Some(root) => Err(setting
+                .property
+                .invalid(format!("can be set only on the encryption root, '{}'", catalog.name_of(root)?))),
+            None => Err(setting.property.invalid("applies only to an encrypted dataset")),
+        },
+        Native::Encryption => Err(setting
+            .property
+            .invalid("is set at creation; changing it means rewriting the data, with recrypt")),
+        _ if setting.is_about_keys() => {
+            Err(setting.property.invalid("is set with the key, at creation or by change-key"))
+        }
+        _ => store(txn, id, setting),
+    }
+}
+
+fn set_limit(txn: &mut Txn, id: ObjectId, native: Native, bytes: Option<u64>) -> Result<()> {
+    let lineage = Catalog(&txn.catalog).lineage(id)?;
+    let mut dataset = lineage[0].1.clone();
+    let taken = dataset.used_bytes().max(dataset.reservation.unwrap_or(0));
+    let refusal = match native {
+        Native::Quota => {
+            dataset.quota = bytes;
+            bytes
+                .filter(|&quota| quota < taken)
+                .map(|_| ("less than the space that is used or reserved", taken))
+        }
+        Native::RefQuota => {
+            dataset.refquota = bytes;
+            let referenced = dataset.version.referenced.allocated;
+            bytes
+                .filter(|&quota| quota < referenced)
+                .map(|_| ("less than the space that is referenced", referenced))
+        }
+        _ => {
+            let (_, free) = accounting::capacity(&txn.store().volume, &txn.root);
+            let free = free.saturating_sub(accounting::reserved_by_others(&lineage));
+            let room =
+                accounting::quota_allowance(&lineage).map_or(free, |allowance| allowance.bytes.min(free));
+            let most = dataset.used_bytes().saturating_add(room);
+            dataset.reservation = bytes;
+            bytes
+                .filter(|&reservation| reservation > most)
+                .map(|_| ("more than the space that is available", most))
+        }
+    };
+    match refusal {
+        Some((problem, bytes)) => {
+            Err(Property::from(native).invalid(format!("is {problem} ({})", format_size(bytes))))
+        }
+        None => accounting::save(txn, id, &dataset),
+    }
+}
+
+/// Removes a local setting from a dataset or snapshot.
+pub(crate) fn inherit(txn: &mut Txn, object: ObjectId, property: &Property) -> Result<()> {
+    if let Which::Native(native) = property.0 {
+        match native.definition().access {
+            Access::Inherited(..) => {}
+            Access::ReadOnly => return Err(property.invalid("is read-only")),
+            Access::Limit => {
+                return Err(property.invalid(format!("cannot be inherited; set {property}=none instead")));
+            }
+            Access::Key(_) => return Err(property.invalid("cannot be inherited")),
+        }
+    }
+    names::<String>(Kind::Property, object).remove(&mut txn.catalog, property.name().as_bytes()).map(drop)
+}

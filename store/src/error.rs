@@ -1,0 +1,251 @@
+//! The one error type.
+
+use std::ffi::OsStr;
+use std::fmt;
+use std::io;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use crate::format::Malformed;
+
+/// The result of everything that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// What went wrong.
+///
+/// Its text is the cause alone, with the remedy where there is one, and reads
+/// well after `cannot <verb> '<name>': `.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[expect(missing_docs, reason = "each variant's message is its documentation")]
+pub enum Error {
+    #[error("{}: {}", path.display(), describe(source))]
+    Device { path: PathBuf, source: io::Error },
+    /// A file on the host that a copy reads or writes.
+    #[error("{}", describe(source))]
+    Host { source: io::Error },
+    #[error("'{}' is not a cenote pool", path.display())]
+    NotAPool { path: PathBuf },
+    #[error(
+        "the pool has format version {found}, and this cenote reads version {supported}; use a newer cenote"
+    )]
+    UnsupportedVersion { found: u32, supported: u32 },
+    #[error("'{}' is not empty; use -f to overwrite it", path.display())]
+    NotEmpty { path: PathBuf },
+    #[error("'{}' is truncated: it has {actual_bytes} bytes of {expected_bytes}", path.display())]
+    Truncated { path: PathBuf, actual_bytes: u64, expected_bytes: u64 },
+    #[error("{0}")]
+    Damaged(Damage),
+    #[error("the pool is read-only: {reason}")]
+    PoolReadOnly { reason: &'static str },
+    #[error("an earlier failure discarded the uncommitted changes; open the pool again")]
+    Aborted,
+    #[error("interrupted")]
+    Interrupted,
+
+    #[error("out of space in the pool; remove files or snapshots, or raise its size")]
+    PoolFull,
+    #[error("out of space: the disk that holds '{}' is full", path.display())]
+    HostFull { path: PathBuf },
+    #[error("{property} of '{dataset}' exceeded")]
+    QuotaExceeded { dataset: String, property: &'static str },
+    #[error("dataset '{dataset}' is read-only")]
+    ReadOnly { dataset: String },
+
+    #[error("dataset does not exist")]
+    NoSuchDataset { name: String },
+    #[error("dataset already exists")]
+    DatasetExists { name: String },
+    #[error("parent does not exist; use -p to create it")]
+    NoSuchParent { name: String },
+    #[error("{reason}")]
+    InvalidName { name: String, reason: String },
+    #[error("invalid property '{property}'")]
+    UnknownProperty { property: String },
+    #[error("'{property}' {reason}")]
+    InvalidProperty { property: String, reason: String },
+    /// A well-formed request that the pool's present state rules out.
+    #[error("{reason}")]
+    Refused { name: String, reason: String },
+
+    #[error("wrong key for '{root}'")]
+    WrongKey { root: String },
+    #[error("the key of '{root}' is not available")]
+    KeyUnavailable { root: String },
+    #[error("{reason}")]
+    InvalidSecret { reason: String },
+    #[error("cannot read key file '{}': {}", path.display(), describe(source))]
+    KeyFile { path: PathBuf, source: io::Error },
+    #[error("a key was supplied, but '{dataset}' is not encrypted")]
+    NotEncrypted { dataset: String },
+
+    #[error("no such file or directory")]
+    NotFound,
+    #[error("file exists")]
+    Exists,
+    #[error("not a directory")]
+    NotADirectory,
+    #[error("is a directory")]
+    IsADirectory,
+    #[error("directory not empty")]
+    DirectoryNotEmpty,
+    #[error("{reason}")]
+    InvalidPath { reason: &'static str },
+    #[error("{what} is over the limit of {limit}")]
+    Limit { what: &'static str, limit: &'static str },
+}
+
+/// Stored bytes that are not what was written, and could not be repaired.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Damage {
+    /// How it showed.
+    pub fault: Fault,
+    /// The member and byte offset of the first copy, where known.
+    pub location: Option<(PathBuf, u64)>,
+}
+
+/// How damage showed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// No copy matches its checksum.
+    Checksum,
+    /// The device failed to read it.
+    Unreadable,
+    /// It lies past the end of a member.
+    Truncated,
+    /// The checksum holds and the key's tag or MAC does not: it was altered on purpose.
+    Authentication,
+    /// The checksum holds, and the named part breaks the format.
+    Malformed(&'static str),
+}
+
+impl fmt::Display for Damage {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.fault {
+            Fault::Checksum => write!(f, "data is damaged: checksum mismatch"),
+            Fault::Unreadable => write!(f, "data is damaged: the device cannot read it"),
+            Fault::Truncated => write!(f, "data is damaged: the pool file is truncated"),
+            Fault::Authentication => write!(f, "data is damaged: authentication failed"),
+            Fault::Malformed(part) => write!(f, "data is damaged: invalid {part}"),
+        }?;
+        match &self.location {
+            Some((member, offset)) => write!(f, " (offset {offset} of '{}')", member.display()),
+            None => Ok(()),
+        }
+    }
+}
+
+/// The classes of error that callers treat differently, least grave first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Severity {
+    /// Any failure that is not one of the others.
+    Failure,
+    /// A key is wrong or missing.
+    Key,
+    /// Data is damaged beyond repair.
+    Damage,
+}
+
+impl Error {
+    /// The class of this error.
+    pub fn severity(&self) -> Severity {
+        match self {
+            Self::Damaged(_) | Self::Truncated { .. } => Severity::Damage,
+            Self::WrongKey { .. }
+            | Self::KeyUnavailable { .. }
+            | Self::InvalidSecret { .. }
+            | Self::KeyFile { .. }
+            | Self::NotEncrypted { .. } => Severity::Key,
+            _ => Severity::Failure,
+        }
+    }
+
+    /// The nearest `errno`.
+    pub fn errno(&self) -> i32 {
+        match self {
+            Self::Host { source } => source.raw_os_error().unwrap_or(libc::EIO),
+            Self::PoolFull | Self::HostFull { .. } => libc::ENOSPC,
+            Self::QuotaExceeded { .. } => libc::EDQUOT,
+            Self::ReadOnly { .. } | Self::PoolReadOnly { .. } => libc::EROFS,
+            Self::NotFound | Self::NoSuchDataset { .. } | Self::NoSuchParent { .. } => libc::ENOENT,
+            Self::Exists | Self::DatasetExists { .. } => libc::EEXIST,
+            Self::NotADirectory => libc::ENOTDIR,
+            Self::IsADirectory => libc::EISDIR,
+            Self::DirectoryNotEmpty => libc::ENOTEMPTY,
+            Self::Interrupted => libc::ECANCELED,
+            Self::InvalidName { .. }
+            | Self::InvalidPath { .. }
+            | Self::InvalidProperty { .. }
+            | Self::UnknownProperty { .. }
+            | Self::Refused { .. }
+            | Self::Limit { .. } => libc::EINVAL,
+            _ if self.severity() == Severity::Key => libc::EACCES,
+            _ => libc::EIO,
+        }
+    }
+
+    /// The dataset, snapshot or bookmark that the error is about, where it names one.
+    pub fn subject(&self) -> Option<&str> {
+        match self {
+            Self::NoSuchDataset { name }
+            | Self::DatasetExists { name }
+            | Self::NoSuchParent { name }
+            | Self::InvalidName { name, .. }
+            | Self::Refused { name, .. } => Some(name),
+            _ => None,
+        }
+    }
+
+    pub(crate) fn is_damage(&self) -> bool {
+        matches!(self, Self::Damaged(_))
+    }
+
+    pub(crate) fn is_out_of_space(&self) -> bool {
+        matches!(self, Self::PoolFull | Self::HostFull { .. } | Self::QuotaExceeded { .. })
+    }
+
+    pub(crate) fn host(source: impl Into<io::Error>) -> Self {
+        Self::Host { source: source.into() }
+    }
+
+    pub(crate) fn refused(name: impl fmt::Display, reason: impl Into<String>) -> Self {
+        Self::Refused { name: name.to_string(), reason: reason.into() }
+    }
+}
+
+impl From<Fault> for Error {
+    fn from(fault: Fault) -> Self {
+        Self::Damaged(Damage { fault, location: None })
+    }
+}
+
+impl From<Malformed> for Error {
+    fn from(Malformed(part): Malformed) -> Self {
+        Fault::Malformed(part).into()
+    }
+}
+
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        Self::new(Self::from_raw_os_error(error.errno()).kind(), error)
+    }
+}
+
+/// An I/O error's text without its "(os error N)".
+fn describe(error: &io::Error) -> String {
+    let text = error.to_string();
+    text.split(" (os error").next().unwrap_or(&text).to_owned()
+}
+
+/// Bytes as a path.
+pub(crate) fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(OsStr::from_bytes(bytes))
+}
+
+impl From<Malformed> for Fault {
+    fn from(Malformed(part): Malformed) -> Self {
+        Self::Malformed(part)
+    }
+}

@@ -1,0 +1,218 @@
+//! The items of the pool's own trees: the catalog and the dead lists.
+
+use super::Cipher;
+use super::ids::{Address, Guid, KeyId, ListId, ObjectId, Txg};
+use super::node::Key;
+use super::pointer::{Local, Placement, Pointer, Usage};
+use super::wire::{wire_enum, wire_struct};
+
+/// What a catalog item holds. Its key's object is a dataset or snapshot, or
+/// [`POOL`]. A "named" item is a name and then its value, at a hash of the name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// A [`Dataset`], at index 0.
+    Dataset = 0,
+    /// A [`Snapshot`], at index 0.
+    Snapshot = 1,
+    /// Named: a locally set property, and its value as text.
+    Property = 2,
+    /// Named: a child dataset's [`ObjectId`].
+    Child = 3,
+    /// Named: a snapshot's [`ObjectId`].
+    SnapshotName = 4,
+    /// Empty, at the id of each of a dataset's snapshots: their order.
+    SnapshotOrder = 5,
+    /// Named: a [`Bookmark`].
+    Bookmark = 6,
+    /// Named: a hold on a snapshot, and when it was placed.
+    Hold = 7,
+    /// Empty, at the id of each of a snapshot's clones.
+    Clone = 8,
+    /// Of the pool, named by key id: a [`Keyring`].
+    Keyring = 9,
+    /// Of the pool, in order: a [`Job`].
+    Job = 10,
+    /// Of the pool, by address: the [`Placement`] of key slots that await overwriting.
+    Erasure = 11,
+    /// Of the pool, in order: a [`HistoryEntry`].
+    History = 12,
+}
+
+/// The object that holds what belongs to no dataset.
+pub(crate) const POOL: ObjectId = ObjectId(0);
+
+impl Kind {
+    /// The first key of this kind under `object`.
+    pub(crate) fn of(self, object: ObjectId) -> Key {
+        Key::new(object.0, self as u64, 0)
+    }
+}
+
+wire_struct! {
+    /// One version of a dataset's tree.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Version {
+        pub root: Pointer,
+        /// Binds the root to its key and cipher. Zero in a plain dataset.
+        pub mac: [u8; 32],
+        pub referenced: Usage,
+    }
+}
+
+wire_struct! {
+    /// How an encrypted dataset and its snapshots are sealed.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Encryption {
+        pub key: KeyId,
+        pub cipher: Cipher,
+        /// Whether the cipher was asked for as `on`.
+        pub is_default: bool,
+        /// The encryption root. If that is gone, the dataset stands in for it.
+        pub root: ObjectId,
+    }
+}
+
+wire_struct! {
+    /// The references that the previous snapshot has and its successor has not.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct DeadList {
+        pub id: ListId,
+        pub total: Usage,
+    }
+}
+
+impl DeadList {
+    pub(crate) fn new(begun: Txg) -> Self {
+        Self { id: ListId(begun.0), total: Usage::default() }
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Dataset {
+        /// `None` for the pool's root dataset.
+        pub parent: Option<ObjectId>,
+        /// The last component of its name.
+        pub name: String,
+        pub guid: Guid,
+        /// Seconds since the epoch.
+        pub created: i64,
+        pub version: Version,
+        pub encryption: Option<Encryption>,
+        /// Whether `encryption` was given at creation, and not inherited.
+        pub encryption_is_local: bool,
+        /// Shared by the datasets whose stored blocks are interchangeable:
+        /// clones and replicas.
+        pub lineage: Guid,
+        /// The snapshot that it is a clone of.
+        pub origin: Option<ObjectId>,
+        /// Its newest snapshot, else its origin.
+        pub previous: Option<ObjectId>,
+        pub dead: DeadList,
+        /// Its references that were born after its origin.
+        pub used_by_dataset: Usage,
+        /// References born after its origin that only its snapshots have.
+        pub used_by_snapshots: Usage,
+        pub used_by_children: Usage,
+        /// Bytes that descendants have reserved and not used.
+        pub reserved_by_children: u64,
+        pub quota: Option<u64>,
+        pub refquota: Option<u64>,
+        pub reservation: Option<u64>,
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Snapshot {
+        pub dataset: ObjectId,
+        /// The part of its name after the `@`.
+        pub name: String,
+        pub guid: Guid,
+        /// Seconds since the epoch.
+        pub created: i64,
+        pub version: Version,
+        /// The snapshot before it, else its dataset's origin.
+        pub previous: Option<ObjectId>,
+        pub dead: DeadList,
+        /// The bytes that destroying it alone would free.
+        pub unique_bytes: u64,
+    }
+}
+
+wire_struct! {
+    /// What an incremental send needs to know of a snapshot that may be gone.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Bookmark {
+        pub guid: Guid,
+        pub txg: Txg,
+        /// When the snapshot was created, in seconds since the epoch.
+        pub created: i64,
+    }
+}
+
+wire_struct! {
+    /// The pool's record of one master key.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Keyring {
+        /// The datasets that use the key.
+        pub datasets: u64,
+        /// The block that holds its slot set.
+        pub slots: Local,
+    }
+}
+
+wire_enum! {
+    /// Reclaiming that outlasts the commit that asked for it.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) enum Job {
+        /// Frees, and takes off the list, the references born after a txg.
+        0 => TrimList { list: ListId, born_after: Txg },
+        /// Takes every reference off the list, and frees none.
+        1 => ForgetList { list: ListId },
+        /// Moves every reference to another list.
+        2 => MergeList { from: ListId, into: ListId },
+        /// Frees a tree's references born after a txg. Those before `resume` are done.
+        3 => FreeTree { root: Pointer, born_after: Txg, resume: Key },
+        /// Removes a dataset that has left its parent, with its snapshots.
+        4 => RemoveDataset { dataset: ObjectId },
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct HistoryEntry {
+        /// Seconds since the epoch.
+        pub time: i64,
+        pub command: String,
+    }
+}
+
+wire_struct! {
+    /// An item of the dead-list tree.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Dead {
+        /// How many references with this birth and address the list holds.
+        pub count: u32,
+        /// The charge of one of them.
+        pub usage: Usage,
+        pub placement: Placement,
+    }
+    valid = |d| d.count > 0;
+}
+
+impl Dead {
+    pub(crate) fn key(list: ListId, birth: Txg, address: Address) -> Key {
+        Key::new(list.0, birth.0, address.0)
+    }
+
+    /// The charge of all of them.
+    pub(crate) fn total(&self) -> Usage {
+        let times = |bytes: u64| bytes.saturating_mul(self.count.into());
+        Usage {
+            allocated: times(self.usage.allocated),
+            logical: times(self.usage.logical),
+            stored: times(self.usage.stored),
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! Where things lie on a member.
+//!
+//! ```text
+//! 0        label, root ring, witness
+//! 1 MiB    label and root ring again
+//! then     regions, each a header of space-map slots and then allocatable units
+//! ```
+
+use super::ids::{Address, Generation};
+use super::spacemap::{self, PageId};
+use super::wire::wire_struct;
+use super::{UNIT, bytes_in};
+
+/// Labels, roots and space-map pages each stand twice on every member.
+pub(crate) const FIXED_COPIES: usize = 2;
+/// The number of root records in the ring.
+pub(crate) const RING_SLOTS: u64 = 4;
+/// The units that start with a label: the label, the ring and the witness.
+pub(crate) const LABEL_AREA_UNITS: u64 = RING_SLOTS + 2;
+
+const LABEL_UNITS: [u64; FIXED_COPIES] = [0, 256];
+const FIRST_REGION_UNIT: u64 = 272;
+const HEADER_COPY_UNITS: u64 = spacemap::LEVELS as u64 * spacemap::SLOTS as u64;
+/// The units of space-map slots at the start of each region.
+pub(crate) const HEADER_UNITS: u64 = HEADER_COPY_UNITS * FIXED_COPIES as u64;
+
+/// The byte offsets of the label's copies.
+pub(crate) fn label_offsets() -> [u64; FIXED_COPIES] {
+    LABEL_UNITS.map(bytes_in)
+}
+
+/// The byte offsets of the copies of the ring slot that holds `generation`.
+pub(crate) fn root_offsets(generation: Generation) -> [u64; FIXED_COPIES] {
+    LABEL_UNITS.map(|label| bytes_in(label + 1 + generation.0 % RING_SLOTS))
+}
+
+/// The byte offset of the witness.
+pub(crate) fn witness_offset() -> u64 {
+    bytes_in(1 + RING_SLOTS)
+}
+
+wire_struct! {
+    /// The dimensions that a pool keeps for life.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Geometry {
+        /// Allocatable units in a region.
+        pub region_units: u32,
+        /// The first addresses, which are backed on the host and take only
+        /// metadata that fits nowhere else.
+        pub reserve_units: u32,
+    }
+    valid = |g| (64..=spacemap::REGION_UNITS).contains(&g.region_units)
+        && g.reserve_units <= g.region_units;
+}
+
+impl Geometry {
+    /// The geometry of a new pool with an optional cap in bytes.
+    pub(crate) fn for_size(size: Option<u64>) -> Self {
+        let reserve = size.map_or(u64::MAX, |size| size / 16).clamp(2 << 20, 4 << 20);
+        Self { region_units: spacemap::REGION_UNITS, reserve_units: (reserve / UNIT as u64) as u32 }
+    }
+
+    /// The addresses that an extent of `units` takes.
+    pub(crate) fn span(&self, units: u32) -> u32 {
+        units
+    }
+
+    /// The largest extent that fits in `span` addresses.
+    pub(crate) fn units_in_span(&self, span: u32) -> u32 {
+        span
+    }
+
+    /// The bytes of content that `addresses` hold.
+    pub(crate) fn content_bytes(&self, addresses: u64) -> u64 {
+        bytes_in(addresses)
+    }
+
+    /// An address as a region and a unit within it.
+    pub(crate) fn split(&self, address: Address) -> (u64, u32) {
+        let units = u64::from(self.region_units);
+        (address.0 / units, (address.0 % units) as u32)
+    }
+
+    pub(crate) fn join(&self, region: u64, unit: u32) -> Address {
+        Address(region * u64::from(self.region_units) + u64::from(unit))
+    }
+
+    fn region_stride(&self) -> u64 {
+        HEADER_UNITS + u64::from(self.region_units)
+    }
+
+    /// The byte offset of a region's header.
+    pub(crate) fn header_offset(&self, region: u64) -> u64 {
+        bytes_in(FIRST_REGION_UNIT + region * self.region_stride())
+    }
+
+    /// The byte offsets of the copies of one slot of a space-map page. A page
+    /// lives in the header of the first region that it covers.
+    pub(crate) fn page_offsets(&self, page: PageId, slot: u32) -> [u64; FIXED_COPIES] {
+        let unit = u64::from(page.level * spacemap::SLOTS + slot);
+        let header = self.header_offset(page.first_region());
+        [0, HEADER_COPY_UNITS].map(|copy| header + bytes_in(copy + unit))
+    }
+
+    /// The byte offset of an address.
+    pub(crate) fn offset(&self, address: Address) -> u64 {
+        let (region, unit) = self.split(address);
+        self.header_offset(region).saturating_add(bytes_in(HEADER_UNITS + u64::from(unit)))
+    }
+
+    /// The length that a member needs to hold every address below `end`.
+    pub(crate) fn member_bytes(&self, end: Address) -> u64 {
+        self.offset(Address(end.0.saturating_sub(1))).saturating_add(UNIT as u64)
+    }
+
+    /// The first address that does not fit in a member of `bytes`.
+    pub(crate) fn end_within(&self, bytes: u64) -> Address {
+        let units = (bytes / UNIT as u64).saturating_sub(FIRST_REGION_UNIT);
+        let regions = units / self.region_stride();
+        if regions >= spacemap::MAX_REGIONS {
+            return self.join(spacemap::MAX_REGIONS, 0);
+        }
+        let rest = (units % self.region_stride()).saturating_sub(HEADER_UNITS);
+        self.join(regions, rest as u32)
+    }
+}

@@ -1,0 +1,154 @@
+//! The items of a dataset's tree, keyed by inode, kind and index.
+
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use super::ids::Ino;
+use super::node::Key;
+use super::wire::{wire_enum, wire_struct};
+
+pub(crate) const MAX_FILE_BYTES: u64 = i64::MAX as u64;
+pub(crate) const MAX_NAME_BYTES: usize = 255;
+pub(crate) const MAX_TARGET_BYTES: usize = 4095;
+pub(crate) const MAX_XATTR_BYTES: usize = 64 << 10;
+pub(crate) const MAX_PATH_DEPTH: usize = 4096;
+pub(crate) const RECORD_BYTES: std::ops::RangeInclusive<u32> = 4 << 10..=1 << 20;
+/// A file of at most this size is stored in its leaf.
+pub(crate) const MAX_INLINE_BYTES: usize = 4096;
+
+/// What an item holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Kind {
+    /// An [`Inode`], at index 0. Under inode 0, the next unused [`Ino`].
+    Inode = 0,
+    /// A [`Link`] beyond the inode's first, at a keyed hash of that link.
+    Link = 1,
+    /// An extended attribute: a name, then its bytes.
+    Xattr = 2,
+    /// A directory entry: a name, then an [`Entry`].
+    Entry = 3,
+    /// A record by number: a pointer, or the bytes themselves. A missing record,
+    /// and whatever a short one leaves out, read as zeros. A symlink's target
+    /// is its record 0.
+    Record = 4,
+}
+
+impl Kind {
+    /// The first key of this kind under `ino`.
+    pub(crate) fn of(self, ino: Ino) -> Key {
+        Key::new(ino.0, self as u64, 0)
+    }
+}
+
+wire_enum! {
+    /// The type of a file.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    #[non_exhaustive]
+    pub enum FileType {
+        /// A regular file.
+        0 => File,
+        /// A directory.
+        1 => Directory,
+        /// A symbolic link.
+        2 => Symlink,
+        /// A named pipe.
+        3 => Fifo,
+        /// A character device node.
+        4 => CharDevice,
+        /// A block device node.
+        5 => BlockDevice,
+        /// A Unix socket's name.
+        6 => Socket,
+    }
+}
+
+wire_struct! {
+    /// A time relative to the Unix epoch.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Timestamp {
+        pub seconds: i64,
+        pub nanos: u32,
+    }
+    valid = |t| t.nanos < 1_000_000_000;
+}
+
+impl Timestamp {
+    pub(crate) fn now() -> Self {
+        let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+        Self { seconds: since.as_secs() as i64, nanos: since.subsec_nanos() }
+    }
+}
+
+impl From<Timestamp> for SystemTime {
+    fn from(time: Timestamp) -> Self {
+        let seconds = Duration::from_secs(time.seconds.unsigned_abs());
+        let whole = match time.seconds {
+            0.. => UNIX_EPOCH.checked_add(seconds),
+            _ => UNIX_EPOCH.checked_sub(seconds),
+        };
+        let nanos = Duration::from_nanos(time.nanos.into());
+        whole.and_then(|whole| whole.checked_add(nanos)).unwrap_or(UNIX_EPOCH)
+    }
+}
+
+wire_struct! {
+    /// The directory entry that names an inode, so that its path can be found.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Link {
+        pub directory: Ino,
+        /// The entry's index.
+        pub index: u64,
+    }
+}
+
+wire_struct! {
+    /// The attributes that a copy carries over.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Attributes {
+        /// Permission bits, with set-id and sticky.
+        pub mode: u32,
+        pub uid: u32,
+        pub gid: u32,
+        pub accessed: Timestamp,
+        pub modified: Timestamp,
+    }
+    valid = |a| a.mode <= 0o7777;
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Inode {
+        pub file_type: FileType,
+        pub attributes: Attributes,
+        pub changed: Timestamp,
+        /// Directory entries that name it; for a directory, 2 plus its subdirectories.
+        pub links: u32,
+        /// `None` for the root, and for a file that has no name.
+        pub first_link: Option<Link>,
+        /// Bytes; for a directory, entries.
+        pub size: u64,
+        /// The space that its records take.
+        pub allocated_bytes: u64,
+        pub record_bytes: u32,
+        pub device_major: u32,
+        pub device_minor: u32,
+    }
+    valid = |i| i.size <= MAX_FILE_BYTES
+        && RECORD_BYTES.contains(&i.record_bytes)
+        && i.record_bytes.is_power_of_two();
+}
+
+wire_struct! {
+    /// What a directory entry names.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Entry {
+        pub ino: Ino,
+        pub file_type: FileType,
+    }
+}
+
+/// Whether `name` can be one component of a path.
+pub(crate) fn is_file_name(name: &[u8]) -> bool {
+    (1..=MAX_NAME_BYTES).contains(&name.len())
+        && !matches!(name, b"." | b"..")
+        && !name.iter().any(|byte| matches!(byte, b'/' | 0))
+}

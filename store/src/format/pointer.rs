@@ -1,0 +1,210 @@
+//! Block pointers, and the space that they account for.
+
+use std::ops::{Add, AddAssign, Sub, SubAssign};
+
+use smallvec::SmallVec;
+
+use super::ids::{Address, Checksum, Salt, Txg};
+use super::wire::{Decoded, Wire, ensure, wire_enum, wire_struct};
+use super::{bytes_in, units_for};
+
+/// The most bytes that a record, or a node's values, hold before compression.
+pub(crate) const MAX_LOGICAL_BYTES: usize = 1 << 20;
+/// The most bytes that one copy of a block takes.
+pub(crate) const MAX_BLOCK_BYTES: usize = 4 << 20;
+const MAX_COPIES: u32 = 3;
+
+wire_enum! {
+    /// How a payload is compressed.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) enum Codec {
+        0 => None,
+        1 => Lz4,
+        2 => Zstd,
+    }
+}
+
+wire_struct! {
+    /// The half of a pointer that the parent authenticates and that travels in a stream.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Portable {
+        pub codec: Codec,
+        /// The payload's length before compression.
+        pub logical_bytes: u32,
+        /// The payload's length as stored. Sealing does not change it.
+        pub payload_bytes: u32,
+        /// Zero in a plain dataset, as is the nonce.
+        pub salt: Salt,
+        pub nonce: [u8; 12],
+        /// The cipher's tag; in a plain dataset, a checksum of what the cipher would cover.
+        pub tag: [u8; 16],
+    }
+    valid = |p| p.logical_bytes as usize <= MAX_LOGICAL_BYTES
+        && p.payload_bytes <= p.logical_bytes
+        && (p.codec != Codec::None || p.payload_bytes == p.logical_bytes);
+}
+
+wire_struct! {
+    /// A run of units that holds part or all of one copy of a block.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Extent {
+        pub address: Address,
+        /// Units of content. Parity, where the layout has it, comes on top.
+        pub units: u32,
+    }
+    valid = |e| (1..=units_for(MAX_BLOCK_BYTES)).contains(&e.units);
+}
+
+pub(crate) type Extents = SmallVec<[Extent; 2]>;
+
+/// Where the copies of a block lie. A copy is one extent, or several where
+/// free space was fragmented.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Placement {
+    /// The length of one copy, without padding.
+    pub bytes: u32,
+    /// The first copy's extents, then the second's.
+    pub extents: Extents,
+    /// Whether other references may name the same extents, so that releasing
+    /// this one must consult a count.
+    pub shared: bool,
+}
+
+impl Placement {
+    /// The extents of each copy in turn.
+    pub(crate) fn copies(&self) -> impl Iterator<Item = &[Extent]> {
+        let units = units_for(self.bytes as usize);
+        let mut filled = 0;
+        self.extents.split_inclusive(move |extent| {
+            filled += extent.units;
+            filled % units == 0
+        })
+    }
+
+    /// The first address, which identifies the block while it is allocated.
+    pub(crate) fn address(&self) -> Address {
+        self.extents[0].address
+    }
+
+    /// Bytes taken by all copies, parity aside.
+    pub(crate) fn allocated_bytes(&self) -> u64 {
+        bytes_in(self.extents.iter().map(|e| u64::from(e.units)).sum())
+    }
+}
+
+impl Wire for Placement {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.bytes.put(out);
+        self.shared.put(out);
+        (self.extents.len() as u32).put(out);
+        self.extents.iter().for_each(|extent| extent.put(out));
+    }
+
+    fn take(input: &mut &[u8]) -> Decoded<Self> {
+        let (bytes, shared, count) = (u32::take(input)?, bool::take(input)?, u32::take(input)?);
+        ensure((1..=MAX_BLOCK_BYTES).contains(&(bytes as usize)), "block size")?;
+        let units = units_for(bytes as usize);
+        let (mut extents, mut filled) = (Extents::new(), 0);
+        for _ in 0..count {
+            let extent = Extent::take(input)?;
+            let fits = filled % units + extent.units <= units;
+            filled += extent.units;
+            ensure(fits && filled <= MAX_COPIES * units, "extents")?;
+            extents.push(extent);
+        }
+        ensure(filled > 0 && filled % units == 0, "extents")?;
+        Ok(Self { bytes, extents, shared })
+    }
+}
+
+wire_struct! {
+    /// The half of a pointer that only means something in this pool.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Local {
+        /// When this reference, not the block, was made.
+        pub birth: Txg,
+        pub checksum: Checksum,
+        pub placement: Placement,
+    }
+}
+
+wire_struct! {
+    /// A reference to a record or a node.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Pointer {
+        pub portable: Portable,
+        pub local: Local,
+    }
+    valid = |p| p.portable.payload_bytes <= p.local.placement.bytes;
+}
+
+impl Pointer {
+    pub(crate) fn birth(&self) -> Txg {
+        self.local.birth
+    }
+
+    /// What this reference is charged.
+    pub(crate) fn usage(&self) -> Usage {
+        let stored = u64::from(self.local.placement.bytes);
+        let saved = self.portable.logical_bytes - self.portable.payload_bytes;
+        Usage {
+            allocated: self.local.placement.allocated_bytes(),
+            logical: stored + u64::from(saved),
+            stored,
+        }
+    }
+}
+
+wire_struct! {
+    /// The space that a set of references takes, in bytes.
+    ///
+    /// Arithmetic saturates: the totals come from disk, and a wrong one is for
+    /// `pool check` to report.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Usage {
+        /// Whole units, in all copies.
+        pub allocated: u64,
+        /// One copy, before compression.
+        pub logical: u64,
+        /// One copy, after compression.
+        pub stored: u64,
+    }
+}
+
+impl Usage {
+    fn zip(self, other: Self, combine: fn(u64, u64) -> u64) -> Self {
+        Self {
+            allocated: combine(self.allocated, other.allocated),
+            logical: combine(self.logical, other.logical),
+            stored: combine(self.stored, other.stored),
+        }
+    }
+}
+
+impl Add for Usage {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_add)
+    }
+}
+
+impl Sub for Usage {
+    type Output = Self;
+
+    fn sub(self, other: Self) -> Self {
+        self.zip(other, u64::saturating_sub)
+    }
+}
+
+impl AddAssign for Usage {
+    fn add_assign(&mut self, other: Self) {
+        *self = *self + other;
+    }
+}
+
+impl SubAssign for Usage {
+    fn sub_assign(&mut self, other: Self) {
+        *self = *self - other;
+    }
+}

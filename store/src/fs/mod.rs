@@ -1,0 +1,153 @@
+//! A file system in one tree: inodes, directories, records and attributes.
+//!
+//! Nothing here accounts for space. The owner drains the tree's changes after
+//! each call, and each call is bounded: removing a large file takes many.
+
+mod data;
+mod namespace;
+mod path;
+mod removal;
+
+use std::ops::Range;
+
+pub(crate) use data::Record;
+pub(crate) use path::{Follow, Slot, check_depth};
+pub(crate) use removal::Removal;
+
+use crate::Result;
+use crate::crypto::NameHasher;
+use crate::format::Malformed;
+use crate::format::ids::Ino;
+use crate::format::inode::{Attributes, Entry, FileType, Inode, Kind, Timestamp, is_file_name};
+use crate::format::node::Key;
+use crate::format::wire::ensure;
+use crate::tree::{Named, Names, Tree};
+
+/// An extended attribute's name and bytes.
+pub(crate) type Xattr = (Box<[u8]>, Box<[u8]>);
+
+pub(crate) struct Fs {
+    pub tree: Tree,
+    hasher: NameHasher,
+    /// The next inode number, once one has been handed out.
+    next_ino: Option<Ino>,
+}
+
+impl Attributes {
+    /// Those of something that this process makes now.
+    pub(crate) fn own(mode: u32) -> Self {
+        let (now, uid, gid) = (Timestamp::now(), rustix::process::geteuid(), rustix::process::getegid());
+        Self { mode, uid: uid.as_raw(), gid: gid.as_raw(), accessed: now, modified: now }
+    }
+}
+
+impl Inode {
+    /// An empty inode that nothing names yet.
+    pub(crate) fn new(file_type: FileType, attributes: Attributes, record_bytes: u32) -> Self {
+        Self {
+            file_type,
+            attributes,
+            changed: Timestamp::now(),
+            links: u32::from(file_type == FileType::Directory),
+            first_link: None,
+            size: 0,
+            allocated_bytes: 0,
+            record_bytes,
+            device_major: 0,
+            device_minor: 0,
+        }
+    }
+
+    pub(crate) fn touch(&mut self) {
+        self.changed = Timestamp::now();
+        self.attributes.modified = self.changed;
+    }
+}
+
+/// Every key of one inode.
+pub(crate) fn keys_of(ino: Ino) -> Range<Key> {
+    Key::object(ino.0)
+}
+
+impl Fs {
+    pub(crate) fn new(tree: Tree) -> Self {
+        Self { hasher: tree.encoding().seal.name_hasher(), tree, next_ino: None }
+    }
+
+    /// Gives an empty tree its root directory.
+    pub(crate) fn format(&mut self, record_bytes: u32) -> Result<()> {
+        let root =
+            Inode { links: 2, ..Inode::new(FileType::Directory, Attributes::own(0o755), record_bytes) };
+        self.next_ino = Some(Ino(Ino::ROOT.0 + 1));
+        self.put_inode(Ino::ROOT, &root)
+    }
+
+    pub(crate) fn allocate_ino(&mut self) -> Result<Ino> {
+        let ino = match self.next_ino {
+            Some(ino) => ino,
+            None => self.tree.get_as(Kind::Inode.of(Ino(0)))?.ok_or(Malformed("inode counter"))?,
+        };
+        self.next_ino = Some(Ino(ino.0 + 1));
+        Ok(ino)
+    }
+
+    /// Stores what is kept outside the tree between commits.
+    pub(crate) fn sync(&mut self) -> Result<()> {
+        self.next_ino.take().map_or(Ok(()), |next| self.tree.put(Kind::Inode.of(Ino(0)), &next))
+    }
+
+    pub(crate) fn inode(&self, ino: Ino) -> Result<Inode> {
+        Ok(self.tree.get_as(Kind::Inode.of(ino))?.ok_or(Malformed("reference to an inode"))?)
+    }
+
+    pub(crate) fn put_inode(&mut self, ino: Ino, inode: &Inode) -> Result<()> {
+        self.tree.put(Kind::Inode.of(ino), inode)
+    }
+
+    pub(crate) fn update_inode(&mut self, ino: Ino, change: impl FnOnce(&mut Inode)) -> Result<()> {
+        let mut inode = self.inode(ino)?;
+        change(&mut inode);
+        self.put_inode(ino, &inode)
+    }
+
+    fn directory(&self, ino: Ino) -> Names<Entry> {
+        Names::new(Kind::Entry.of(ino), self.hasher.clone())
+    }
+
+    /// Sorts names as the directory will, so that adding many touches each leaf once.
+    pub(crate) fn entry_order(&self, directory: Ino, name: &[u8]) -> u64 {
+        self.directory(directory).bucket(name)
+    }
+
+    pub(crate) fn lookup(&self, directory: Ino, name: &[u8]) -> Result<Option<Entry>> {
+        self.directory(directory).get(&self.tree, name)
+    }
+
+    /// A directory's entries from index `from` on. Their names are safe to give the host.
+    pub(crate) fn entries(
+        &self,
+        directory: Ino,
+        from: u64,
+    ) -> impl Iterator<Item = Result<Named<Entry>>> + use<'_> {
+        self.directory(directory).from(&self.tree, from).map(|entry| {
+            let entry = entry?;
+            ensure(is_file_name(&entry.name), "file name")?;
+            Ok(entry)
+        })
+    }
+
+    fn xattr_names(&self, ino: Ino) -> Names<Box<[u8]>> {
+        Names::new(Kind::Xattr.of(ino), self.hasher.clone())
+    }
+
+    pub(crate) fn xattrs(&self, ino: Ino) -> Result<Vec<Xattr>> {
+        self.xattr_names(ino)
+            .all(&self.tree)
+            .map(|xattr| xattr.map(|xattr| (xattr.name, xattr.value)))
+            .collect()
+    }
+
+    pub(crate) fn set_xattr(&mut self, ino: Ino, (name, value): &Xattr) -> Result<()> {
+        self.xattr_names(ino).set(&mut self.tree, name, value).map(drop)
+    }
+}

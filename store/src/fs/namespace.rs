@@ -1,0 +1,99 @@
+//! Giving inodes names, and taking them away.
+
+use super::{Fs, Slot};
+use crate::format::Wire;
+use crate::format::ids::Ino;
+use crate::format::inode::{Entry, FileType, Inode, Kind, Link, Timestamp};
+use crate::format::node::Key;
+use crate::{Error, Result};
+
+impl Fs {
+    fn link_key(&self, ino: Ino, link: Link) -> Key {
+        Kind::Link.of(ino).at(self.hasher.hash(ino.0, Kind::Link as u64, &link.encode()))
+    }
+
+    /// Checks that something of `file_type` may take `slot`, and returns what is there.
+    pub(crate) fn occupant(&self, slot: &Slot, file_type: FileType) -> Result<Option<Entry>> {
+        let occupant = self.lookup(slot.directory, &slot.name)?;
+        match occupant.map(|entry| [entry.file_type, file_type].map(|kind| kind == FileType::Directory)) {
+            Some([true, false]) => Err(Error::IsADirectory),
+            Some([false, true]) => Err(Error::NotADirectory),
+            _ => Ok(occupant),
+        }
+    }
+
+    /// Names an inode, and stores it. The slot must be vacant.
+    pub(crate) fn link(&mut self, slot: &Slot, ino: Ino, mut inode: Inode) -> Result<()> {
+        let mut directory = self.inode(slot.directory)?;
+        let entry = Entry { ino, file_type: inode.file_type };
+        let index = self.directory(slot.directory).set(&mut self.tree, &slot.name, &entry)?;
+        directory.size = directory.size.saturating_add(1);
+        directory.links = directory.links.saturating_add((inode.file_type == FileType::Directory).into());
+        directory.touch();
+        self.put_inode(slot.directory, &directory)?;
+
+        let link = Link { directory: slot.directory, index };
+        match inode.first_link {
+            None => inode.first_link = Some(link),
+            Some(_) => self.tree.put(self.link_key(ino, link), &link)?,
+        }
+        inode.links = inode.links.saturating_add(1);
+        inode.changed = directory.changed;
+        self.put_inode(ino, &inode)
+    }
+
+    /// Removes a name. Returns its inode if that has no name left, and so is due for removal.
+    pub(crate) fn unlink(&mut self, slot: &Slot) -> Result<Option<Ino>> {
+        let mut directory = self.inode(slot.directory)?;
+        let entry =
+            self.directory(slot.directory).remove(&mut self.tree, &slot.name)?.ok_or(Error::NotFound)?;
+        let Entry { ino, file_type } = entry.value;
+        directory.size = directory.size.saturating_sub(1);
+        directory.links = directory.links.saturating_sub((file_type == FileType::Directory).into());
+        directory.touch();
+        self.put_inode(slot.directory, &directory)?;
+
+        // A name must be removable even when its inode is lost.
+        let mut inode = match self.inode(ino) {
+            Err(error) if error.is_damage() => return Ok(Some(ino)),
+            inode => inode?,
+        };
+        let link = Link { directory: slot.directory, index: entry.index };
+        if inode.first_link != Some(link) {
+            self.tree.remove(self.link_key(ino, link))?;
+        } else if inode.links > 1 && file_type != FileType::Directory {
+            let next = self.tree.first(Kind::Link.of(ino).onwards())?;
+            inode.first_link = next.as_ref().map(|item| item.value.decode()).transpose()?;
+            next.map(|item| self.tree.remove(item.key)).transpose()?;
+        } else {
+            inode.first_link = None;
+        }
+        inode.links = inode.links.saturating_sub(1);
+        inode.changed = Timestamp::now();
+        self.put_inode(ino, &inode)?;
+        Ok(inode.first_link.is_none().then_some(ino))
+    }
+
+    /// Moves a name, as `rename(2)` does. Returns an inode that has lost its last name.
+    pub(crate) fn rename(&mut self, from: &Slot, to: &Slot) -> Result<Option<Ino>> {
+        let moved = self.lookup(from.directory, &from.name)?.ok_or(Error::NotFound)?;
+        let replaced = self.occupant(to, moved.file_type)?;
+        if replaced == Some(moved) {
+            return Ok(None);
+        }
+        if moved.file_type == FileType::Directory {
+            let above = self.ancestry(to.directory)?;
+            if to.directory == moved.ino || above.iter().any(|link| link.directory == moved.ino) {
+                return Err(Error::InvalidPath { reason: "a directory cannot be moved into itself" });
+            }
+            if replaced.is_some_and(|entry| self.entries(entry.ino, 0).next().is_some()) {
+                return Err(Error::DirectoryNotEmpty);
+            }
+        }
+        self.inode(moved.ino)?;
+        let orphan = if replaced.is_some() { self.unlink(to)? } else { None };
+        self.unlink(from)?;
+        self.link(to, moved.ino, self.inode(moved.ino)?)?;
+        Ok(orphan)
+    }
+}

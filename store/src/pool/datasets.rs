@@ -1,0 +1,180 @@
+//! Administering datasets: keys, creation, properties and listing.
+
+use super::Pool;
+use super::lifecycle::spell;
+use crate::crypto::slots;
+use crate::dataset::catalog::Catalog;
+use crate::dataset::listing::Listing;
+use crate::dataset::property::Native;
+use crate::dataset::{accounting, create, keyring, rename, settings};
+use crate::space::Priority;
+use crate::{
+    CreatePlan, DatasetName, DatasetOptions, Entry, Error, KeyLocation, KeyRequest, Name, Property, Result,
+    Secret, Selection, Setting,
+};
+
+impl Pool {
+    /// The secret that unlocks a dataset, or `None` if it is not encrypted.
+    pub fn key_request(&self, name: &DatasetName) -> Result<Option<KeyRequest>> {
+        self.inspect(|catalog, _| {
+            let id = catalog.find(name)?;
+            let dataset = catalog.dataset(id)?;
+            let (Some(encryption), Some(root)) = (dataset.encryption, catalog.encryption_root(id, &dataset)?)
+            else {
+                return Ok(None);
+            };
+            let location = catalog.local_property(root, Native::KeyLocation.definition().name)?;
+            Ok(Some(KeyRequest {
+                root: catalog.name_of(root)?,
+                format: keyring::slots(catalog, encryption.key)?.slots[0].header.format,
+                location: KeyLocation::from_property(location.as_deref()),
+            }))
+        })
+    }
+
+    /// Unlocks a dataset, and all that share its key, for the life of this handle.
+    ///
+    /// A dataset that is not encrypted is an error: whoever can write the pool
+    /// file could have put it in the place of one that was.
+    pub fn unlock(&self, name: &DatasetName, secret: &Secret) -> Result<()> {
+        let (set, root) = self.inspect(|catalog, _| {
+            let id = catalog.find(name)?;
+            let dataset = catalog.dataset(id)?;
+            let encryption =
+                dataset.encryption.ok_or_else(|| Error::NotEncrypted { dataset: name.to_string() })?;
+            Ok((
+                keyring::slots(catalog, encryption.key)?,
+                catalog.name_of(catalog.encryption_root(id, &dataset)?.unwrap_or(id))?,
+            ))
+        })?;
+        self.unlocked
+            .insert(slots::unwrap(&set, secret)?.ok_or_else(|| Error::WrongKey { root: root.to_string() })?);
+        Ok(())
+    }
+
+    /// Whether this handle holds the key of an encrypted dataset.
+    pub fn is_unlocked(&self, name: &DatasetName) -> Result<bool> {
+        let encryption = self.inspect(|catalog, _| Ok(catalog.dataset(catalog.find(name)?)?.encryption))?;
+        Ok(encryption.is_some_and(|encryption| self.unlocked.get(encryption.key).is_some()))
+    }
+
+    /// Whether a dataset is in clear although its parent is encrypted.
+    pub fn is_plain_under_encrypted(&self, name: &DatasetName) -> Result<bool> {
+        let lineage = self.inspect(|catalog, _| catalog.lineage(catalog.find(name)?))?;
+        Ok(
+            matches!(&lineage[..], [(_, own), (_, parent), ..] if own.encryption.is_none() && parent.encryption.is_some()),
+        )
+    }
+
+    /// Checks that a dataset could be created, and says which keys that takes.
+    pub fn plan_create(&self, name: &DatasetName, options: &DatasetOptions) -> Result<CreatePlan> {
+        match self.inspect(|catalog, _| create::plan(catalog, name, options)) {
+            Err(Error::DatasetExists { .. }) if options.parents => Ok(CreatePlan::default()),
+            planned => planned.map(|(_, plan)| plan),
+        }
+    }
+
+    /// Creates a dataset. `secret` is the new one that [`Pool::plan_create`] asks for, if it does.
+    pub fn create_dataset(
+        &self,
+        name: &DatasetName,
+        options: &DatasetOptions,
+        secret: Option<&Secret>,
+    ) -> Result<()> {
+        let created =
+            self.inspect(|catalog, _| create::plan(catalog, name, options)).and_then(|(choice, _)| {
+                let new_key = choice.make_key(name, secret, &self.unlocked)?;
+                let command = format!(
+                    "dataset create {}{}{name}",
+                    if options.parents { "-p " } else { "" },
+                    spell("-o ", &options.settings)
+                );
+                self.change(Priority::Grow, &command, |txn| {
+                    let parent = create::make_parents(txn, name, options.parents, &self.unlocked)?;
+                    create::create(
+                        txn,
+                        Some(parent),
+                        name,
+                        &options.settings,
+                        new_key.as_ref(),
+                        &self.unlocked,
+                    )
+                    .map(drop)
+                })
+            });
+        match created {
+            Err(Error::DatasetExists { .. }) if options.parents => Ok(()),
+            created => created,
+        }
+    }
+
+    /// Renames a dataset, with all beneath it, or a snapshot. `parents` makes missing ancestors.
+    pub fn rename(&self, old: &Name, new: &Name, parents: bool) -> Result<()> {
+        self.change(Priority::Remove, &format!("dataset rename {old} {new}"), |txn| match (old, new) {
+            (Name::Dataset(old), Name::Dataset(new)) => {
+                rename::rename_dataset(txn, old, new, parents, &self.unlocked)
+            }
+            (Name::Snapshot(old), Name::Snapshot(new)) => rename::rename_snapshot(txn, old, new),
+            _ => Err(Error::refused(old, "both names must be of datasets, or both of snapshots")),
+        })
+    }
+
+    /// Sets properties: all of them, or none.
+    pub fn set(&self, name: &Name, settings: &[Setting]) -> Result<()> {
+        settings::check_distinct(settings)?;
+        self.change(Priority::Remove, &format!("set {}{name}", spell("", settings)), |txn| {
+            settings.iter().try_for_each(|setting| match name {
+                Name::Dataset(name) => settings::set(txn, Catalog(&txn.catalog).find(name)?, setting),
+                Name::Snapshot(name) => {
+                    settings::set_on_snapshot(txn, Catalog(&txn.catalog).find_snapshot(name)?, setting)
+                }
+                Name::Bookmark(_) => Err(setting.property.invalid("cannot be set on a bookmark")),
+            })
+        })
+    }
+
+    /// Clears a property's local value, and with `recursive` its descendants' too.
+    pub fn inherit(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
+        let command = format!("inherit {}{property} {name}", if recursive { "-r " } else { "" });
+        self.change(Priority::Remove, &command, |txn| {
+            let catalog = Catalog(&txn.catalog);
+            let objects = match name {
+                Name::Dataset(name) => {
+                    catalog.find_all(name, recursive)?.into_iter().map(|(_, id)| id).collect()
+                }
+                Name::Snapshot(name) => vec![catalog.find_snapshot(name)?],
+                Name::Bookmark(_) => return Err(property.invalid("cannot be set on a bookmark")),
+            };
+            objects.into_iter().try_for_each(|id| settings::inherit(txn, id, property))
+        })
+    }
+
+    /// Whether a dataset, snapshot or bookmark exists.
+    pub fn exists(&self, name: &Name) -> Result<bool> {
+        let found = self.inspect(|catalog, _| match name {
+            Name::Dataset(name) => catalog.find(name).map(drop),
+            Name::Snapshot(name) => catalog.find_snapshot(name).map(drop),
+            Name::Bookmark(name) => catalog.find_bookmark(name).map(drop),
+        });
+        match found {
+            Err(Error::NoSuchDataset { .. }) => Ok(false),
+            found => found.map(|()| true),
+        }
+    }
+
+    /// Visits `names`, and what `selection` takes in beneath them, as of one commit.
+    ///
+    /// Datasets come bytewise by name, each followed by its snapshots and then
+    /// its bookmarks, oldest first. Snapshots are read as they are visited.
+    pub fn list(
+        &self,
+        names: &[Name],
+        selection: &Selection,
+        mut visit: impl FnMut(&Entry<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.inspect(|catalog, view| {
+            let (_, pool_free_bytes) = accounting::capacity(&self.store.volume, &view.root);
+            Listing { catalog, unlocked: &self.unlocked, pool_free_bytes }.visit(names, selection, &mut visit)
+        })
+    }
+}

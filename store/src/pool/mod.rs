@@ -1,0 +1,118 @@
+//! The public face of the store: a pool, and readers and writers of its datasets.
+
+mod datasets;
+mod file;
+mod lifecycle;
+mod reader;
+mod snapshots;
+mod writer;
+
+use std::num::NonZero;
+use std::sync::Arc;
+
+pub use file::{File, FileWriter};
+pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
+pub use reader::{Block, DirEntry, Metadata, Reader};
+pub use snapshots::Hold;
+pub use writer::Writer;
+
+use crate::dataset::catalog::Catalog;
+use crate::dataset::keyring::{self, Unlocked};
+use crate::dataset::{history, reclaim};
+use crate::space::Priority;
+use crate::txn::{Standing, Store, Txn, View};
+use crate::{DatasetName, Result};
+
+/// More workers than this only add memory: the disk is the limit well before.
+const MAX_DEFAULT_THREADS: usize = 8;
+
+/// An open pool.
+///
+/// It caches nothing but unlocked keys: every call works on the newest
+/// committed state, whichever process committed it. Calls that change the pool
+/// queue for its one write lock, and are durable when they return.
+pub struct Pool {
+    pub(crate) store: Arc<Store>,
+    pub(crate) unlocked: Unlocked,
+    pub(crate) threads: usize,
+    name: DatasetName,
+    standing: Standing,
+}
+
+impl Pool {
+    pub(crate) fn from_store(store: Arc<Store>, unlocked: Unlocked) -> Result<Self> {
+        let view = store.view()?;
+        let name = Catalog(&store.pool_tree(view.root.catalog.clone())).pool_name();
+        // A pool that has lost its tail has usually lost its catalog, so name the cause.
+        let name =
+            name.map_err(|error| store.volume.check_length(view.root.space.end).err().unwrap_or(error))?;
+        let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS);
+        Ok(Self { store, unlocked, threads, name, standing: view.standing })
+    }
+
+    /// The pool's name, which is its root dataset's.
+    pub fn name(&self) -> &DatasetName {
+        &self.name
+    }
+
+    /// Caps the worker threads of a copy. With one, the caller's thread does all the work.
+    pub fn set_threads(&mut self, threads: usize) {
+        self.threads = threads.clamp(1, 64);
+    }
+
+    /// Calls `notify` whenever a write has to queue, with the id of the process in its way.
+    pub fn on_wait(&mut self, notify: impl Fn(Option<u32>) + Send + Sync + 'static) {
+        *self.store.locks.on_wait.lock() = Some(Box::new(notify));
+    }
+
+    /// Something about how the pool opened that its user must be told.
+    pub fn warning(&self) -> Option<String> {
+        let consequence = match self.standing {
+            Standing::Witnessed | Standing::Unwitnessed => return None,
+            Standing::Fallback => "the one before it is in use, so the last change may be missing",
+            Standing::Stale => {
+                "a much older one is in use, read-only, so changes are missing and data may be damaged"
+            }
+        };
+        Some(format!("the newest root record of '{}' is unreadable; {consequence}", self.name))
+    }
+
+    /// Reads the catalog as of the newest commit.
+    pub(crate) fn inspect<T>(&self, read: impl FnOnce(Catalog<'_>, &View) -> Result<T>) -> Result<T> {
+        let view = self.store.view()?;
+        read(Catalog(&self.store.pool_tree(view.root.catalog.clone())), &view)
+    }
+
+    /// Takes the write lock, and first finishes the freeing and erasing that an earlier writer left.
+    pub(crate) fn begin(&self, priority: Priority) -> Result<Txn> {
+        loop {
+            let mut txn = Txn::begin(self.store.lock()?, priority)?;
+            let catalog = Catalog(&txn.catalog);
+            if !reclaim::has_jobs(catalog)? && !keyring::has_erasures(catalog)? {
+                return Ok(txn);
+            }
+            txn.set_priority(Priority::Destroy);
+            keyring::erase(&mut txn)?;
+            reclaim::work(&mut txn)?;
+            txn.commit()?;
+        }
+    }
+
+    /// Makes one administrative change, logs it as `command`, and commits.
+    pub(crate) fn change<T>(
+        &self,
+        priority: Priority,
+        command: &str,
+        change: impl FnOnce(&mut Txn) -> Result<T>,
+    ) -> Result<T> {
+        let mut txn = self.begin(priority)?;
+        let outcome = change(&mut txn)?;
+        history::record(&mut txn.catalog, command)?;
+        let is_finished = reclaim::work(&mut txn)? && !keyring::has_erasures(Catalog(&txn.catalog))?;
+        txn.commit()?;
+        if !is_finished {
+            self.begin(Priority::Destroy)?;
+        }
+        Ok(outcome)
+    }
+}

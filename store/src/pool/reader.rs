@@ -1,0 +1,207 @@
+//! Reading the files of a dataset or snapshot.
+
+use std::ffi::OsString;
+use std::io::Write;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use super::{File, Pool};
+use crate::block::Compression;
+use crate::copy::{self, Copy};
+use crate::dataset::catalog::Catalog;
+use crate::dataset::head::open_fs;
+use crate::error::as_path;
+use crate::format::ids::Ino;
+use crate::format::inode::{FileType, Inode};
+use crate::fs::{Follow, Fs};
+use crate::txn::View;
+use crate::{Error, Name, Result};
+
+/// What `stat` tells of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Metadata {
+    /// Its type.
+    pub file_type: FileType,
+    /// Its length in bytes; for a directory, its entries.
+    pub size: u64,
+    /// Its permission bits.
+    pub mode: u32,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// Its hard links.
+    pub links: u32,
+    /// When its contents last changed.
+    pub modified: SystemTime,
+    /// Its number, which no other file of the dataset has had.
+    pub inode: u64,
+    /// The space that its records take. A small file has none of its own.
+    pub allocated_bytes: u64,
+    /// A device node's major and minor number.
+    pub device: (u32, u32),
+}
+
+impl Metadata {
+    pub(super) fn of(fs: &Fs, path: &Path) -> Result<Self> {
+        let ino = fs.resolve(path, Follow::No)?.ino;
+        let inode = fs.inode(ino)?;
+        Ok(Self {
+            file_type: inode.file_type,
+            size: inode.size,
+            mode: inode.attributes.mode,
+            uid: inode.attributes.uid,
+            gid: inode.attributes.gid,
+            links: inode.links,
+            modified: inode.attributes.modified.into(),
+            inode: ino.0,
+            allocated_bytes: inode.allocated_bytes,
+            device: (inode.device_major, inode.device_minor),
+        })
+    }
+}
+
+/// A name in a directory.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct DirEntry {
+    /// The name.
+    pub name: OsString,
+    /// The type of what it names.
+    pub file_type: FileType,
+}
+
+/// Where one stored piece of a file's record lies.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Block {
+    /// Where the record starts in the file.
+    pub file_offset: u64,
+    /// The record's length in the file.
+    pub length: u64,
+    /// The pool member that holds the piece.
+    pub member: PathBuf,
+    /// Where the piece starts in that member.
+    pub member_offset: u64,
+    /// The piece's length there, without padding.
+    pub stored: u64,
+}
+
+/// A dataset or snapshot as of one commit. Writers neither wait for it nor disturb it.
+///
+/// Paths start at the dataset's root. Space that is freed while a reader lives
+/// cannot be reused until it is dropped.
+pub struct Reader {
+    pub(crate) fs: Fs,
+    threads: usize,
+    _view: View,
+}
+
+/// The regular file at `path`.
+pub(crate) fn regular_file(fs: &Fs, path: &Path) -> Result<(Ino, Inode)> {
+    let ino = fs.resolve(path, Follow::Yes)?.ino;
+    fs.regular_file(ino).map(|inode| (ino, inode))
+}
+
+impl Pool {
+    /// Opens a dataset or snapshot for reading. An encrypted one must be unlocked.
+    pub fn read(&self, name: &Name) -> Result<Reader> {
+        let view = self.store.view()?;
+        let tree = self.store.pool_tree(view.root.catalog.clone());
+        let catalog = Catalog(&tree);
+        let snapshot = match name {
+            Name::Dataset(_) => None,
+            Name::Snapshot(name) => Some(catalog.snapshot(catalog.find_snapshot(name)?)?),
+            Name::Bookmark(_) => return Err(Error::refused(name, "a bookmark holds no files")),
+        };
+        let id = catalog.find(name.dataset())?;
+        let dataset = catalog.dataset(id)?;
+        let version = snapshot.as_ref().map_or(&dataset.version, |snapshot| &snapshot.version);
+        let fs = open_fs(&self.store, version, self.unlocked.seal(catalog, id, &dataset)?, Compression::Off)?;
+        Ok(Reader { fs, threads: self.threads, _view: view })
+    }
+}
+
+impl Reader {
+    /// The attributes of a file. A symlink at the end of the path is not followed.
+    pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
+        Metadata::of(&self.fs, path.as_ref())
+    }
+
+    /// A directory's entries, in no order. Past an error, those that can still be read follow.
+    pub fn read_dir(&self, path: impl AsRef<Path>) -> Result<impl Iterator<Item = Result<DirEntry>> + '_> {
+        let directory = self.fs.resolve(&path.as_ref().join(""), Follow::Yes)?.ino;
+        let entries = self.fs.entries(directory, 0);
+        Ok(entries.map(|entry| {
+            entry.map(|entry| DirEntry {
+                name: OsString::from_vec(entry.name.into()),
+                file_type: entry.value.file_type,
+            })
+        }))
+    }
+
+    /// A symlink's target.
+    pub fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
+        match self.fs.resolve(path.as_ref(), Follow::No)? {
+            link if link.file_type == FileType::Symlink => {
+                Ok(as_path(&self.fs.symlink_target(link.ino)?).into())
+            }
+            _ => Err(Error::InvalidPath { reason: "not a symbolic link" }),
+        }
+    }
+
+    /// Opens a regular file.
+    pub fn open(&self, path: impl AsRef<Path>) -> Result<File<'_>> {
+        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        Ok(File::new(&self.fs, ino, inode))
+    }
+
+    /// Visits the stored pieces of a file's records. Holes, and bytes kept in the tree, have none.
+    pub fn blocks(&self, path: impl AsRef<Path>, mut visit: impl FnMut(Block) -> Result<()>) -> Result<()> {
+        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        for record in self.fs.records(ino, &inode) {
+            let record = record?;
+            let Some(placement) = record.value.pointer().map(|pointer| &pointer.local.placement) else {
+                continue;
+            };
+            let mut left = u64::from(placement.bytes);
+            for (member, member_offset, bytes) in
+                placement.extents.iter().flat_map(|&extent| self.fs.tree.volume().locate(extent))
+            {
+                let stored = bytes.min(left);
+                left -= stored;
+                visit(Block {
+                    file_offset: record.offset,
+                    length: record.length as u64,
+                    member,
+                    member_offset,
+                    stored,
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Copies files and trees to the host, as `cp -a` would. Each file appears whole or not at all.
+    pub fn copy_out(
+        &self,
+        sources: &[PathBuf],
+        destination: impl AsRef<Path>,
+        copy: &mut Copy<'_>,
+    ) -> Result<()> {
+        copy::export(&self.fs, self.threads, sources, destination.as_ref(), copy)
+    }
+
+    /// Writes one file's contents to a stream. It stops at the first damaged record.
+    pub fn copy_to_stream(
+        &self,
+        path: impl AsRef<Path>,
+        stream: &mut dyn Write,
+        copy: &mut Copy<'_>,
+    ) -> Result<()> {
+        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        copy::export_stream(&self.fs, self.threads, ino, &inode, stream, copy.progress)
+    }
+}

@@ -1,0 +1,343 @@
+//! Choosing, freeing and releasing units within one transaction.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::pages::Pages;
+use crate::device::Volume;
+use crate::format::ids::{Address, Generation};
+use crate::format::pointer::{Extent, Extents};
+use crate::format::spacemap::{Bitmap, PageId, SpaceRoot, State, Totals};
+use crate::format::{Malformed, bytes_in};
+use crate::{Error, Result};
+
+/// How far apart the copies of a block are put, where there is room.
+const COPY_DISTANCE_UNITS: u32 = 256;
+
+/// How much of the reserve a write may take. Whatever fills a pool leaves
+/// enough to remove files, and that leaves enough to destroy snapshots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Priority {
+    /// File contents: none.
+    Data,
+    /// The metadata of a change that adds something: a quarter.
+    Grow,
+    /// Removing files, and changing properties: a half.
+    Remove,
+    /// Destroying datasets and snapshots: all.
+    Destroy,
+}
+
+/// A sequence of allocations that is kept contiguous.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stream {
+    /// The first, second or third copies of blocks.
+    Copy(usize),
+    /// Metadata that the host's disk has no room for anywhere else.
+    Reserve,
+}
+
+pub(crate) struct Allocator {
+    pub(super) pages: Pages,
+    /// The generation that this transaction will commit as.
+    generation: Generation,
+    /// The first address past the pool's size.
+    limit: Address,
+    /// Where each copy's stream looks first. They start low, so a pool stays compact.
+    cursors: [Address; 3],
+    /// The span of all that this transaction has allocated.
+    touched: Option<Range<Address>>,
+}
+
+impl Allocator {
+    /// The map of a new pool, with its reserve backed on the host.
+    pub(crate) fn create(volume: Arc<Volume>, size: Option<u64>) -> Result<Self> {
+        let mut allocator = Self::open(volume.clone(), SpaceRoot::default(), Generation(1), size);
+        allocator.pages.add_region()?;
+        let (geometry, end) = (volume.geometry(), allocator.reserve_end());
+        volume.back(geometry.offset(Address(0))..geometry.member_bytes(end))?;
+        allocator.pages.root.end = end;
+        Ok(allocator)
+    }
+
+    pub(crate) fn open(
+        volume: Arc<Volume>,
+        root: SpaceRoot,
+        generation: Generation,
+        size: Option<u64>,
+    ) -> Self {
+        let (limit, first) = (volume.limit(size), Address(volume.geometry().reserve_units.into()));
+        Self { pages: Pages::open(volume, root), generation, limit, cursors: [first; 3], touched: None }
+    }
+
+    pub(crate) fn set_size(&mut self, size: Option<u64>) {
+        self.limit = self.pages.volume.limit(size);
+    }
+
+    pub(crate) fn set_generation(&mut self, generation: Generation) {
+        self.generation = generation;
+    }
+
+    pub(crate) fn totals(&self) -> Totals {
+        self.pages.root.top.totals
+    }
+
+    fn reserve_end(&self) -> Address {
+        Address(self.pages.volume.geometry().reserve_units.into())
+    }
+
+    /// The units of the reserve that `priority` must leave.
+    fn kept_from(&self, priority: Priority) -> u64 {
+        let quarters = match priority {
+            Priority::Data => 4,
+            Priority::Grow => 3,
+            Priority::Remove => 2,
+            Priority::Destroy => 0,
+        };
+        self.reserve_end().0 * quarters / 4
+    }
+
+    /// The addresses that `priority` may take now.
+    pub(crate) fn room(&self, priority: Priority) -> u64 {
+        let Totals { used, pending, .. } = self.totals();
+        self.limit.0.saturating_sub(used + pending + self.kept_from(priority))
+    }
+
+    /// Allocates one copy of a block of `units`, in pieces if it must.
+    pub(crate) fn allocate(&mut self, units: u32, stream: Stream, priority: Priority) -> Result<Extents> {
+        let span = self.pages.volume.geometry().span(units);
+        if self.room(priority) < span.into() {
+            return Err(Error::PoolFull);
+        }
+        let Stream::Copy(copy) = stream else {
+            let reserve = self.reserve_end();
+            let free = self.pages.bitmap(0)?.count(0..reserve.0 as u32, State::Free);
+            if u64::from(free) < self.kept_from(priority) + u64::from(span) {
+                return Err(Error::PoolFull);
+            }
+            return self.gather(units, Address(0)..reserve);
+        };
+
+        let distance = COPY_DISTANCE_UNITS.min(self.pages.all_units().end / 8);
+        let apart = copy.checked_sub(1).map(|before| Address(self.cursors[before].0 + u64::from(distance)));
+        let from = self.cursors[copy].max(apart.unwrap_or_default());
+        let found = match self.find_or_grow(span, from) {
+            Ok(None) | Err(Error::HostFull { .. }) => None,
+            found => found?,
+        };
+        let extents = match found {
+            Some(address) => Extents::from_slice(&[self.claim(address, units)?]),
+            None => self.gather(units, self.reserve_end()..self.limit)?,
+        };
+        let last = extents[extents.len() - 1];
+        self.cursors[copy] =
+            Address(last.address.0 + u64::from(self.pages.volume.geometry().span(last.units)));
+        Ok(extents)
+    }
+
+    fn find_or_grow(&mut self, span: u32, from: Address) -> Result<Option<Address>> {
+        loop {
+            if let Some(found) = self.find(self.pages.top(), span, &(from..self.limit))? {
+                return Ok(Some(found));
+            }
+            let next = self.pages.addresses(self.pages.root.regions, 0..0).start;
+            if next >= self.limit || span > self.pages.all_units().end {
+                return Ok(None);
+            }
+            self.pages.add_region()?;
+        }
+    }
+
+    /// Allocates `units` within `range`: in one run if there is one, else in the first free pieces.
+    fn gather(&mut self, mut units: u32, range: Range<Address>) -> Result<Extents> {
+        let (geometry, top) = (*self.pages.volume.geometry(), self.pages.top());
+        if let Some(address) = self.find(top, geometry.span(units), &range)? {
+            return Ok(Extents::from_slice(&[self.claim(address, units)?]));
+        }
+        let mut extents = Extents::new();
+        while units > 0 {
+            let Some(address) = self.find(top, geometry.span(1), &range)? else {
+                extents.iter().try_for_each(|&extent| self.free_now(extent))?;
+                return Err(Error::PoolFull);
+            };
+            let (region, _) = geometry.split(address);
+            let within = self.units_within(region, &(address..range.end));
+            let run = self.pages.bitmap(region)?.runs(within, State::Free).next().unwrap_or_default();
+            let piece = units.min(geometry.units_in_span(run.len() as u32));
+            extents.push(self.claim(address, piece)?);
+            units -= piece;
+        }
+        Ok(extents)
+    }
+
+    /// The units of `region` that lie in `range`.
+    fn units_within(&self, region: u64, range: &Range<Address>) -> Range<u32> {
+        let all = self.pages.addresses(region, self.pages.all_units());
+        let clamp = |address: Address| (address.clamp(all.start, all.end).0 - all.start.0) as u32;
+        clamp(range.start)..clamp(range.end)
+    }
+
+    /// The first run of `span` free addresses within `range`, beneath `page`.
+    fn find(&mut self, page: PageId, span: u32, range: &Range<Address>) -> Result<Option<Address>> {
+        let (geometry, regions) = (*self.pages.volume.geometry(), page.regions());
+        let overlaps =
+            geometry.join(regions.start, 0) < range.end && range.start < geometry.join(regions.end, 0);
+        if !overlaps || self.pages.summary(page)?.totals.longest_free < span {
+            return Ok(None);
+        }
+        if page.level > 0 {
+            let mut found = self.pages.children(page).map(|child| self.find(child, span, range));
+            return found.find_map(Result::transpose).transpose();
+        }
+        let mut units = self.units_within(page.number, range);
+        let bitmap = self.pages.bitmap(page.number)?;
+        while let Some(start) = bitmap.find(units.clone(), State::Free, true) {
+            if start + span > units.end {
+                break;
+            }
+            match bitmap.find(start..start + span, State::Free, false) {
+                Some(obstacle) => units.start = obstacle,
+                None => return Ok(Some(geometry.join(page.number, start))),
+            }
+        }
+        Ok(None)
+    }
+
+    fn claim(&mut self, address: Address, units: u32) -> Result<Extent> {
+        let extent = Extent { address, units };
+        let (region, run) = self.locate(extent)?;
+        self.pages.bitmap(region)?.set(run.clone(), State::Used);
+        self.pages.changed(region, |totals| totals.used += run.len() as u64)?;
+        let end = self.pages.addresses(region, run).end;
+        self.pages.root.end = self.pages.root.end.max(end);
+        let touched = self.touched.take().unwrap_or(address..end);
+        self.touched = Some(touched.start.min(address)..touched.end.max(end));
+        Ok(extent)
+    }
+
+    fn locate(&self, extent: Extent) -> Result<(u64, Range<u32>)> {
+        let geometry = self.pages.volume.geometry();
+        let (region, start) = geometry.split(extent.address);
+        let end = start + geometry.span(extent.units);
+        if end > geometry.region_units {
+            return Err(Malformed("address").into());
+        }
+        Ok((region, start..end))
+    }
+
+    /// Like `locate`, for an extent that must be in use.
+    fn locate_used(&mut self, extent: Extent) -> Result<(u64, Range<u32>)> {
+        let (region, run) = self.locate(extent)?;
+        match self.pages.bitmap(region)?.find(run.clone(), State::Used, false) {
+            Some(_) => Err(Malformed("reference to free space").into()),
+            None => Ok((region, run)),
+        }
+    }
+
+    /// Frees an extent that no committed root has ever reached.
+    pub(crate) fn free_now(&mut self, extent: Extent) -> Result<()> {
+        let (region, run) = self.locate_used(extent)?;
+        self.pages.bitmap(region)?.set(run.clone(), State::Free);
+        self.cursors[0] = self.cursors[0].min(extent.address.max(self.reserve_end()));
+        let longest = self.pages.all_units().end;
+        self.pages.changed(region, |totals| {
+            totals.used = totals.used.saturating_sub(run.len() as u64);
+            totals.longest_free = longest;
+        })
+    }
+
+    /// Frees an extent that a committed root may reach. It stays pending until released.
+    pub(crate) fn free_later(&mut self, extent: Extent) -> Result<()> {
+        let (region, run) = self.locate_used(extent)?;
+        let generation = self.generation;
+        let bitmap = self.pages.bitmap(region)?;
+        defer(bitmap, run.clone(), generation);
+        let oldest = bitmap.batches.into_iter().flatten().min();
+        self.pages.changed(region, |totals| {
+            totals.used = totals.used.saturating_sub(run.len() as u64);
+            totals.pending += run.len() as u64;
+            totals.oldest_pending = oldest;
+        })
+    }
+
+    pub(super) fn generation(&self) -> Generation {
+        self.generation
+    }
+
+    /// Frees what has been pending since `through` or earlier, and with
+    /// `give_back` returns it to the host.
+    pub(crate) fn release(&mut self, through: Generation, give_back: bool) -> Result<()> {
+        self.release_beneath(self.pages.top(), through, give_back)
+    }
+
+    fn release_beneath(&mut self, page: PageId, through: Generation, give_back: bool) -> Result<()> {
+        if self.pages.summary(page)?.totals.oldest_pending.is_none_or(|oldest| oldest > through) {
+            return Ok(());
+        }
+        if page.level > 0 {
+            return self
+                .pages
+                .children(page)
+                .try_for_each(|child| self.release_beneath(child, through, give_back));
+        }
+        let units = self.pages.all_units();
+        let bitmap = self.pages.bitmap(page.number)?;
+        for batch in 0..bitmap.batches.len() {
+            if bitmap.batches[batch].take_if(|last| *last <= through).is_some() {
+                let runs: Vec<_> = bitmap.runs(units.clone(), State::Pending(batch)).collect();
+                runs.into_iter().for_each(|run| bitmap.set(run, State::Free));
+            }
+        }
+        if give_back {
+            self.discard_free(page.number, &(Address(0)..self.pages.root.end))?;
+        }
+        self.pages.recount(page.number)
+    }
+
+    /// Gives the host what is free within `range` of a region, the reserve aside.
+    fn discard_free(&mut self, region: u64, range: &Range<Address>) -> Result<()> {
+        let units = self.units_within(region, &(range.start.max(self.reserve_end())..range.end));
+        let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
+        for run in runs {
+            self.pages.volume.discard(self.pages.addresses(region, run));
+        }
+        Ok(())
+    }
+
+    /// The addresses that this transaction has allocated lie within this span.
+    pub(crate) fn touched(&self) -> Option<Range<Address>> {
+        self.touched.clone()
+    }
+
+    /// Gives the host what is free within `range`.
+    pub(crate) fn give_back(&mut self, range: Range<Address>) -> Result<()> {
+        let geometry = *self.pages.volume.geometry();
+        let range = range.start..range.end.min(self.pages.root.end);
+        let regions =
+            geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);
+        regions.into_iter().try_for_each(|region| self.discard_free(region, &range))
+    }
+
+    /// The bytes that are pending.
+    pub(crate) fn pending_bytes(&self) -> u64 {
+        bytes_in(self.totals().pending)
+    }
+
+    /// Writes the map, for the root record to name.
+    pub(crate) fn save(&mut self) -> Result<SpaceRoot> {
+        self.pages.save()
+    }
+}
+
+/// Makes `run` pending as of `generation`.
+///
+/// A page has two batches, which is exact while no reader holds a root back.
+/// When both are taken, the younger absorbs the run and waits as long as it
+/// must, so the older one still drains.
+pub(super) fn defer(bitmap: &mut Bitmap, run: Range<u32>, generation: Generation) {
+    let position = |wanted| bitmap.batches.iter().position(|batch| *batch == wanted);
+    let younger = usize::from(bitmap.batches[1] > bitmap.batches[0]);
+    let batch = position(Some(generation)).or(position(None)).unwrap_or(younger);
+    bitmap.batches[batch] = Some(generation);
+    bitmap.set(run, State::Pending(batch));
+}

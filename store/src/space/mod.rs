@@ -1,0 +1,14 @@
+//! The allocator.
+//!
+//! A unit is free, used, or pending: freed by some commit, and perhaps still
+//! reachable from the fallback root or from a root that a reader has pinned.
+//! Saving the map never allocates, so a full pool can always record a free.
+
+mod allocator;
+mod pages;
+mod sweep;
+#[cfg(test)]
+mod tests;
+
+pub(crate) use allocator::{Allocator, Priority, Stream};
+pub(crate) use sweep::{Reachable, SpaceAudit};

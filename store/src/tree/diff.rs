@@ -1,0 +1,103 @@
+//! Comparing two stored trees, in time that follows their difference.
+
+use std::cmp::{Ordering, Reverse};
+
+use super::node::{Item, NodeReader, Place};
+use crate::Result;
+use crate::format::node::Key;
+use crate::format::pointer::Pointer;
+
+/// One of the two trees.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Side {
+    Old,
+    New,
+}
+
+/// Something that only one of the trees has. A changed item is one from each
+/// side, old first. Items come in key order.
+#[derive(Debug)]
+pub(crate) enum Difference<'a> {
+    Node(&'a Pointer),
+    Item(&'a Item),
+}
+
+impl Difference<'_> {
+    /// The reference that it holds, if any.
+    pub(crate) fn pointer(&self) -> Option<&Pointer> {
+        match self {
+            Self::Node(pointer) => Some(pointer),
+            Self::Item(item) => item.value.pointer(),
+        }
+    }
+}
+
+enum Entry {
+    Node(Box<Pointer>, Place),
+    Item(Item),
+}
+
+impl Entry {
+    /// Entries are dealt with in this order. A node's first key is exact, so
+    /// one that sorts before the other tree's next entry is not in that tree.
+    fn rank(&self) -> (Key, Reverse<Option<u32>>) {
+        match self {
+            Self::Node(_, place) => (place.first, Reverse(place.level)),
+            Self::Item(item) => (item.key, Reverse(None)),
+        }
+    }
+
+    fn is_same(&self, other: &Self) -> bool {
+        match (self, other) {
+            (Self::Node(own, _), Self::Node(other, _)) => own == other,
+            (Self::Item(own), Self::Item(other)) => own == other,
+            _ => false,
+        }
+    }
+}
+
+/// Reports every node and item that is in just one of two trees.
+pub(crate) fn diff(
+    reader: &NodeReader,
+    old: Option<&Pointer>,
+    new: Option<&Pointer>,
+    mut report: impl FnMut(Side, Difference<'_>) -> Result<()>,
+) -> Result<()> {
+    if old == new {
+        return Ok(());
+    }
+    // Each stack holds what is left of its tree, with the least entry on top.
+    let stack_of = |root: Option<&Pointer>| -> Result<Vec<Entry>> {
+        let Some(root) = root else { return Ok(Vec::new()) };
+        let node = reader.read(root, &Place::ROOT)?;
+        let place = Place { level: Some(node.level), first: node.first_key(), end: Key::MAX };
+        Ok(vec![Entry::Node(Box::new(root.clone()), place)])
+    };
+    let (mut old, mut new) = (stack_of(old)?, stack_of(new)?);
+    loop {
+        let (side, stack) = match (old.last(), new.last()) {
+            (None, None) => return Ok(()),
+            (Some(a), Some(b)) if a.is_same(b) => {
+                old.pop();
+                new.pop();
+                continue;
+            }
+            (Some(a), Some(b)) if a.rank().cmp(&b.rank()) == Ordering::Greater => (Side::New, &mut new),
+            (Some(_), _) => (Side::Old, &mut old),
+            (None, Some(_)) => (Side::New, &mut new),
+        };
+        match stack.pop() {
+            Some(Entry::Node(pointer, place)) => {
+                let node = reader.read(&pointer, &place)?;
+                report(side, Difference::Node(&pointer))?;
+                let child = |at: usize| {
+                    Entry::Node(Box::new(node.children[at].link.stored().clone()), node.place_of(at, &place))
+                };
+                stack.extend((0..node.children.len()).rev().map(child));
+                stack.extend(node.items.into_iter().rev().map(Entry::Item));
+            }
+            Some(Entry::Item(item)) => report(side, Difference::Item(&item))?,
+            None => {}
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! The copy-on-write B+tree.
+//!
+//! Invariants: keys ascend strictly; a branch holds the exact first key of each
+//! child; all leaves are at level 0; no node is empty. Loading checks each node
+//! against its place, so hostile bytes cannot make a walk loop or repeat.
+//!
+//! Changing a tree only reads. Changed nodes stay in memory until
+//! [`Tree::flush`], and the references gained and lost gather in [`Changes`]
+//! for the owner to account for.
+
+mod cache;
+mod cursor;
+mod diff;
+mod edit;
+mod flush;
+mod named;
+mod node;
+#[cfg(test)]
+mod tests;
+mod walk;
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+pub(crate) use diff::{Difference, Side, diff};
+pub(crate) use edit::Lost;
+pub(crate) use named::{Named, Names};
+pub(crate) use node::{Item, NodeReader, Place, Value};
+pub(crate) use walk::{Flow, Visitor, walk};
+
+use self::cache::Cache;
+use self::node::{Link, Node};
+use crate::Result;
+use crate::block::{Contents, Encoding};
+use crate::device::Volume;
+use crate::format::node::Key;
+use crate::format::pointer::{Pointer, Usage};
+use crate::format::{UNIT, Wire};
+
+/// The sizes that a tree works with. None of them is part of the format.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    /// A node larger than this splits.
+    pub node_bytes: usize,
+    /// With more changed bytes than this in memory, the owner should flush.
+    pub dirty_bytes: usize,
+    /// Unchanged nodes are cached up to about this.
+    pub cache_bytes: usize,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self { node_bytes: 32 << 10, dirty_bytes: 8 << 20, cache_bytes: 4 << 20 }
+    }
+}
+
+/// The references, to nodes and records alike, that a tree has gained and lost.
+#[derive(Debug, Default)]
+pub(crate) struct Changes {
+    pub born: Usage,
+    pub released: Vec<Pointer>,
+    /// Whether an unreadable node was released, and its references with it, unseen.
+    pub dropped_unseen: bool,
+}
+
+pub(crate) struct Tree {
+    nodes: Nodes,
+    root: Option<Link>,
+    edits: u64,
+}
+
+/// All of a tree but its root, so that an edit can borrow the two apart.
+struct Nodes {
+    reader: NodeReader,
+    encoding: Encoding,
+    contents: Contents,
+    limits: Limits,
+    cache: Mutex<Cache>,
+    changes: Changes,
+    dirty_bytes: usize,
+    dirty_nodes: usize,
+}
+
+impl Nodes {
+    fn load(&self, link: &Link, place: &Place) -> Result<Arc<Node>> {
+        let pointer = match link {
+            Link::Dirty(node) => return Ok(node.clone()),
+            Link::Stored(pointer) => pointer,
+        };
+        if let Some(node) = self.cache.lock().get(pointer) {
+            place.check(&node)?;
+            return Ok(node);
+        }
+        let node = Arc::new(self.reader.read(pointer, place)?);
+        self.cache.lock().insert(pointer, node.clone());
+        Ok(node)
+    }
+}
+
+impl Tree {
+    pub(crate) fn open(
+        volume: Arc<Volume>,
+        root: Option<Pointer>,
+        encoding: Encoding,
+        contents: Contents,
+        limits: Limits,
+    ) -> Self {
+        let nodes = Nodes {
+            reader: NodeReader::new(volume, Some(encoding.seal.clone())),
+            encoding,
+            contents,
+            limits,
+            cache: Mutex::new(Cache::new(limits.cache_bytes)),
+            changes: Changes::default(),
+            dirty_bytes: 0,
+            dirty_nodes: 0,
+        };
+        Self { nodes, root: root.map(|pointer| Link::Stored(Box::new(pointer))), edits: 0 }
+    }
+
+    pub(crate) fn volume(&self) -> &Arc<Volume> {
+        self.nodes.reader.volume()
+    }
+
+    pub(crate) fn encoding(&self) -> &Encoding {
+        &self.nodes.encoding
+    }
+
+    pub(crate) fn get(&self, key: Key) -> Result<Option<Value>> {
+        let Some(root) = &self.root else { return Ok(None) };
+        let mut place = Place::ROOT;
+        let mut node = self.nodes.load(root, &place)?;
+        while node.level > 0 {
+            if key < node.first_key() {
+                return Ok(None);
+            }
+            let at = node.child_for(key);
+            place = node.place_of(at, &place);
+            node = self.nodes.load(&node.children[at].link, &place)?;
+        }
+        Ok(node.position(key).ok().map(|at| node.items[at].value.clone()))
+    }
+
+    /// The value at `key`, decoded.
+    pub(crate) fn get_as<T: Wire>(&self, key: Key) -> Result<Option<T>> {
+        self.get(key)?.map(|value| value.decode()).transpose()
+    }
+
+    /// Sets `key` to the encoding of `value`.
+    pub(crate) fn put(&mut self, key: Key, value: &impl Wire) -> Result<()> {
+        self.insert(key, Value::Bytes(value.encode().into())).map(drop)
+    }
+
+    /// Rises with every edit, so a caller can tell whether a failed operation changed anything.
+    pub(crate) fn edits(&self) -> u64 {
+        self.edits
+    }
+
+    pub(crate) fn take_changes(&mut self) -> Changes {
+        std::mem::take(&mut self.nodes.changes)
+    }
+
+    pub(crate) fn is_over_budget(&self) -> bool {
+        self.nodes.dirty_bytes > self.nodes.limits.dirty_bytes
+    }
+
+    /// About the most space that a flush could take now.
+    pub(crate) fn flush_cost_bytes(&self) -> u64 {
+        let one_copy = self.nodes.dirty_bytes + self.nodes.dirty_nodes * UNIT;
+        (one_copy * self.nodes.contents.copies()) as u64
+    }
+}

@@ -1,0 +1,245 @@
+//! A transaction: everything between taking the write lock and a new root.
+
+use std::sync::Arc;
+
+use super::ring::{self, Standing};
+use super::{Store, WriteLock};
+use crate::block::BlockWriter;
+use crate::device::Repair;
+use crate::format::geometry::{RING_SLOTS, label_offsets};
+use crate::format::ids::{Generation, Txg};
+use crate::format::root::Root;
+use crate::format::spacemap::SpaceRoot;
+use crate::space::{Allocator, Priority};
+use crate::tree::Tree;
+use crate::{Error, Result};
+
+/// Freed space goes back to the host once there is this much of it.
+const GIVE_BACK_BYTES: u64 = 1 << 20;
+
+/// Changes that are not yet committed. Dropping it discards them.
+pub(crate) struct Txn {
+    /// The root that it will commit. Its trees and space are filled in then.
+    pub root: Root,
+    /// The root that it builds on.
+    base: Root,
+    pub blocks: Arc<BlockWriter>,
+    pub catalog: Tree,
+    pub dead_lists: Tree,
+    priority: Priority,
+    /// Cleared once a root that names its blocks may have reached the disk.
+    is_discardable: bool,
+    lock: WriteLock,
+}
+
+impl Txn {
+    /// The first transaction of a new pool.
+    pub(crate) fn create(lock: WriteLock, size: Option<u64>) -> Result<Self> {
+        let volume = lock.0.volume.clone();
+        let base = Root {
+            pool: volume.label().pool,
+            generation: Generation(0),
+            txg: Txg(1),
+            size,
+            space: SpaceRoot::default(),
+            needs_recount: false,
+            catalog: None,
+            dead_lists: None,
+        };
+        let mut txn = Self::on(lock, base, Allocator::create(volume, size)?, Priority::Grow);
+        txn.is_discardable = false;
+        Ok(txn)
+    }
+
+    /// Commits a new pool's first transaction, fills the ring, and only then labels the pool.
+    pub(crate) fn commit_new_pool(mut self) -> Result<()> {
+        self.write()?;
+        let volume = &self.store().volume.clone();
+        (1..RING_SLOTS).try_for_each(|_| ring::republish(volume, &mut self.root))?;
+        volume.write_labels()?;
+        volume.flush()
+    }
+
+    /// Starts on the newest root.
+    pub(crate) fn begin(lock: WriteLock, priority: Priority) -> Result<Self> {
+        let mut txn = Self::begin_unreleased(lock, priority)?;
+        txn.release()?;
+        Ok(txn)
+    }
+
+    /// Starts without touching the space map, which may then be damaged.
+    pub(crate) fn begin_unreleased(lock: WriteLock, priority: Priority) -> Result<Self> {
+        let volume = lock.0.volume.clone();
+        volume.check_usable()?;
+        let (base, standing) = ring::newest(&volume)?;
+        volume.check_length(base.space.end)?;
+        match standing {
+            Standing::Witnessed => {}
+            // Its writer may have died, or seen its flush fail. Nothing may be
+            // reused on the strength of a root that a power cut could take away.
+            Standing::Unwitnessed | Standing::Fallback => ring::publish(&volume, &base)?,
+            Standing::Stale => {
+                return Err(Error::PoolReadOnly {
+                    reason: "its newest root records are lost; copy the data out",
+                });
+            }
+        }
+        // Drop whatever a killed writer left beyond the end.
+        volume.fit(base.space.end)?;
+        let allocator = Allocator::open(volume, base.space, base.generation.next(), base.size);
+        Ok(Self::on(lock, base, allocator, priority))
+    }
+
+    fn on(lock: WriteLock, base: Root, allocator: Allocator, priority: Priority) -> Self {
+        let store = &lock.0;
+        Self {
+            root: Root { generation: base.generation.next(), ..base.clone() },
+            blocks: Arc::new(BlockWriter::new(store.volume.clone(), allocator, priority, base.txg)),
+            catalog: store.pool_tree(base.catalog.clone()),
+            dead_lists: store.pool_tree(base.dead_lists.clone()),
+            base,
+            priority,
+            is_discardable: true,
+            lock,
+        }
+    }
+
+    /// Makes pending space usable. If much of the room is held for the fallback
+    /// root, or the host is short of space, that root is retired first.
+    fn release(&mut self) -> Result<()> {
+        self.release_unreachable()?;
+        let (pending, room) = {
+            let allocator = self.blocks.allocator();
+            let totals = allocator.totals();
+            let on_host = self.store().volume.host_limit().0.saturating_sub(totals.used + totals.pending);
+            (totals.pending, allocator.room(Priority::Data).min(on_host))
+        };
+        if pending > room / 64 {
+            self.retire_fallback()?;
+        }
+        Ok(())
+    }
+
+    fn release_unreachable(&mut self) -> Result<()> {
+        let fallback = Generation(self.base.generation.0.saturating_sub(1));
+        let through = self.store().oldest_pin()?.map_or(fallback, |pin| pin.min(fallback));
+        let mut allocator = self.blocks.allocator();
+        let give_back = allocator.pending_bytes() >= GIVE_BACK_BYTES;
+        allocator.release(through, give_back)
+    }
+
+    /// Commits the base once more, so that nothing older can be opened, and
+    /// releases what that frees. Only for a transaction that has freed nothing yet.
+    pub(crate) fn retire_fallback(&mut self) -> Result<()> {
+        ring::republish(&self.store().volume.clone(), &mut self.base)?;
+        self.root.generation = self.base.generation.next();
+        self.blocks.allocator().set_generation(self.root.generation);
+        self.release_unreachable()
+    }
+
+    /// Changes how much of the reserve its metadata may take.
+    pub(crate) fn set_priority(&mut self, priority: Priority) {
+        self.priority = priority;
+        Arc::get_mut(&mut self.blocks).expect("no worker has started yet").priority = priority;
+    }
+
+    pub(crate) fn store(&self) -> &Arc<Store> {
+        &self.lock.0
+    }
+
+    /// The birth of whatever is written now.
+    pub(crate) fn txg(&self) -> Txg {
+        self.root.txg
+    }
+
+    /// Uses up the current txg, as the identity of something new.
+    pub(crate) fn take_txg(&mut self) -> Txg {
+        let taken = self.root.txg;
+        self.root.txg = taken.next();
+        taken
+    }
+
+    /// The bytes of content that `priority` has room for, once the pool's trees are written.
+    pub(crate) fn room_bytes(&self, priority: Priority) -> u64 {
+        let room = self.store().volume.geometry().content_bytes(self.blocks.allocator().room(priority));
+        room.saturating_sub(self.flush_cost_bytes())
+    }
+
+    pub(crate) fn flush_cost_bytes(&self) -> u64 {
+        self.catalog.flush_cost_bytes() + self.dead_lists.flush_cost_bytes()
+    }
+
+    /// Frees the nodes that the pool's trees have replaced, and spills the trees if they have grown large.
+    pub(crate) fn settle(&mut self) -> Result<()> {
+        for tree in [&mut self.catalog, &mut self.dead_lists] {
+            if tree.is_over_budget() {
+                tree.flush(&self.blocks, self.root.txg)?;
+            }
+            for old in tree.take_changes().released {
+                self.blocks.free(&old.local.placement, old.birth())?;
+            }
+        }
+        Ok(())
+    }
+
+    fn write(&mut self) -> Result<()> {
+        self.settle()?;
+        self.root.catalog = self.catalog.flush(&self.blocks, self.root.txg)?;
+        self.root.dead_lists = self.dead_lists.flush(&self.blocks, self.root.txg)?;
+        self.root.space = self.blocks.allocator().save()?;
+        self.take_txg();
+        let volume = &self.lock.0.volume;
+        volume.fit(self.root.space.end)?;
+        volume.flush()?;
+        self.is_discardable = false;
+        ring::publish(volume, &self.root)
+    }
+
+    /// Commits, and goes on with a fresh transaction under the same lock.
+    pub(crate) fn checkpoint(&mut self) -> Result<()> {
+        self.write()?;
+        self.restart();
+        self.release()
+    }
+
+    fn restart(&mut self) {
+        let (store, base) = (self.store().clone(), self.root.clone());
+        self.root.generation = base.generation.next();
+        let allocator = Allocator::open(store.volume.clone(), base.space, self.root.generation, base.size);
+        self.blocks = Arc::new(BlockWriter::new(store.volume.clone(), allocator, self.priority, base.txg));
+        (self.base, self.is_discardable) = (base, true);
+    }
+
+    /// Commits and lets go of the lock. If much was freed, gives it back to the host.
+    pub(crate) fn commit(mut self) -> Result<()> {
+        self.write()?;
+        if self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES
+            && self.store().oldest_pin().is_ok_and(|pin| pin.is_none())
+        {
+            self.restart();
+            // The change is durable. Should this fail, the next writer gives the space back.
+            let _ = self.retire_fallback().and_then(|()| self.write());
+        }
+        Ok(())
+    }
+
+    /// Verifies every copy of the labels, the ring and the space map, and hands
+    /// over each outcome. Only for a transaction that has changed nothing yet.
+    pub(crate) fn repair_fixed(&self, report: &mut dyn FnMut(Result<Repair>)) {
+        let volume = &self.store().volume;
+        report(volume.repair_fixed(&label_offsets(), &volume.label().to_unit()));
+        ring::repair(volume).for_each(&mut *report);
+        Allocator::open(volume.clone(), self.base.space, self.root.generation, self.base.size).repair(report);
+    }
+}
+
+/// What a discarded transaction wrote is free already. This returns it to the host.
+impl Drop for Txn {
+    fn drop(&mut self) {
+        let Some(touched) = self.blocks.allocator().touched().filter(|_| self.is_discardable) else { return };
+        let volume = self.store().volume.clone();
+        let _ = volume.fit(self.base.space.end);
+        let _ =
+            Allocator::open(volume, self.base.space, self.root.generation, self.base.size).give_back(touched);
+    }
+}

@@ -1,0 +1,125 @@
+//! One writer and many readers, across threads and processes.
+//!
+//! Between processes these are advisory byte-range locks, far beyond the end of
+//! the file, which die with their holder. A handle does not see its own, so
+//! its threads keep the same books in memory.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::{Condvar, Mutex};
+
+use super::Store;
+use crate::device::Lock;
+use crate::format::ids::Generation;
+use crate::{DatasetName, Error, Result};
+
+const WRITER: u64 = 1 << 61;
+/// Held while waiting for `WRITER`, so a job that lets go between commits
+/// cannot take it straight back from under a waiter.
+const TURNSTILE: u64 = WRITER + 1;
+/// The writer also locks this plus its process id, to be named by those who wait.
+const WRITER_IDS: u64 = WRITER + (1 << 32);
+/// A reader locks this plus the generation that it pins.
+const PINS: u64 = 1 << 62;
+
+type WaitNotice = Box<dyn Fn(Option<u32>) + Send + Sync>;
+
+#[derive(Default)]
+pub(crate) struct Locks {
+    is_writing: Mutex<bool>,
+    writer_left: Condvar,
+    pins: Mutex<BTreeMap<Generation, usize>>,
+    pub on_wait: Mutex<Option<WaitNotice>>,
+}
+
+/// The right to write.
+pub(crate) struct WriteLock(pub(super) Arc<Store>);
+
+/// Keeps the blocks of one generation, and of all later ones, from reuse.
+pub(crate) struct Pin(Arc<Store>, Generation);
+
+fn own_id() -> u64 {
+    WRITER_IDS + u64::from(std::process::id())
+}
+
+impl Store {
+    /// Waits for the right to write.
+    pub(crate) fn lock(self: &Arc<Self>) -> Result<WriteLock> {
+        if !self.volume.is_writable() {
+            return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing" });
+        }
+        let mut is_writing = self.locks.is_writing.lock();
+        self.locks.writer_left.wait_while(&mut is_writing, |is_writing| *is_writing);
+        *is_writing = true;
+        drop(is_writing);
+        let lock = WriteLock(self.clone());
+        self.volume.locks(|device| {
+            let mut notice = Some(&self.locks.on_wait);
+            for number in [TURNSTILE, WRITER] {
+                if !device.try_lock(number, Lock::Exclusive)? {
+                    let holder = device.lowest_lock(WRITER_IDS..WRITER_IDS + (1 << 32))?;
+                    if let Some(notify) = notice.take().map(Mutex::lock).as_deref().and_then(Option::as_ref) {
+                        notify(holder.map(|id| (id - WRITER_IDS) as u32));
+                    }
+                    device.wait_lock(number)?;
+                }
+            }
+            device.try_lock(own_id(), Lock::Exclusive)?;
+            device.try_lock(TURNSTILE, Lock::Released)
+        })?;
+        Ok(lock)
+    }
+
+    /// Takes the right to write, if nobody is reading or writing.
+    pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
+        let is_written = self.volume.locks(|device| device.lowest_lock(WRITER..WRITER + 1))?.is_some();
+        if is_written || self.oldest_pin()?.is_some() {
+            return Err(Error::refused(pool, "pool is busy: another command is using its file"));
+        }
+        self.lock()
+    }
+
+    pub(super) fn pin(self: &Arc<Self>, generation: Generation) -> Result<Pin> {
+        let mut pins = self.locks.pins.lock();
+        if !self.volume.locks(|device| device.try_lock(PINS + generation.0, Lock::Shared))? {
+            let locked = std::io::Error::other("another program has locked the whole file");
+            return self.volume.locks(|_| Err(locked));
+        }
+        *pins.entry(generation).or_default() += 1;
+        Ok(Pin(self.clone(), generation))
+    }
+
+    /// The oldest generation that any reader has pinned.
+    pub(super) fn oldest_pin(&self) -> Result<Option<Generation>> {
+        let own = self.locks.pins.lock().keys().next().copied();
+        let others = self.volume.locks(|device| device.lowest_lock(PINS..PINS + (1 << 61)))?;
+        Ok(own.into_iter().chain(others.map(|number| Generation(number - PINS))).min())
+    }
+
+    /// An unlock that fails is made good when the file is closed.
+    fn unlock(&self, number: u64) {
+        let _ = self.volume.locks(|device| device.try_lock(number, Lock::Released));
+    }
+}
+
+impl Drop for WriteLock {
+    fn drop(&mut self) {
+        [own_id(), WRITER, TURNSTILE].into_iter().for_each(|number| self.0.unlock(number));
+        *self.0.locks.is_writing.lock() = false;
+        self.0.locks.writer_left.notify_one();
+    }
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        let Self(store, generation) = self;
+        let mut pins = store.locks.pins.lock();
+        let count = pins.entry(*generation).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            pins.remove(generation);
+            store.unlock(PINS + generation.0);
+        }
+    }
+}

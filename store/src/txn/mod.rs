@@ -1,0 +1,59 @@
+//! Commit, the root ring and locks.
+//!
+//! A commit writes its blocks, flushes, writes a root record, and flushes. The
+//! blocks of the newest root, of the one before it, and of any root that a
+//! reader has pinned are never overwritten.
+
+mod commit;
+mod locks;
+mod ring;
+
+use std::sync::Arc;
+
+pub(crate) use commit::Txn;
+pub(crate) use locks::{Pin, WriteLock};
+pub(crate) use ring::Standing;
+
+use self::locks::Locks;
+use crate::Result;
+use crate::block::{Compression, Contents, Encoding};
+use crate::crypto::Seal;
+use crate::device::Volume;
+use crate::format::pointer::Pointer;
+use crate::format::root::Root;
+use crate::tree::{Limits, Tree};
+
+/// An open pool, beneath datasets.
+pub(crate) struct Store {
+    pub volume: Arc<Volume>,
+    pub limits: Limits,
+    pub locks: Locks,
+}
+
+/// A committed state of the pool that stays readable for as long as this lives.
+pub(crate) struct View {
+    pub root: Root,
+    pub standing: Standing,
+    _pin: Pin,
+}
+
+impl Store {
+    pub(crate) fn new(volume: Volume, limits: Limits) -> Arc<Self> {
+        Arc::new(Self { volume: Arc::new(volume), limits, locks: Locks::default() })
+    }
+
+    /// Pins the newest root. It never waits for a writer.
+    pub(crate) fn view(self: &Arc<Self>) -> Result<View> {
+        // A writer may pass the first root read before the pin lands. Whatever is
+        // newest after that is safe, since a pin also protects all later roots.
+        let pin = self.pin(ring::newest(&self.volume)?.0.generation)?;
+        let (root, standing) = ring::newest(&self.volume)?;
+        Ok(View { root, standing, _pin: pin })
+    }
+
+    /// Opens one of the pool's own trees.
+    pub(crate) fn pool_tree(&self, root: Option<Pointer>) -> Tree {
+        let encoding = Encoding { seal: Seal::PLAIN, compression: Compression::Lz4 };
+        Tree::open(self.volume.clone(), root, encoding, Contents::PoolMetadata, self.limits)
+    }
+}

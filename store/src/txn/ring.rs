@@ -1,0 +1,83 @@
+//! The ring of root records.
+
+use crate::device::{Repair, Volume};
+use crate::format::Malformed;
+use crate::format::geometry::{RING_SLOTS, root_offsets, witness_offset};
+use crate::format::ids::Generation;
+use crate::format::root::{Root, Witness};
+use crate::{Error, Result};
+
+/// How far the newest readable root can be trusted to be the newest written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Standing {
+    /// The witness proves it durable.
+    Witnessed,
+    /// Nothing newer is known, but its flush may never have succeeded.
+    Unwitnessed,
+    /// One newer root is unreadable. This one is its fallback, and is whole.
+    Fallback,
+    /// Several newer roots are unreadable, so its blocks may have been reused.
+    Stale,
+}
+
+/// The newest valid root in the slot that holds `generation`.
+fn read_slot(volume: &Volume, generation: Generation) -> Option<Root> {
+    let offsets = root_offsets(generation);
+    let roots = volume.read_fixed(&offsets).filter_map(|unit| Root::from_unit(&unit.ok()?).ok());
+    let own =
+        roots.filter(|root| root.pool == volume.label().pool && root_offsets(root.generation) == offsets);
+    own.max_by_key(|root| root.generation)
+}
+
+/// The newest readable root.
+pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
+    // Read before the ring, so that a commit in between cannot put it ahead.
+    let offsets = [witness_offset()];
+    let witnesses = volume.read_fixed(&offsets).filter_map(|unit| Witness::from_unit(&unit.ok()?).ok());
+    let witnessed = witnesses
+        .filter(|witness| witness.pool == volume.label().pool)
+        .map(|witness| witness.generation)
+        .max();
+
+    let slots: Vec<_> = (0..RING_SLOTS).map(|slot| read_slot(volume, Generation(slot))).collect();
+    let root = slots.iter().flatten().max_by_key(|root| root.generation).ok_or(Malformed("root record"))?;
+    // Every slot is filled at creation, so an empty one may have held a newer root.
+    let is_empty = |ahead: &u64| slots[((root.generation.0 + ahead) % RING_SLOTS) as usize].is_none();
+    let standing = match witnessed.and_then(|generation| generation.0.checked_sub(root.generation.0)) {
+        Some(0) => Standing::Witnessed,
+        Some(1) => Standing::Fallback,
+        Some(_) => Standing::Stale,
+        None => match (1..RING_SLOTS).take_while(is_empty).count() {
+            0 => Standing::Unwitnessed,
+            1 => Standing::Fallback,
+            _ => Standing::Stale,
+        },
+    };
+    Ok((root.clone(), standing))
+}
+
+/// Makes `root` durable. Its blocks must be durable already.
+pub(super) fn publish(volume: &Volume, root: &Root) -> Result<()> {
+    let unit = root.to_unit().ok_or(Error::PoolFull)?;
+    volume
+        .write_fixed(&root_offsets(root.generation), &unit)
+        .and_then(|()| volume.flush())
+        .inspect_err(|_| volume.fail())?;
+    // The commit has happened, whatever becomes of its witness.
+    let witness = Witness { pool: root.pool, generation: root.generation };
+    let _ = volume.write_fixed(&[witness_offset()], &witness.to_unit());
+    Ok(())
+}
+
+/// Publishes the same state as the next generation, so that the old fallback's
+/// blocks can be reused.
+pub(super) fn republish(volume: &Volume, root: &mut Root) -> Result<()> {
+    root.generation = root.generation.next();
+    publish(volume, root)
+}
+
+/// Rewrites the bad copies of every slot that has a good one.
+pub(super) fn repair(volume: &Volume) -> impl Iterator<Item = Result<Repair>> {
+    let roots = (0..RING_SLOTS).filter_map(|slot| read_slot(volume, Generation(slot)));
+    roots.filter_map(|root| Some(volume.repair_fixed(&root_offsets(root.generation), &root.to_unit()?)))
+}
