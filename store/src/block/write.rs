@@ -173,7 +173,8 @@ impl BlockWriter {
                     .zip(copies)
                     .for_each(|(placement, copy)| placement.extents.extend(copy)),
                 Err(error) => {
-                    return self.unallocate(placements.iter().flat_map(|placement| &placement.extents), error);
+                    return self
+                        .unallocate(placements.iter().flat_map(|placement| &placement.extents), error);
                 }
             }
         }

@@ -3,10 +3,14 @@
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::Device;
+use super::{Device, Volume};
+use crate::format::geometry::Geometry;
+use crate::format::ids::Guid;
+use crate::format::label::Label;
 
 #[derive(Default)]
 pub(crate) struct MemoryDevice {
@@ -52,4 +56,10 @@ impl Device for MemoryDevice {
     fn path(&self) -> &Path {
         Path::new("memory")
     }
+}
+
+/// An empty volume with regions so small that a test fills many.
+pub(crate) fn small_volume() -> Arc<Volume> {
+    let label = Label { pool: Guid::default(), geometry: Geometry { region_units: 128, reserve_units: 16 } };
+    Arc::new(Volume::new(Arc::new(MemoryDevice::default()), label))
 }
