@@ -1,0 +1,66 @@
+//! The commands, a file for each family.
+
+mod copy;
+mod dataset;
+mod files;
+mod inspect;
+mod list;
+mod ls;
+mod pool;
+mod pool_properties;
+mod properties;
+mod scope;
+mod snapshot;
+
+use cenote_store::Setting;
+use clap::Subcommand;
+
+use crate::context::Context;
+use crate::failure::Result;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Create, examine and destroy pools
+    #[command(subcommand)]
+    Pool(pool::Command),
+    /// Create, destroy, rename and list datasets
+    #[command(subcommand)]
+    Dataset(dataset::Command),
+    #[command(flatten)]
+    ShortDataset(dataset::Command),
+    #[command(flatten)]
+    Properties(properties::Command),
+    #[command(flatten)]
+    Copy(copy::Command),
+    #[command(flatten)]
+    Files(files::Command),
+    #[command(flatten)]
+    Snapshot(snapshot::Command),
+    /// Show where things are stored in the pool's file
+    #[command(subcommand)]
+    Inspect(inspect::Command),
+}
+
+impl Command {
+    pub fn run(self, context: &Context) -> Result {
+        match self {
+            Self::Pool(command) => command.run(context),
+            Self::Dataset(command) | Self::ShortDataset(command) => command.run(context),
+            Self::Properties(command) => command.run(context),
+            Self::Copy(command) => command.run(context),
+            Self::Files(command) => command.run(context),
+            Self::Snapshot(command) => command.run(context),
+            Self::Inspect(command) => command.run(context),
+        }
+    }
+}
+
+/// Parses `PROPERTY=VALUE` arguments. Clap does not, as a bad one is a failure and not bad usage.
+fn parse_settings(settings: &[String]) -> Result<Vec<Setting>> {
+    settings.iter().map(|setting| Ok(setting.parse()?)).collect()
+}
+
+/// The end of the help of every command that takes properties.
+fn properties_help() -> String {
+    format!("Properties:\n{}", cenote_store::Property::help())
+}

@@ -1,0 +1,75 @@
+//! Which datasets, snapshots and bookmarks `get` and `list` cover.
+
+use std::collections::BTreeMap;
+
+use cenote_store::{Entry, Error, Name, Selection};
+use clap::{Args, ValueEnum};
+
+use crate::context::Context;
+use crate::failure::Result;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum Type {
+    #[value(aliases = ["fs", "dataset"])]
+    Filesystem,
+    #[value(alias = "snap")]
+    Snapshot,
+    Bookmark,
+    /// Accepted for the sake of ZFS scripts; there are none
+    #[value(alias = "vol", hide = true)]
+    Volume,
+    All,
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// Include all descendants
+    #[arg(short)]
+    recursive: bool,
+    /// Include descendants down to this depth
+    #[arg(short, value_name = "N")]
+    depth: Option<usize>,
+    /// The types to include
+    #[arg(short, value_name = "TYPE,...", value_delimiter = ',', ignore_case = true)]
+    types: Vec<Type>,
+}
+
+impl Scope {
+    fn selection(&self, has_names: bool, default: Type) -> Selection {
+        let types = if self.types.is_empty() { &[default][..] } else { &self.types };
+        let includes = |wanted| types.contains(&wanted) || types.contains(&Type::All);
+        let datasets = includes(Type::Filesystem);
+        // Asking for only the snapshots of a dataset implies looking beneath it.
+        let depth = if self.recursive || !has_names { usize::MAX } else { usize::from(!datasets) };
+        Selection {
+            depth: self.depth.unwrap_or(depth),
+            datasets,
+            snapshots: includes(Type::Snapshot),
+            bookmarks: includes(Type::Bookmark),
+        }
+    }
+
+    /// Visits what is selected at and beneath `names`, or in every pool. Bad names are reported and passed over.
+    pub fn visit(
+        &self,
+        context: &Context,
+        names: &[String],
+        default: Type,
+        mut visit: impl FnMut(&Entry<'_>) -> Result<(), Error>,
+    ) -> Result {
+        let selection = self.selection(!names.is_empty(), default);
+        let names = if names.is_empty() { &context.pool_names()? } else { names };
+        let mut by_pool: BTreeMap<String, Vec<Name>> = BTreeMap::new();
+        context.for_each("open", names, |name| {
+            let name: Name = name.parse()?;
+            context.pool_holding(&name)?;
+            by_pool.entry(name.dataset().pool().into()).or_default().push(name);
+            Ok(())
+        });
+        let pools: Vec<_> = by_pool.keys().collect();
+        context.for_each("list", &pools, |&pool| {
+            Ok(context.pool_named(pool)?.list(&by_pool[pool], &selection, &mut visit)?)
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,199 @@
+//! What every command is given: the global options, the open pools and the exit status so far.
+
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::{self, IsTerminal};
+use std::num::NonZero;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
+
+use cenote_store::{DatasetName, Error, Name, Pool};
+use clap::Args;
+
+use crate::failure::{About, Exit, Failure, Result};
+use crate::keys::Keys;
+use crate::{registry, text};
+
+#[derive(Args)]
+#[command(next_help_heading = "Global options")]
+pub struct Globals {
+    /// Use a pool file that is not imported; may be repeated
+    #[arg(long = "pool", global = true, env = "CENOTE_POOL", value_name = "FILE")]
+    pool_files: Vec<std::ffi::OsString>,
+    /// Read the dataset's current secret from this file or pipe
+    #[arg(long, global = true, value_name = "FILE")]
+    key_file: Option<PathBuf>,
+    /// Use at most this many worker threads
+    #[arg(long, global = true, env = "CENOTE_THREADS", value_name = "N")]
+    threads: Option<NonZero<usize>>,
+    /// Show no progress
+    #[arg(short, long, global = true)]
+    quiet: bool,
+}
+
+pub struct Context {
+    pub keys: Keys,
+    pub threads: Option<NonZero<usize>>,
+    pub quiet: bool,
+    pool_files: Vec<PathBuf>,
+    /// The names of the pools in `pool_files`, once they are in `pools`.
+    given_pools: OnceCell<Vec<String>>,
+    /// A handle keeps the keys that it has unlocked, so each pool is opened once.
+    pools: RefCell<BTreeMap<String, Rc<Pool>>>,
+    exit: Cell<Exit>,
+}
+
+impl Context {
+    pub fn new(globals: Globals) -> Self {
+        Self {
+            keys: Keys::new(globals.key_file),
+            threads: globals.threads,
+            quiet: globals.quiet,
+            pool_files: globals
+                .pool_files
+                .into_iter()
+                .filter(|file| !file.is_empty())
+                .map(Into::into)
+                .collect(),
+            given_pools: OnceCell::new(),
+            pools: RefCell::default(),
+            exit: Cell::new(Exit::Success),
+        }
+    }
+
+    pub fn exit(&self) -> Exit {
+        self.exit.get()
+    }
+
+    /// Makes the exit status at least this grave.
+    pub fn raise(&self, exit: Exit) {
+        self.exit.set(self.exit.get().max(exit));
+    }
+
+    /// Whether the user, or the reader of the output, has asked for the command to end.
+    pub fn is_stopping(&self) -> bool {
+        self.exit() >= Exit::Interrupted
+    }
+
+    pub fn report(&self, failure: Failure) {
+        if failure.exit() < Exit::Interrupted {
+            text::say(&failure);
+        }
+        self.raise(failure.exit());
+    }
+
+    /// Reports a failure, if there is one, and lets the command go on.
+    pub fn check<T>(&self, result: Result<T>) -> Option<T> {
+        result.map_err(|failure| self.report(failure)).ok()
+    }
+
+    /// Acts on every operand, whichever of them fail.
+    pub fn for_each<T: Display>(&self, verb: &str, operands: &[T], mut act: impl FnMut(&T) -> Result) {
+        for operand in operands.iter().take_while(|_| !self.is_stopping()) {
+            self.check(act(operand).about(verb, operand));
+        }
+    }
+
+    /// Opens the pool in a file, with the global options applied.
+    pub fn open_file(&self, file: &Path) -> Result<Pool> {
+        let mut pool = Pool::open(file)?;
+        if let Some(threads) = self.threads {
+            pool.set_threads(threads.get());
+        }
+        if !self.quiet && io::stderr().is_terminal() {
+            pool.on_wait(|writer| match writer {
+                Some(id) => text::say(format_args!("waiting for process {id}, which is writing to the pool")),
+                None => text::say("waiting for another process that is writing to the pool"),
+            });
+        }
+        pool.warning().into_iter().for_each(text::warn);
+        Ok(pool)
+    }
+
+    fn given_pools(&self) -> Result<&[String]> {
+        if let Some(names) = self.given_pools.get() {
+            return Ok(names);
+        }
+        let mut given = BTreeMap::new();
+        for file in &self.pool_files {
+            let pool = self.open_file(file).about("open", file.display())?;
+            given.entry(pool.name().to_string()).or_insert(Rc::new(pool));
+        }
+        let names = given.keys().cloned().collect();
+        self.pools.borrow_mut().extend(given);
+        Ok(self.given_pools.get_or_init(|| names))
+    }
+
+    /// The pools that a command without operands covers: those given with `--pool`, else the imported.
+    pub fn pool_names(&self) -> Result<Vec<String>> {
+        if self.pool_files.is_empty() { registry::names() } else { Ok(self.given_pools()?.to_vec()) }
+    }
+
+    fn find_pool(&self, name: &str) -> Result<Option<Rc<Pool>>> {
+        self.given_pools()?;
+        if let Some(pool) = self.pools.borrow().get(name) {
+            return Ok(Some(pool.clone()));
+        }
+        let Some(file) = registry::find(name)? else { return Ok(None) };
+        let opened = self.open_file(&file).and_then(|pool| match pool.name() {
+            found if found.as_str() == name => Ok(Rc::new(pool)),
+            found => Err(Failure::other(format_args!("'{}' now holds the pool '{found}'", file.display()))),
+        });
+        let hint = format_args!(
+            "if it has moved, use 'cenote pool import FILE'; to forget it, 'cenote pool export {name}'"
+        );
+        let pool = opened
+            .about("open", name)
+            .map_err(|failure| if file.exists() { failure } else { failure.with_hint(hint) })?;
+        self.pools.borrow_mut().insert(name.into(), pool.clone());
+        Ok(Some(pool))
+    }
+
+    /// The pool that an operand of a `pool` command names.
+    pub fn pool_named(&self, name: &str) -> Result<Rc<Pool>> {
+        let found = self.find_pool(parse_pool_name(name).about("open", name)?.as_str())?;
+        found.ok_or_else(|| Failure::other("no such pool").about("open", name))
+    }
+
+    /// As [`Context::pool_named`], for a caller that consumes the handle.
+    pub fn take_pool(&self, name: &str) -> Result<Pool> {
+        let pool = self.pool_named(name)?;
+        self.pools.borrow_mut().remove(name);
+        Rc::into_inner(pool).ok_or_else(|| Failure::other("the pool is in use"))
+    }
+
+    /// The pool that a dataset is in, or would be in.
+    pub fn pool(&self, dataset: &DatasetName) -> Result<Rc<Pool>> {
+        self.find_pool(dataset.pool())?
+            .ok_or_else(|| Error::NoSuchDataset { name: dataset.to_string() }.into())
+    }
+
+    /// The pool that a dataset is about to be made in.
+    pub fn pool_for_new(&self, dataset: &DatasetName) -> Result<Rc<Pool>> {
+        let missing = || Failure::other(format_args!("no such pool '{}'", dataset.pool()));
+        self.find_pool(dataset.pool())?.ok_or_else(missing)
+    }
+
+    /// The pool of a dataset, snapshot or bookmark that has to exist.
+    pub fn pool_holding(&self, name: &Name) -> Result<Rc<Pool>> {
+        match self.find_pool(name.dataset().pool())? {
+            Some(pool) if pool.exists(name)? => Ok(pool),
+            _ => Err(Error::NoSuchDataset { name: name.to_string() }.into()),
+        }
+    }
+
+    /// The pool of a dataset or snapshot, with that unlocked if it is encrypted.
+    pub fn unlocked(&self, name: &Name) -> Result<Rc<Pool>> {
+        let pool = self.pool_holding(name)?;
+        self.keys.unlock(&pool, name.dataset()).about("unlock", name.dataset())?;
+        Ok(pool)
+    }
+}
+
+pub fn parse_pool_name(name: &str) -> Result<DatasetName> {
+    match name.parse::<DatasetName>()? {
+        name if name.parent().is_some() => Err(Failure::other("invalid character '/' in pool name")),
+        name => Ok(name),
+    }
+}

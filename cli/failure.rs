@@ -1,0 +1,109 @@
+//! What a command fails with, how that reads, and the exit status that it earns.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::process::ExitCode;
+
+use cenote_store::{Error, Severity};
+
+use crate::text::escape;
+
+pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
+
+/// How a run ends. Of several outcomes the greatest is the one reported.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Exit {
+    Success = 0,
+    Failure = 1,
+    Usage = 2,
+    Key = 3,
+    Damage = 4,
+    Interrupted = 130,
+    ClosedPipe = 141,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> Self {
+        Self::from(exit as u8)
+    }
+}
+
+/// An error as the user meets it: `cannot <verb> '<name>': <cause>`.
+#[derive(Debug)]
+pub struct Failure {
+    action: Option<String>,
+    cause: String,
+    hint: Option<String>,
+    exit: Exit,
+}
+
+impl Failure {
+    pub fn new(exit: Exit, cause: impl Display) -> Self {
+        Self { action: None, cause: cause.to_string(), hint: None, exit }
+    }
+
+    /// An ordinary failure.
+    pub fn other(cause: impl Display) -> Self {
+        Self::new(Exit::Failure, cause)
+    }
+
+    /// Says what was being done, unless something nearer to the cause already has.
+    pub fn about(mut self, verb: &str, name: impl Display) -> Self {
+        self.action.get_or_insert_with(|| format!("cannot {verb} '{name}'"));
+        self
+    }
+
+    /// Adds advice. It gets a line of its own, because scripts match the first.
+    pub fn with_hint(self, hint: impl Display) -> Self {
+        Self { hint: Some(hint.to_string()), ..self }
+    }
+
+    pub fn exit(&self) -> Exit {
+        self.exit
+    }
+}
+
+impl Display for Failure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", escape(self.action.as_deref().unwrap_or("error")), escape(&self.cause))?;
+        self.hint.iter().try_for_each(|hint| write!(f, "\n{}", escape(hint)))
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        let exit = match (&error, error.severity()) {
+            (Error::Interrupted, _) => Exit::Interrupted,
+            (Error::Host { source }, _) if source.kind() == io::ErrorKind::BrokenPipe => Exit::ClosedPipe,
+            (_, Severity::Failure) => Exit::Failure,
+            (_, Severity::Key) => Exit::Key,
+            (_, Severity::Damage) => Exit::Damage,
+        };
+        match &error {
+            Error::NoSuchDataset { name } => Self::new(exit, &error).about("open", name),
+            _ => Self::new(exit, &error),
+        }
+    }
+}
+
+impl From<io::Error> for Failure {
+    fn from(source: io::Error) -> Self {
+        host(source).into()
+    }
+}
+
+/// An I/O error as the store's, for a callback that the store runs.
+pub fn host(source: io::Error) -> Error {
+    Error::Host { source }
+}
+
+/// [`Failure::about`] for results.
+pub trait About<T> {
+    fn about(self, verb: &str, name: impl Display) -> Result<T>;
+}
+
+impl<T, E: Into<Failure>> About<T> for Result<T, E> {
+    fn about(self, verb: &str, name: impl Display) -> Result<T> {
+        self.map_err(|error| error.into().about(verb, name))
+    }
+}

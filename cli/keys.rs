@@ -1,0 +1,181 @@
+//! Obtaining secrets: from `--key-file`, from a dataset's `keylocation`, or by asking.
+
+use std::cell::{Cell, OnceCell};
+use std::fs::File;
+use std::io::{self, IsTerminal};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use cenote_store::{DatasetName, Error, KeyFormat, KeyLocation, KeyRequest, Pool, Secret};
+
+use crate::failure::{Exit, Failure, Result};
+use crate::terminal::{Terminal, read_line};
+
+const TRIES: usize = 3;
+
+pub struct Keys {
+    file: Option<PathBuf>,
+    /// The file may be a pipe, which can be read only once.
+    file_secret: OnceCell<Secret>,
+    stdin_has_data: Cell<bool>,
+    unlock_time: Cell<Duration>,
+}
+
+/// Where the answer to `keylocation=prompt` comes from.
+enum Prompt {
+    Terminal(Terminal),
+    Pipe(File),
+}
+
+fn missing(cause: impl std::fmt::Display) -> Failure {
+    Failure::new(Exit::Key, cause)
+}
+
+/// Standard input without a buffer, which would keep a copy of a secret and swallow what follows it.
+pub fn unbuffered_stdin() -> io::Result<File> {
+    io::stdin().as_fd().try_clone_to_owned().map(File::from)
+}
+
+fn noun(format: KeyFormat) -> &'static str {
+    match format {
+        KeyFormat::Passphrase => "passphrase",
+        KeyFormat::Hex => "hex key",
+        _ => "raw key",
+    }
+}
+
+fn read_piped(mut pipe: File, request: &KeyRequest) -> Result<Secret> {
+    if request.format == KeyFormat::Raw {
+        return Ok(Secret::from_reader(pipe)?);
+    }
+    let absent = || {
+        missing(format_args!("no {} on standard input; pipe one in, or use --key-file", noun(request.format)))
+    };
+    Ok(Secret::new(read_line(&mut pipe)?.ok_or_else(absent)?.as_slice()))
+}
+
+/// Repeats an exchange at the terminal for as long as it may have been a slip of the fingers.
+fn with_retries<T>(terminal: &Terminal, mut exchange: impl FnMut() -> Result<Result<T, Error>>) -> Result<T> {
+    for _ in 1..TRIES {
+        match exchange()? {
+            Err(error @ (Error::WrongKey { .. } | Error::InvalidSecret { .. })) => {
+                terminal.tell(&format!("{error}; try again\n"))?
+            }
+            outcome => return Ok(outcome?),
+        }
+    }
+    Ok(exchange()??)
+}
+
+impl Keys {
+    pub fn new(file: Option<PathBuf>) -> Self {
+        Self {
+            file,
+            file_secret: OnceCell::new(),
+            stdin_has_data: Cell::new(false),
+            unlock_time: Cell::default(),
+        }
+    }
+
+    /// Keeps secrets from being read from standard input, because the command's data comes that way.
+    pub fn reserve_stdin(&self) {
+        self.stdin_has_data.set(true);
+    }
+
+    /// The time spent on deriving and checking keys. The user's typing is no part of it.
+    pub fn unlock_time(&self) -> Duration {
+        self.unlock_time.get()
+    }
+
+    fn read_file(&self, path: &Path) -> Result<Secret> {
+        if !["-", "/dev/stdin", "/dev/fd/0"].iter().any(|stdin| path == Path::new(stdin)) {
+            Ok(Secret::from_file(path)?)
+        } else if self.stdin_has_data.get() {
+            Err(missing("standard input carries the data, so --key-file must name something else"))
+        } else {
+            Ok(Secret::from_reader(unbuffered_stdin()?)?)
+        }
+    }
+
+    /// The secret in `--key-file`, if that was given.
+    pub fn given(&self) -> Result<Option<&Secret>> {
+        if let (Some(path), None) = (&self.file, self.file_secret.get()) {
+            let _ = self.file_secret.set(self.read_file(path)?);
+        }
+        Ok(self.file_secret.get())
+    }
+
+    fn prompt(&self, request: &KeyRequest) -> Result<Prompt> {
+        if !self.stdin_has_data.get() && !io::stdin().is_terminal() {
+            return Ok(Prompt::Pipe(unbuffered_stdin()?));
+        }
+        if request.format == KeyFormat::Raw {
+            return Err(missing("a raw key cannot be typed; use --key-file or keylocation=file:///path"));
+        }
+        let none =
+            || missing("standard input carries the data and there is no terminal to ask on; use --key-file");
+        Terminal::open().map(Prompt::Terminal).ok_or_else(none)
+    }
+
+    /// Unlocks a dataset, if it is encrypted. It is an error to give a key for one that is not.
+    pub fn unlock(&self, pool: &Pool, name: &DatasetName) -> Result {
+        if pool.is_unlocked(name)? {
+            return Ok(());
+        }
+        let attempt = |secret: &Secret| {
+            let start = Instant::now();
+            let outcome = pool.unlock(name, secret);
+            self.unlock_time.set(self.unlock_time.get() + start.elapsed());
+            outcome
+        };
+        if let Some(secret) = self.given()? {
+            return Ok(attempt(secret)?);
+        }
+        let Some(request) = pool.key_request(name)? else { return Ok(()) };
+        if let KeyLocation::File(path) = &request.location {
+            return Ok(attempt(&self.read_file(path)?)?);
+        }
+        match self.prompt(&request)? {
+            Prompt::Pipe(pipe) => Ok(attempt(&read_piped(pipe, &request)?)?),
+            Prompt::Terminal(terminal) => with_retries(&terminal, || {
+                let typed =
+                    terminal.ask(&format!("Enter {} for '{}': ", noun(request.format), request.root))?;
+                Ok(attempt(&Secret::new(typed.as_slice())))
+            }),
+        }
+    }
+
+    /// A new secret, from the `keylocation` that was chosen for it.
+    pub fn choose(&self, request: &KeyRequest) -> Result<Secret> {
+        let checked = |secret: Secret| secret.check(request.format).map(|()| secret);
+        if let KeyLocation::File(path) = &request.location {
+            return Ok(checked(self.read_file(path)?)?);
+        }
+        match self.prompt(request)? {
+            Prompt::Pipe(pipe) => Ok(checked(read_piped(pipe, request)?)?),
+            Prompt::Terminal(terminal) => with_retries(&terminal, || {
+                let noun = noun(request.format);
+                let typed = terminal.ask(&format!("Enter new {noun} for '{}': ", request.root))?;
+                let secret = checked(Secret::new(typed.as_slice()));
+                if secret.is_ok() && terminal.ask(&format!("Re-enter new {noun}: "))? != typed {
+                    return Ok(Err(Error::InvalidSecret { reason: format!("the {noun}s do not match") }));
+                }
+                Ok(secret)
+            }),
+        }
+    }
+
+    /// The secret, if any, for a dataset whose creation needs no current one. `--key-file` then
+    /// answers the prompt; with nothing to encrypt it is refused, as its user expects encryption.
+    pub fn choose_first(&self, name: &DatasetName, request: Option<&KeyRequest>) -> Result<Option<Secret>> {
+        match (request, &self.file) {
+            (None, None) => Ok(None),
+            (None, Some(_)) => Err(missing(format_args!(
+                "a key was supplied, but '{name}' would not be encrypted; add encryption=on"
+            ))),
+            (Some(request), Some(_)) if request.location == KeyLocation::Prompt => Ok(self.given()?.cloned()),
+            (Some(request), _) => self.choose(request).map(Some),
+        }
+    }
+}
