@@ -52,6 +52,7 @@ mod txn;
 mod dataset;
 
 mod copy;
+mod scrub;
 
 mod pool;
 
@@ -73,4 +74,5 @@ pub use pool::{
     Writer,
 };
 pub use progress::Progress;
+pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
 pub use size::{format_size, parse_size};

@@ -155,7 +155,9 @@ impl Head {
 
     fn settle(&mut self) -> Result<()> {
         let changes = self.fs.tree.take_changes();
-        self.txn.root.needs_recount |= changes.dropped_unseen;
+        if changes.dropped_unseen {
+            self.txn.note_leak();
+        }
         self.ledger.gain(changes.born);
         changes.released.iter().try_for_each(|pointer| self.ledger.lose(&mut self.txn, pointer))?;
         self.txn.settle()

@@ -80,8 +80,11 @@ fn step(txn: &mut Txn, job: Job) -> Result<Option<Job>> {
         Job::FreeTree { root, born_after, resume } => {
             let mut freer = Freer { blocks: &txn.blocks, born_after, resume, freed: 0, met_damage: false };
             let is_done = walk(&NodeReader::new(txn.store().volume.clone(), None), &root, &mut freer)?;
-            txn.root.needs_recount |= freer.met_damage;
-            return Ok((!is_done).then_some(Job::FreeTree { root, born_after, resume: freer.resume }));
+            let Freer { resume, met_damage, .. } = freer;
+            if met_damage {
+                txn.note_leak();
+            }
+            return Ok((!is_done).then_some(Job::FreeTree { root, born_after, resume }));
         }
     };
     Ok((!is_done).then_some(job))

@@ -36,6 +36,10 @@ pub(crate) enum Kind {
     Erasure = 11,
     /// Of the pool, in order: a [`HistoryEntry`].
     History = 12,
+    /// Of the pool, at index 0: a [`LastScrub`](super::health::LastScrub).
+    Scrub = 16,
+    /// Of the pool, in order: a [`DamagedBlock`](super::health::DamagedBlock).
+    Damage = 17,
 }
 
 /// The object that holds what belongs to no dataset.

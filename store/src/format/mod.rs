@@ -6,6 +6,7 @@
 pub(crate) mod catalog;
 mod cipher;
 pub(crate) mod geometry;
+pub(crate) mod health;
 pub(crate) mod ids;
 pub(crate) mod inode;
 pub(crate) mod label;

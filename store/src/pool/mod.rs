@@ -2,6 +2,7 @@
 
 mod datasets;
 mod file;
+mod health;
 mod lifecycle;
 mod reader;
 mod snapshots;
@@ -21,7 +22,7 @@ use crate::dataset::keyring::{self, Unlocked};
 use crate::dataset::{history, reclaim};
 use crate::space::Priority;
 use crate::txn::{Standing, Store, Txn, View};
-use crate::{DatasetName, Result};
+use crate::{DatasetName, Result, scrub};
 
 /// More workers than this only add memory: the disk is the limit well before.
 const MAX_DEFAULT_THREADS: usize = 8;
@@ -108,11 +109,16 @@ impl Pool {
         let mut txn = self.begin(priority)?;
         let outcome = change(&mut txn)?;
         history::record(&mut txn.catalog, command)?;
+        if priority == Priority::Destroy && txn.root.needs_recount {
+            // This may take away the last snapshot with the lost node that held the recount up.
+            txn.note_leak();
+        }
         let is_finished = reclaim::work(&mut txn)? && !keyring::has_erasures(Catalog(&txn.catalog))?;
         txn.commit()?;
         if !is_finished {
             self.begin(Priority::Destroy)?;
         }
+        scrub::recount_if_due(&self.store);
         Ok(outcome)
     }
 }

@@ -11,7 +11,7 @@ use crate::dataset::head::Head;
 use crate::format::inode::{Attributes, FileType};
 use crate::fs::{Follow, Slot, check_depth, keys_of};
 use crate::space::Priority;
-use crate::{DatasetName, Error, Result};
+use crate::{DatasetName, Error, Result, scrub};
 
 /// A dataset that is open for writing. It holds the pool's write lock.
 ///
@@ -185,6 +185,7 @@ impl Writer {
 
     /// Makes every change durable, and lets go of the write lock.
     pub fn commit(self) -> Result<()> {
-        self.head.commit()
+        let store = self.head.txn.store().clone();
+        self.head.commit().inspect(|()| scrub::recount_if_due(&store))
     }
 }

@@ -11,4 +11,4 @@ mod sweep;
 mod tests;
 
 pub(crate) use allocator::{Allocator, Priority, Stream};
-pub(crate) use sweep::{Reachable, SpaceAudit};
+pub(crate) use sweep::Reachable;

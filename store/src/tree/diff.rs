@@ -3,9 +3,9 @@
 use std::cmp::{Ordering, Reverse};
 
 use super::node::{Item, NodeReader, Place};
-use crate::Result;
 use crate::format::node::Key;
 use crate::format::pointer::Pointer;
+use crate::{Error, Result};
 
 /// One of the two trees.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -63,17 +63,33 @@ pub(crate) fn diff(
     new: Option<&Pointer>,
     mut report: impl FnMut(Side, Difference<'_>) -> Result<()>,
 ) -> Result<()> {
+    diff_past_damage(reader, old, new, |side, difference, error| {
+        error.map_or_else(|| report(side, difference), Err)
+    })
+}
+
+/// Like [`diff`], and reports a node that cannot be read with its error. What
+/// the other tree shares with such a node is then reported as a difference.
+pub(crate) fn diff_past_damage(
+    reader: &NodeReader,
+    old: Option<&Pointer>,
+    new: Option<&Pointer>,
+    mut report: impl FnMut(Side, Difference<'_>, Option<Error>) -> Result<()>,
+) -> Result<()> {
     if old == new {
         return Ok(());
     }
     // Each stack holds what is left of its tree, with the least entry on top.
-    let stack_of = |root: Option<&Pointer>| -> Result<Vec<Entry>> {
+    let mut stack_of = |side, root: Option<&Pointer>| -> Result<Vec<Entry>> {
         let Some(root) = root else { return Ok(Vec::new()) };
-        let node = reader.read(root, &Place::ROOT)?;
+        let node = match reader.read(root, &Place::ROOT) {
+            Ok(node) => node,
+            Err(error) => return report(side, Difference::Node(root), Some(error)).map(|()| Vec::new()),
+        };
         let place = Place { level: Some(node.level), first: node.first_key(), end: Key::MAX };
         Ok(vec![Entry::Node(Box::new(root.clone()), place)])
     };
-    let (mut old, mut new) = (stack_of(old)?, stack_of(new)?);
+    let (mut old, mut new) = (stack_of(Side::Old, old)?, stack_of(Side::New, new)?);
     loop {
         let (side, stack) = match (old.last(), new.last()) {
             (None, None) => return Ok(()),
@@ -88,15 +104,21 @@ pub(crate) fn diff(
         };
         match stack.pop() {
             Some(Entry::Node(pointer, place)) => {
-                let node = reader.read(&pointer, &place)?;
-                report(side, Difference::Node(&pointer))?;
+                let node = match reader.read(&pointer, &place) {
+                    Ok(node) => node,
+                    Err(error) => {
+                        report(side, Difference::Node(&pointer), Some(error))?;
+                        continue;
+                    }
+                };
+                report(side, Difference::Node(&pointer), None)?;
                 let child = |at: usize| {
                     Entry::Node(Box::new(node.children[at].link.stored().clone()), node.place_of(at, &place))
                 };
                 stack.extend((0..node.children.len()).rev().map(child));
                 stack.extend(node.items.into_iter().rev().map(Entry::Item));
             }
-            Some(Entry::Item(item)) => report(side, Difference::Item(&item))?,
+            Some(Entry::Item(item)) => report(side, Difference::Item(&item), None)?,
             None => {}
         }
     }

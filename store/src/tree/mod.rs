@@ -23,7 +23,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(crate) use diff::{Difference, Side, diff};
+pub(crate) use diff::{Difference, Side, diff, diff_past_damage};
 pub(crate) use edit::Lost;
 pub(crate) use named::{Named, Names};
 pub(crate) use node::{Item, NodeReader, Place, Value};

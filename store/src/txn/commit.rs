@@ -1,12 +1,13 @@
 //! A transaction: everything between taking the write lock and a new root.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::ring::{self, Standing};
 use super::{Store, WriteLock};
 use crate::block::BlockWriter;
 use crate::device::Repair;
-use crate::format::geometry::{RING_SLOTS, label_offsets};
+use crate::format::geometry::RING_SLOTS;
 use crate::format::ids::{Generation, Txg};
 use crate::format::root::Root;
 use crate::format::spacemap::SpaceRoot;
@@ -223,13 +224,19 @@ impl Txn {
         Ok(())
     }
 
-    /// Verifies every copy of the labels, the ring and the space map, and hands
-    /// over each outcome. Only for a transaction that has changed nothing yet.
-    pub(crate) fn repair_fixed(&self, report: &mut dyn FnMut(Result<Repair>)) {
-        let volume = &self.store().volume;
-        report(volume.repair_fixed(&label_offsets(), &volume.label().to_unit()));
-        ring::repair(volume).for_each(&mut *report);
-        Allocator::open(volume.clone(), self.base.space, self.root.generation, self.base.size).repair(report);
+    /// Commits the base again until no slot of the ring is empty, since an empty
+    /// one could pass for a lost commit. Only for a transaction that has changed nothing yet.
+    pub(crate) fn refill_ring(&mut self) -> Result<Repair> {
+        let repair = ring::refill(&self.store().volume.clone(), &mut self.base)?;
+        self.root.generation = self.base.generation.next();
+        self.blocks.allocator().set_generation(self.root.generation);
+        Ok(repair)
+    }
+
+    /// Notes that an unreadable node has gone, and what was beneath it has leaked.
+    pub(crate) fn note_leak(&mut self) {
+        self.root.needs_recount = true;
+        self.store().is_recount_due.store(true, Relaxed);
     }
 }
 

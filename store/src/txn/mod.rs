@@ -9,6 +9,7 @@ mod locks;
 mod ring;
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 
 pub(crate) use commit::Txn;
 pub(crate) use locks::{Pin, WriteLock};
@@ -18,9 +19,11 @@ use self::locks::Locks;
 use crate::Result;
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::Seal;
-use crate::device::Volume;
+use crate::device::{Repair, Volume};
+use crate::format::geometry::label_offsets;
 use crate::format::pointer::Pointer;
 use crate::format::root::Root;
+use crate::space::Allocator;
 use crate::tree::{Limits, Tree};
 
 /// An open pool, beneath datasets.
@@ -28,6 +31,8 @@ pub(crate) struct Store {
     pub volume: Arc<Volume>,
     pub limits: Limits,
     pub locks: Locks,
+    /// Set when a change through this handle may have made a recount necessary, or possible.
+    pub is_recount_due: AtomicBool,
 }
 
 /// A committed state of the pool that stays readable for as long as this lives.
@@ -39,7 +44,12 @@ pub(crate) struct View {
 
 impl Store {
     pub(crate) fn new(volume: Volume, limits: Limits) -> Arc<Self> {
-        Arc::new(Self { volume: Arc::new(volume), limits, locks: Locks::default() })
+        Arc::new(Self {
+            volume: Arc::new(volume),
+            limits,
+            locks: Locks::default(),
+            is_recount_due: false.into(),
+        })
     }
 
     /// Pins the newest root. It never waits for a writer.
@@ -49,6 +59,17 @@ impl Store {
         let pin = self.pin(ring::newest(&self.volume)?.0.generation)?;
         let (root, standing) = ring::newest(&self.volume)?;
         Ok(View { root, standing, _pin: pin })
+    }
+
+    /// Verifies every copy of the labels, the ring and the space map of the newest
+    /// `root`, and says how each fared. The caller must keep writers out.
+    pub(crate) fn repair_fixed(&self, root: &Root) -> Vec<Result<Repair>> {
+        let volume = &self.volume;
+        let mut outcomes = vec![volume.repair_fixed(&label_offsets(), &volume.label().to_unit())];
+        outcomes.extend(ring::repair(volume));
+        let mut map = Allocator::open(volume.clone(), root.space, root.generation.next(), root.size);
+        map.repair(&mut |outcome| outcomes.push(outcome));
+        outcomes
     }
 
     /// Opens one of the pool's own trees.

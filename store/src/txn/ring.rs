@@ -1,10 +1,10 @@
 //! The ring of root records.
 
 use crate::device::{Repair, Volume};
-use crate::format::Malformed;
-use crate::format::geometry::{RING_SLOTS, root_offsets, witness_offset};
+use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, root_offsets, witness_offset};
 use crate::format::ids::Generation;
 use crate::format::root::{Root, Witness};
+use crate::format::{Malformed, bytes_in};
 use crate::{Error, Result};
 
 /// How far the newest readable root can be trusted to be the newest written.
@@ -80,4 +80,12 @@ pub(super) fn republish(volume: &Volume, root: &mut Root) -> Result<()> {
 pub(super) fn repair(volume: &Volume) -> impl Iterator<Item = Result<Repair>> {
     let roots = (0..RING_SLOTS).filter_map(|slot| read_slot(volume, Generation(slot)));
     roots.filter_map(|root| Some(volume.repair_fixed(&root_offsets(root.generation), &root.to_unit()?)))
+}
+
+/// Republishes `root` until the slots that have no good copy are overwritten.
+pub(super) fn refill(volume: &Volume, root: &mut Root) -> Result<Repair> {
+    let is_lost = |ahead: &u64| read_slot(volume, Generation(root.generation.0 + ahead)).is_none();
+    let lost: Vec<u64> = (1..RING_SLOTS).filter(is_lost).collect();
+    (0..lost.last().copied().unwrap_or(0)).try_for_each(|_| republish(volume, root))?;
+    Ok(Repair { repaired_bytes: bytes_in((lost.len() * FIXED_COPIES) as u64), unrepaired_bytes: 0 })
 }

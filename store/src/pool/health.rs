@@ -1,0 +1,49 @@
+//! Scrubbing and checking a pool, and what is known of its health.
+
+use std::path::PathBuf;
+
+use super::Pool;
+use crate::scrub::{self, Scrub};
+use crate::space::Priority;
+use crate::{CheckReport, Damaged, Error, Health, Progress, Result, ScrubOptions, ScrubReport};
+
+impl Pool {
+    /// Verifies every copy of every block, rewrites bad copies from good ones,
+    /// and stores the outcome for [`Pool::health`]. It needs no key.
+    ///
+    /// Writers are kept out only for a moment at either end, unless lost
+    /// metadata calls for a recount. Damage is reported, and is not an error.
+    pub fn scrub(&self, options: &ScrubOptions, progress: &Progress) -> Result<ScrubReport> {
+        let keys = options.decrypt.then_some(&self.unlocked);
+        let command = format!("pool scrub {}{}", if options.decrypt { "--decrypt " } else { "" }, self.name);
+        let scrub = Scrub { store: &self.store, keys, threads: self.threads, progress };
+        scrub.run(|save| self.change(Priority::Remove, &command, save))
+    }
+
+    /// How the last scrub went, and what still has the damage that it found.
+    pub fn health(&self) -> Result<Health> {
+        scrub::health(&self.store, &self.store.view()?.root)
+    }
+
+    /// The paths of the damaged files of a dataset or snapshot. An encrypted one must be unlocked.
+    pub fn damaged_files(&self, damaged: &Damaged) -> Result<Vec<PathBuf>> {
+        match damaged.dataset.as_ref().map(|name| self.read(name)).transpose() {
+            Err(error) if error.is_damage() => Ok(vec!["/".into()]),
+            reader => Ok(reader?.map(|reader| damaged.files(&reader.fs)).unwrap_or_default()),
+        }
+    }
+
+    /// Recomputes allocation and accounting from every tree, and compares them
+    /// with what is stored. It needs no key and reads no file contents.
+    ///
+    /// It holds the write lock, and first finishes any freeing that an earlier
+    /// writer left. A pool that cannot be written is checked as it is.
+    pub fn check(&self) -> Result<CheckReport> {
+        let _held = match self.begin(Priority::Destroy) {
+            Ok(txn) => (Some(txn), None),
+            Err(error @ Error::Device { .. }) => return Err(error),
+            Err(_) => (None, self.store.lock().ok()),
+        };
+        scrub::check(&self.store, &self.store.view()?.root)
+    }
+}

@@ -1,0 +1,20 @@
+//! Verifying a whole pool without a key: scrub for its blocks, check for its books.
+
+mod check;
+mod damage;
+mod inventory;
+mod recount;
+mod references;
+mod run;
+mod scan;
+mod survey;
+#[cfg(test)]
+mod tests;
+
+pub use check::CheckReport;
+pub(crate) use check::check;
+pub(crate) use damage::health;
+pub use damage::{Damaged, Health, ScrubSummary};
+pub(crate) use recount::recount_if_due;
+pub(crate) use run::Scrub;
+pub use run::{ScrubOptions, ScrubReport};
