@@ -78,7 +78,7 @@ impl Txn {
             Standing::Witnessed => {}
             // Its writer may have died, or seen its flush fail. Nothing may be
             // reused on the strength of a root that a power cut could take away.
-            Standing::Unwitnessed | Standing::Fallback => ring::publish(&volume, &base)?,
+            Standing::Unwitnessed | Standing::Fallback => ring::confirm(&volume, &base)?,
             Standing::Stale => {
                 return Err(Error::PoolReadOnly {
                     reason: "its newest root records are lost; copy the data out",

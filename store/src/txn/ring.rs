@@ -59,14 +59,30 @@ pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
 /// Makes `root` durable. Its blocks must be durable already.
 pub(super) fn publish(volume: &Volume, root: &Root) -> Result<()> {
     let unit = root.to_unit().ok_or(Error::PoolFull)?;
-    volume
-        .write_fixed(&root_offsets(root.generation), &unit)
-        .and_then(|()| volume.flush())
-        .inspect_err(|_| volume.fail())?;
+    write_durably(volume, &root_offsets(root.generation), &unit)?;
+    witness(volume, root);
+    Ok(())
+}
+
+/// Makes a root that is in the ring already durable. It may have been
+/// acknowledged, so a good copy stands untouched while another is rewritten.
+pub(super) fn confirm(volume: &Volume, root: &Root) -> Result<()> {
+    let unit = root.to_unit().ok_or(Error::PoolFull)?;
+    let mut offsets = root_offsets(root.generation);
+    offsets.sort_by_cached_key(|&offset| volume.read_good_fixed(&[offset], |copy| copy == unit).is_ok());
+    offsets.iter().try_for_each(|&offset| write_durably(volume, &[offset], &unit))?;
+    witness(volume, root);
+    Ok(())
+}
+
+fn write_durably(volume: &Volume, offsets: &[u64], unit: &[u8]) -> Result<()> {
+    volume.write_fixed(offsets, unit).and_then(|()| volume.flush()).inspect_err(|_| volume.fail())
+}
+
+fn witness(volume: &Volume, root: &Root) {
     // The commit has happened, whatever becomes of its witness.
     let witness = Witness { pool: root.pool, generation: root.generation };
     let _ = volume.write_fixed(&[witness_offset()], &witness.to_unit());
-    Ok(())
 }
 
 /// Publishes the same state as the next generation, so that the old fallback's
