@@ -1,5 +1,6 @@
 //! The `cenote` command.
 
+mod bench;
 mod commands;
 mod context;
 mod failure;

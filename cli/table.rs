@@ -76,8 +76,12 @@ pub fn show(cell: &Cell, exact: bool) -> String {
     }
 }
 
-fn to_json(cell: &Cell) -> Value {
+fn to_json(cell: &Cell, column: &Column) -> Value {
     match *cell {
+        // A fraction comes as text, already rounded, in a column of numbers.
+        Cell::Text(ref text) if column.is_right_aligned => {
+            text.parse::<f64>().map_or_else(|_| text.as_str().into(), Value::from)
+        }
         Cell::Text(ref text) => text.as_str().into(),
         Cell::Bytes(number) | Cell::Number(number) => number.into(),
         Cell::Time(seconds) => seconds.into(),
@@ -114,7 +118,7 @@ impl Table {
             write!(self.out, "{}\n  ", if is_first { '[' } else { ',' })?;
             for (index, (column, cell)) in self.columns.iter().zip(cells).enumerate() {
                 let opening = if index == 0 { '{' } else { ',' };
-                write!(self.out, "{opening}{}:{}", Value::from(column.key.as_str()), to_json(cell))?;
+                write!(self.out, "{opening}{}:{}", Value::from(column.key.as_str()), to_json(cell, column))?;
             }
             return write!(self.out, "}}");
         }

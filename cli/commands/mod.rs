@@ -39,6 +39,9 @@ pub enum Command {
     /// Show where things are stored in the pool's file
     #[command(subcommand)]
     Inspect(inspect::Command),
+    /// Measure speed and memory on this machine
+    #[command(subcommand)]
+    Bench(crate::bench::Command),
 }
 
 impl Command {
@@ -51,6 +54,7 @@ impl Command {
             Self::Files(command) => command.run(context),
             Self::Snapshot(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
+            Self::Bench(command) => command.run(context),
         }
     }
 }

@@ -1,0 +1,114 @@
+//! Running this binary as a user would, and measuring the process.
+//!
+//! Linux starts a child's peak resident size at its parent's. So a benchmark that reports
+//! peaks leaves all work on pools to children, and stays smaller than any of them.
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::{self, Read};
+use std::mem::MaybeUninit;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Instant;
+
+use super::measure::{self, Sample, check_interrupt};
+use super::scratch::Scratch;
+
+/// The name of every pool that a benchmark makes.
+pub const POOL: &str = "bench";
+
+/// A pool file, and what a command needs to work on it.
+pub struct Target {
+    pub file: PathBuf,
+    threads: Option<usize>,
+}
+
+/// One command against a [`Target`].
+pub struct Invocation(Command);
+
+impl Target {
+    pub fn create_empty(scratch: &Scratch, name: &str, threads: Option<usize>) -> io::Result<Self> {
+        let file = scratch.join(&format!("{name}.pool"));
+        cenote_store::Pool::create(&file, &POOL.parse()?, &Default::default(), None)?;
+        Ok(Self { file, threads })
+    }
+
+    /// Makes a pool with one encrypted dataset. Its key is raw, so that no KDF hides in the figures.
+    pub fn create(scratch: &Scratch, name: &str, dataset: &str, threads: Option<usize>) -> io::Result<Self> {
+        let target = Self::create_empty(scratch, name, threads)?;
+        std::fs::write(target.key_file(), std::array::from_fn::<u8, 32, _>(|_| fastrand::u8(..)))?;
+        let mut location = OsString::from("keylocation=");
+        location.push(target.key_file());
+        let create = target.command(["create", "-o", "encryption=on", "-o", "keyformat=raw", "-o"]);
+        create.arg(location).arg(dataset).run()?;
+        Ok(target)
+    }
+
+    pub fn key_file(&self) -> PathBuf {
+        self.file.with_extension("key")
+    }
+
+    pub fn command(&self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Invocation {
+        let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "cenote".into()));
+        command.env_remove("CENOTE_POOL").arg("-q").arg("--pool").arg(&self.file);
+        command.args(self.threads.map(|threads| format!("--threads={threads}"))).args(arguments);
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        Invocation(command)
+    }
+}
+
+impl Invocation {
+    pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
+        self.0.arg(argument);
+        self
+    }
+
+    /// Runs it with its output going to a new file.
+    pub fn run_into(mut self, path: &Path) -> io::Result<Sample> {
+        self.0.stdout(File::create(path)?);
+        let sample = self.run()?;
+        Ok(Sample { output_bytes: Some(path.metadata()?.len()), ..sample })
+    }
+
+    pub fn output(mut self) -> io::Result<String> {
+        measure::output(self.0.stdout(Stdio::piped()))
+    }
+
+    pub fn run(mut self) -> io::Result<Sample> {
+        check_interrupt()?;
+        let start = Instant::now();
+        let mut child = self.0.spawn()?;
+        let mut complaint = Vec::new();
+        let read = child.stderr.take().map(|mut stderr| stderr.read_to_end(&mut complaint));
+        let (status, usage) = reap(child)?;
+        let seconds = start.elapsed().as_secs_f64();
+        read.transpose()?;
+        check_interrupt()?;
+        if !status.success() {
+            let complaint = String::from_utf8_lossy(&complaint);
+            return Err(io::Error::other(format!("a step failed ({status}): {}", complaint.trim_end())));
+        }
+        let peak_resident_bytes = usage.ru_maxrss as u64 * 1024;
+        Ok(Sample {
+            seconds,
+            cpu_seconds: measure::cpu_seconds(&usage),
+            peak_resident_bytes,
+            output_bytes: None,
+        })
+    }
+}
+
+#[allow(unsafe_code, reason = "wait4 has no safe wrapper")]
+fn reap(child: Child) -> io::Result<(ExitStatus, libc::rusage)> {
+    let (mut status, mut usage) = (0, MaybeUninit::zeroed());
+    // SAFETY: both pointers are to whole values of the types that `wait4` writes.
+    while unsafe { libc::wait4(child.id().cast_signed(), &raw mut status, 0, usage.as_mut_ptr()) } < 0 {
+        let error = io::Error::last_os_error();
+        if error.kind() != io::ErrorKind::Interrupted {
+            return Err(error);
+        }
+    }
+    // SAFETY: `rusage` is a struct of integers, and was zeroed.
+    Ok((ExitStatus::from_raw(status), unsafe { usage.assume_init() }))
+}

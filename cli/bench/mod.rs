@@ -1,0 +1,183 @@
+//! `cenote bench`: measurements that anyone can rerun. Each is a ratio within one run.
+
+mod child;
+mod ciphers;
+mod copy;
+mod data;
+mod measure;
+mod report;
+mod scale;
+mod scratch;
+mod snapshots;
+mod steps;
+
+use std::io::{self, Write};
+use std::num::NonZero;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use cenote_store::Progress;
+use clap::{Args, Subcommand, value_parser};
+
+use self::copy::Workload;
+use self::report::Report;
+use self::steps::Steps;
+use crate::context::Context;
+use crate::failure::{About, Result};
+use crate::table::Style;
+use crate::{signals, text};
+
+/// How long the clean-up after Ctrl-C may take. Removing a million files is slow.
+const CLEANUP_GRACE: Duration = Duration::from_secs(600);
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Time a large file into and out of plain and encrypted datasets, beside the host's cp
+    Copy {
+        /// The size of the random file
+        #[arg(long, default_value = "1.3G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// Copy this file instead of random data
+        #[arg(long, value_name = "F", conflicts_with = "size")]
+        file: Option<PathBuf>,
+        #[command(flatten)]
+        copy: CopyOptions,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time a tree of small files in the same way, beside the host's cp -a
+    Files {
+        /// The number of files; their median size is 2.4K
+        #[arg(long, default_value_t = 20_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        files: u64,
+        #[command(flatten)]
+        copy: CopyOptions,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time every cipher and kernel on one core, beside OpenSSL if it is installed
+    Ciphers {
+        /// Measure each for this many tenths of a second
+        #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        runs: u32,
+        #[command(flatten)]
+        style: Style,
+    },
+    /// Measure the time and memory of commands with very many files, and with one very large
+    Scale {
+        /// The number of small files
+        #[arg(long, default_value_t = 1_000_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        files: u64,
+        /// The size of the large file
+        #[arg(long, default_value = "4G", value_name = "N", value_parser = size)]
+        size: u64,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Measure the time and memory of commands with very many snapshots
+    Snapshots {
+        /// The number of snapshots
+        #[arg(long, default_value_t = 1_000_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        snapshots: u64,
+        #[command(flatten)]
+        options: Options,
+    },
+}
+
+#[derive(Args)]
+pub struct Options {
+    /// Make the temporary pool in this directory
+    #[arg(long, default_value = ".")]
+    dir: PathBuf,
+    /// Time each case this many times, after one run to warm up
+    #[arg(long, default_value_t = 5, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+    runs: u32,
+    #[command(flatten)]
+    style: Style,
+}
+
+#[derive(Args)]
+pub struct CopyOptions {
+    /// Copy out to this directory [default: /dev/shm if it has room, else --dir]
+    #[arg(long, value_name = "DIR")]
+    out_dir: Option<PathBuf>,
+    /// Evict what each run reads from the page cache first
+    #[arg(long)]
+    cold: bool,
+}
+
+/// What the benchmarks that make pools have in common.
+struct Common {
+    dir: PathBuf,
+    runs: u32,
+    style: Style,
+    threads: Option<usize>,
+    progress: Arc<Progress>,
+}
+
+fn size(text: &str) -> Result<u64, &'static str> {
+    cenote_store::parse_size(text).filter(|&bytes| bytes > 0).ok_or("expected a size such as 512M")
+}
+
+/// Prints what a reader needs beside the table. Where a script reads stdout, it goes to stderr.
+fn note(style: Style, message: &str) {
+    if style.json || style.scripted {
+        text::say(message);
+    } else {
+        // If stdout is broken, printing the table says so.
+        let _ = writeln!(io::stdout(), "{message}");
+    }
+}
+
+impl Options {
+    /// Runs a benchmark so that Ctrl-C makes it return, which removes its files.
+    fn measure(
+        self,
+        context: &Context,
+        benchmark: impl FnOnce(&Common) -> io::Result<Report>,
+    ) -> io::Result<()> {
+        let (Self { dir, runs, style }, threads) = (self, context.threads.map(NonZero::get));
+        let common = Common { dir, runs, style, threads, progress: Arc::default() };
+        signals::cancel_on_interrupt(common.progress.clone(), CLEANUP_GRACE)?;
+        benchmark(&common)?.print(style)
+    }
+}
+
+impl Command {
+    pub fn run(self, context: &Context) -> Result {
+        if cfg!(debug_assertions) && !context.quiet {
+            text::warn("this is a debug build; build with --release for figures that mean something");
+        }
+        let (name, outcome) = match self {
+            Self::Copy { size, file, copy, options } => {
+                let workload =
+                    file.as_deref().map_or(Workload::RandomFile { bytes: size }, Workload::OwnFile);
+                ("copy", options.measure(context, |common| copy::run(&workload, common, &copy)))
+            }
+            Self::Files { files, copy, options } => (
+                "files",
+                options.measure(context, |common| copy::run(&Workload::SmallFiles { files }, common, &copy)),
+            ),
+            Self::Ciphers { runs, style } => (
+                "ciphers",
+                ciphers::run(Duration::from_millis(100) * runs, style).and_then(|report| report.print(style)),
+            ),
+            Self::Scale { files, size, options } => {
+                ("scale", options.measure(context, |common| scale::run(files, size, common)))
+            }
+            Self::Snapshots { snapshots, options } => {
+                let benchmark = |common: &Common| {
+                    let mut steps = Steps::begin(common.style);
+                    snapshots::run(snapshots, common, &mut steps)?;
+                    Ok(steps.0)
+                };
+                ("snapshots", options.measure(context, benchmark))
+            }
+        };
+        match outcome {
+            Err(_) if signals::is_interrupted() => Err(cenote_store::Error::Interrupted.into()),
+            outcome => outcome.about("run the benchmark", name),
+        }
+    }
+}

@@ -1,0 +1,61 @@
+//! A benchmark's results, held until it has cleaned up and then handed to the table printer.
+
+use std::io;
+
+use crate::table::{self, Cell, Column, Style, Table};
+
+pub enum Figure {
+    Label(String),
+    Seconds(f64),
+    /// Bytes per second, shown in millions.
+    Rate(f64),
+    Ratio(f64),
+    Bytes(u64),
+    Absent,
+}
+
+impl From<&str> for Figure {
+    fn from(label: &str) -> Self {
+        Self::Label(label.into())
+    }
+}
+
+impl Figure {
+    fn cell(&self) -> Cell {
+        match *self {
+            Self::Label(ref label) => table::text(label),
+            Self::Seconds(seconds) => table::text(format_args!("{seconds:.4}")),
+            Self::Rate(rate) => table::text(format_args!("{:.1}", rate / 1e6)),
+            Self::Ratio(ratio) => table::text(format_args!("{ratio:.3}")),
+            Self::Bytes(bytes) => Cell::Bytes(bytes),
+            Self::Absent => Cell::Absent,
+        }
+    }
+}
+
+pub struct Report {
+    keys: &'static [&'static str],
+    rows: Vec<Vec<Figure>>,
+}
+
+impl Report {
+    pub fn new(keys: &'static [&'static str]) -> Self {
+        Self { keys, rows: Vec::new() }
+    }
+
+    pub fn push(&mut self, row: impl Into<Vec<Figure>>) {
+        self.rows.push(row.into());
+    }
+
+    pub fn print(&self, style: Style) -> io::Result<()> {
+        let columns = self.keys.iter().enumerate().map(|(index, key)| {
+            let has_labels = self.rows.iter().any(|row| matches!(row[index], Figure::Label(_)));
+            if has_labels { Column::left(key) } else { Column::right(key) }
+        });
+        let mut table = Table::new(style, columns);
+        for row in &self.rows {
+            table.row(&row.iter().map(Figure::cell).collect::<Vec<_>>())?;
+        }
+        table.finish()
+    }
+}
