@@ -1,6 +1,6 @@
 //! Walking host files and trees into a dataset.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
@@ -74,7 +74,12 @@ pub(crate) fn import(
     let depth = destination.iter().filter(|name| *name != "/").count();
     Ingest::run(head, threads, copy, |ingest| {
         let mut importer = Importer { ingest, members, seen: HashMap::new(), path: PathBuf::new() };
+        let mut names = HashSet::new();
         for source in sources {
+            // Where two sources may bring one name, the second must find the first.
+            if !names.insert(base_name(source)) || names.contains(&None) {
+                importer.ingest.drain()?;
+            }
             let target = match (&slot, directory.unwrap_or(Ino::ROOT), base_name(source)) {
                 (Some(_), ..) if ends_in_slash(destination) && source.exists() && !source.is_dir() => {
                     return Err(Error::NotFound);
@@ -85,11 +90,7 @@ pub(crate) fn import(
             };
             let depth = depth + usize::from(slot.is_none() && base_name(source).is_some());
             let copied = target.and_then(|target| importer.tree(source, target, depth));
-            importer.ingest.copy.tolerate(source, copied)?;
-            // Two sources may have one name, and the second must find the first.
-            if importer.ingest.copy.no_clobber || importer.ingest.copy.recursive {
-                importer.ingest.drain()?;
-            }
+            importer.ingest.tolerate(source, copied)?;
         }
         Ok(())
     })
@@ -148,7 +149,7 @@ impl Importer<'_, '_, '_> {
             if level.names.is_empty() && !level.is_read {
                 let read = self.read_names(level);
                 level.is_read |= read.is_err();
-                self.ingest.copy.tolerate(path, read)?;
+                self.ingest.tolerate(path, read)?;
             }
             let Some((_, name, is_regular)) = level.names.pop() else {
                 if let Some(attributes) = level.attributes {
@@ -167,7 +168,7 @@ impl Importer<'_, '_, '_> {
                     levels.push(below);
                     paths.push(self.path.clone());
                 }
-                outcome => self.ingest.copy.tolerate(&self.path, outcome.map(drop))?,
+                outcome => self.ingest.tolerate(&self.path, outcome.map(drop))?,
             }
         }
         Ok(())
@@ -254,11 +255,12 @@ impl Importer<'_, '_, '_> {
             return Ok(());
         }
         let fs = &mut self.ingest.head.fs;
-        // Finding out now spares reading a file that cannot be given its name.
-        if (self.ingest.copy.no_clobber && fs.lookup(slot.directory, &slot.name)?.is_some())
-            || (stat.st_size as u64 > SMALL_FILE_BYTES && fs.occupant(&slot, file_type).map(|_| false)?)
-        {
+        if self.ingest.copy.no_clobber && fs.lookup(slot.directory, &slot.name)?.is_some() {
             return Ok(());
+        }
+        // Finding out now spares reading a large file that cannot be given its name.
+        if stat.st_size as u64 > SMALL_FILE_BYTES {
+            fs.occupant(&slot, file_type)?;
         }
         if let Some(more) = self.seen.remove(&identity) {
             self.seen.extend((more > 1).then_some((identity, more - 1)));

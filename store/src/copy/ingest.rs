@@ -5,7 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::host::Identity;
@@ -100,7 +100,10 @@ pub(super) struct Ingest<'a, 'c> {
     /// Whether so little room is left that batches go one at a time, so that a
     /// file that does not fit cannot fail the ones before it.
     is_tight: bool,
+    /// Bytes and files since the last commit.
     uncommitted: (u64, u64),
+    /// Set once a batch has been lost or half applied, after which no later one may be.
+    is_halted: bool,
 }
 
 impl Batch {
@@ -140,8 +143,14 @@ impl<'a, 'c> Ingest<'a, 'c> {
             current: None,
             linked: HashMap::new(),
             uncommitted: (0, 0),
+            is_halted: false,
         };
         feed(&mut ingest).and_then(|()| ingest.drain()).inspect_err(|_| ingest.abandon())
+    }
+
+    /// Reports one source's failure, unless the copy cannot go on.
+    pub(super) fn tolerate(&mut self, path: &Path, outcome: Result<()>) -> Result<()> {
+        if self.is_halted { outcome } else { self.copy.tolerate(path, outcome) }
     }
 
     pub(super) fn record_bytes(&self) -> usize {
@@ -227,6 +236,10 @@ impl<'a, 'c> Ingest<'a, 'c> {
     }
 
     fn submit(&mut self) -> Result<()> {
+        self.send_batch().inspect_err(|_| self.is_halted = true)
+    }
+
+    fn send_batch(&mut self) -> Result<()> {
         self.copy.progress.check_cancelled()?;
         while (self.pipeline.is_full() || self.is_tight) && self.apply_next()? {}
         let buffer = self.spare.pop().map_or_else(|| Buffer::new(self.batch.buffer.len()), Ok)?;
@@ -252,7 +265,7 @@ impl<'a, 'c> Ingest<'a, 'c> {
         if !self.batch.steps.is_empty() {
             self.submit()?;
         }
-        while self.apply_next()? {}
+        while self.apply_next().inspect_err(|_| self.is_halted = true)? {}
         Ok(())
     }
 
