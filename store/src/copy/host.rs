@@ -97,7 +97,8 @@ impl Handle<'_> {
             Self::Open(fd) => sys::flistxattr(fd, buffer),
             Self::Named(directory, name) => sys::llistxattr(Self::path(directory, name), buffer),
         };
-        if matches!(list(&mut []), Ok(0) | Err(Errno::NOTSUP | Errno::NOENT)) {
+        // Rustix clamps the length to the buffer's, so an empty one would always find none.
+        if matches!(list(&mut [0]), Ok(0) | Err(Errno::NOTSUP | Errno::NOENT)) {
             return Ok(Vec::new());
         }
         let (mut names, mut value) = (vec![0; MAX_XATTR_BYTES], vec![0; MAX_XATTR_BYTES]);
