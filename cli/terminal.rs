@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, IsTerminal, Read, Write};
 use std::os::fd::AsFd;
 
+use rustix::fs::{FlockOperation, fcntl_lock};
 use rustix::termios::{LocalModes, OptionalActions, tcgetattr, tcsetattr};
 use zeroize::Zeroizing;
 
@@ -53,7 +54,13 @@ impl Terminal {
 
     /// Reads a line that is not shown as it is typed.
     pub fn ask(&self, question: &str) -> Result<Line> {
-        self.read_unseen(question)?.ok_or_else(|| Failure::new(Exit::Key, "no key was entered"))
+        // Both ends of a pipeline may have a question, and must take turns. A lock on
+        // `/dev/tty` would span every terminal, so it goes on the device behind stderr.
+        let lock = |operation| io::stderr().is_terminal() && fcntl_lock(io::stderr(), operation).is_ok();
+        lock(FlockOperation::LockExclusive);
+        let line = self.read_unseen(question);
+        lock(FlockOperation::Unlock);
+        line?.ok_or_else(|| Failure::new(Exit::Key, "no key was entered"))
     }
 
     fn read_unseen(&self, question: &str) -> io::Result<Option<Line>> {

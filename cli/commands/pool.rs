@@ -166,7 +166,7 @@ fn history(pool: &Pool) -> Result {
     let mut out = io::BufWriter::new(io::stdout().lock());
     writeln!(out, "History for '{}':", pool.name())?;
     for entry in pool.history()? {
-        writeln!(out, "{} cenote {}", local_time(entry.time, "%Y-%m-%d.%H:%M:%S"), escape(&entry.command))?;
+        writeln!(out, "{} {}", local_time(entry.time, "%Y-%m-%d.%H:%M:%S"), escape(&entry.command))?;
     }
     Ok(out.flush()?)
 }
