@@ -1,0 +1,133 @@
+//! A directory with its own registry, and ways to run the binary in it.
+
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{env, fs, thread};
+
+use tempfile::TempDir;
+
+const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
+
+/// Only there so that a hang ends as a failure.
+const PATIENCE: Duration = Duration::from_secs(120);
+
+/// Encryption with the cheapest key derivation. Scripts have it as `$ENCRYPTED`.
+const ENCRYPTED: &str = "-o encryption=on -o kdfmemory=8M -o kdfpasses=1";
+
+pub struct Sandbox {
+    root: PathBuf,
+    _directory: TempDir,
+}
+
+impl Sandbox {
+    pub fn new() -> Self {
+        let directory = TempDir::new().unwrap();
+        Self { root: directory.path().canonicalize().unwrap(), _directory: directory }
+    }
+
+    /// With the pool `tank` in `tank.pool`, holding `tank/plain`, and `tank/vault` whose raw key is in `key`.
+    pub fn with_pool() -> Self {
+        let sandbox = Self::new();
+        sandbox.write("key", noise(32, 0));
+        sandbox.run(
+            "cenote pool create tank
+             cenote create tank/plain
+             cenote create -o encryption=on -o keyformat=raw -o keylocation=key tank/vault",
+        );
+        sandbox
+    }
+
+    pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
+        self.root.join(name)
+    }
+
+    pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
+        fs::write(self.path(name), contents).unwrap();
+    }
+
+    pub fn read(&self, name: impl AsRef<Path>) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    /// A bash script, with `cenote` on its path and nothing on its standard input.
+    pub fn shell(&self, script: &str) -> Command {
+        let inherited = env::var_os("PATH").unwrap_or_default();
+        let path =
+            Path::new(BINARY).parent().map(PathBuf::from).into_iter().chain(env::split_paths(&inherited));
+        let mut command = Command::new("bash");
+        command
+            .args(["-o", "pipefail", "-c", script])
+            .current_dir(&self.root)
+            .stdin(Stdio::null())
+            .env_clear();
+        command.env("PATH", env::join_paths(path).unwrap()).env("CENOTE_HOME", self.path("home"));
+        command.envs([("TZ", "UTC"), ("LC_ALL", "C"), ("TERM", "xterm"), ("ENCRYPTED", ENCRYPTED)]);
+        command
+    }
+
+    /// A script's exit status, and all that it printed, with the sandbox's path as `$PWD`.
+    pub fn outcome(&self, script: &str) -> (i32, String) {
+        let output = self.shell(&format!("exec 2>&1\n{script}")).output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout).replace(self.root.to_str().unwrap(), "$PWD");
+        (output.status.code().expect("no signal ended the script"), printed)
+    }
+
+    /// Runs a script whose every line must succeed, and returns what it printed.
+    #[track_caller]
+    pub fn run(&self, script: &str) -> String {
+        let (status, printed) = self.outcome(&format!("set -e\n{script}"));
+        assert_eq!(status, 0, "{script}\n{printed}");
+        printed
+    }
+
+    /// Runs a script that prints one number.
+    #[track_caller]
+    pub fn number(&self, script: &str) -> u64 {
+        self.run(script).trim().parse().unwrap()
+    }
+
+    /// Replays a session. A line that starts with `$ ` is a command; the lines up to the
+    /// next are exactly what it prints, and then its exit status as `[N]` unless that is 0.
+    #[track_caller]
+    pub fn transcript(&self, session: &str) {
+        let indent = session.lines().find_map(|line| line.find("$ ")).expect("the session has a command");
+        let mut lines =
+            session.trim_end().lines().skip(1).map(|line| line.get(indent..).unwrap_or_default()).peekable();
+        let mut differences = String::new();
+        while let Some(line) = lines.next() {
+            let command = line.strip_prefix("$ ").expect("the session starts with a command");
+            let expected = std::iter::from_fn(|| lines.next_if(|line| !line.starts_with("$ ")));
+            let expected: String = expected.flat_map(|line| [line, "\n"]).collect();
+            let (status, mut actual) = self.outcome(command);
+            if status != 0 {
+                actual += &format!("[{status}]\n");
+            }
+            if actual != expected {
+                differences += &format!("\n$ {command}\n--- expected\n{expected}--- actual\n{actual}");
+            }
+        }
+        assert!(differences.is_empty(), "{differences}");
+    }
+}
+
+/// Bytes that do not compress, and are the same for the same seed.
+pub fn noise(length: usize, seed: u64) -> Vec<u8> {
+    let mut bytes = vec![0; length];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+pub fn contains(haystack: &[u8], needle: &[u8]) -> bool {
+    haystack.windows(needle.len()).any(|window| window == needle)
+}
+
+/// Waits for something that another process is bound to bring about.
+#[track_caller]
+pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
+    let start = Instant::now();
+    while !is_so() {
+        assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
+        thread::sleep(Duration::from_millis(5));
+    }
+}
