@@ -1,6 +1,7 @@
 //! Obtaining secrets: from `--key-file`, from a dataset's `keylocation`, or by asking.
 
-use std::cell::{Cell, OnceCell};
+use std::cell::{Cell, OnceCell, RefCell};
+use std::collections::BTreeSet;
 use std::fs::File;
 use std::io::{self, IsTerminal};
 use std::os::fd::AsFd;
@@ -20,6 +21,7 @@ pub struct Keys {
     file_secret: OnceCell<Secret>,
     stdin_has_data: Cell<bool>,
     unlock_time: Cell<Duration>,
+    tried: RefCell<BTreeSet<DatasetName>>,
 }
 
 /// Where the answer to `keylocation=prompt` comes from.
@@ -75,6 +77,7 @@ impl Keys {
             file_secret: OnceCell::new(),
             stdin_has_data: Cell::new(false),
             unlock_time: Cell::default(),
+            tried: RefCell::default(),
         }
     }
 
@@ -144,6 +147,23 @@ impl Keys {
                 Ok(attempt(&Secret::new(typed.as_slice())))
             }),
         }
+    }
+
+    /// Unlocks a dataset if `--key-file` or its `keylocation` file will, and never asks.
+    /// Each encryption root is tried once. True if the dataset is then unlocked.
+    pub fn unlock_unasked(&self, pool: &Pool, name: &DatasetName) -> bool {
+        let is_unlocked = || pool.is_unlocked(name).unwrap_or(false);
+        if !is_unlocked()
+            && let Ok(Some(request)) = pool.key_request(name)
+            && self.tried.borrow_mut().insert(request.root)
+            && !matches!(self.given(), Ok(Some(secret)) if pool.unlock(name, secret).is_ok())
+            // A pipe or a device could keep the command waiting.
+            && let KeyLocation::File(path) = &request.location
+            && path.is_file()
+        {
+            let _ = Secret::from_file(path).and_then(|secret| pool.unlock(name, &secret));
+        }
+        is_unlocked()
     }
 
     /// A new secret, from the `keylocation` that was chosen for it.

@@ -3,6 +3,7 @@
 mod copy;
 mod dataset;
 mod files;
+mod health;
 mod inspect;
 mod list;
 mod ls;

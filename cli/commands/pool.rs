@@ -3,14 +3,13 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cenote_store::{Pool, PoolOptions, format_size};
+use cenote_store::{Pool, PoolOptions};
 use clap::{Args, Subcommand};
-use serde_json::json;
 
-use super::parse_settings;
-use super::pool_properties::{self, health, parse_size_setting};
+use super::pool_properties::{self, parse_size_setting};
+use super::{health, parse_settings};
 use crate::context::{Context, parse_pool_name};
-use crate::failure::{About, Exit, Failure, Result};
+use crate::failure::{About, Failure, Result};
 use crate::registry;
 use crate::text::{escape, local_time};
 
@@ -20,8 +19,15 @@ pub enum Command {
     Create(Create),
     /// List pools with their size and health
     List(pool_properties::List),
-    /// Show a pool's files and state
-    Status(Status),
+    /// Show a pool's files, state and known damage
+    Status(health::Status),
+    /// Verify every block without a key, and repair from second copies
+    Scrub(health::Scrub),
+    /// Recompute allocation and accounting, and compare them with what is stored
+    Check {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
     /// Show properties of pools
     Get(pool_properties::Get),
     /// Change the size that a pool may grow to
@@ -67,24 +73,17 @@ pub struct Create {
     file: Option<PathBuf>,
 }
 
-#[derive(Args)]
-pub struct Status {
-    /// Show more detail
-    #[arg(short)]
-    verbose: bool,
-    /// Print a JSON array with an object for each pool
-    #[arg(short, long)]
-    json: bool,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-}
-
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
             Self::Create(create) => create.run(context).about("create", &create.name),
             Self::List(list) => list.run(context),
             Self::Status(status) => status.run(context),
+            Self::Scrub(scrub) => scrub.run(context),
+            Self::Check { names } => {
+                context.for_each("check", &names, |name| health::check(context, &*context.pool_named(name)?));
+                Ok(())
+            }
             Self::Get(get) => get.run(context),
             Self::Set { setting, name } => {
                 let size = parse_size_setting(&setting).about("set property for", &name)?;
@@ -169,46 +168,4 @@ fn history(pool: &Pool) -> Result {
         writeln!(out, "{} {}", local_time(entry.time, "%Y-%m-%d.%H:%M:%S"), escape(&entry.command))?;
     }
     Ok(out.flush()?)
-}
-
-impl Status {
-    fn run(&self, context: &Context) -> Result {
-        let (mut out, mut objects, mut separator) = (io::stdout().lock(), Vec::new(), "");
-        for_each_pool(context, &self.names, |pool| {
-            let status = pool.status()?;
-            let errors: Vec<_> = status.truncated.iter().map(ToString::to_string).collect();
-            let members: Vec<_> = status.members.iter().map(|member| member.to_string_lossy()).collect();
-            if !errors.is_empty() {
-                context.raise(Exit::Damage);
-            }
-            if self.json {
-                objects.push(json!({
-                    "name": pool.name().as_str(), "state": health(&status), "guid": status.guid,
-                    "size": status.size, "allocated": status.allocated, "free": status.free,
-                    "members": members, "errors": errors,
-                }));
-                return Ok(());
-            }
-            writeln!(out, "{}  pool: {}", std::mem::replace(&mut separator, "\n"), pool.name())?;
-            writeln!(out, " state: {}", health(&status))?;
-            if self.verbose {
-                writeln!(out, "  guid: {}", status.guid)?;
-            }
-            writeln!(
-                out,
-                " space: {} allocated, {} free",
-                format_size(status.allocated),
-                format_size(status.free)
-            )?;
-            members.iter().try_for_each(|member| writeln!(out, "  file: {}", escape(member)))?;
-            if errors.is_empty() {
-                writeln!(out, "errors: No known data errors")?;
-            }
-            Ok(errors.iter().try_for_each(|error| writeln!(out, "errors: {}", escape(error)))?)
-        })?;
-        if self.json {
-            writeln!(out, "{:#}", json!(objects))?;
-        }
-        Ok(())
-    }
 }

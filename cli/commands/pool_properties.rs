@@ -3,6 +3,7 @@
 use cenote_store::{Pool, PoolStatus, Source, parse_size};
 use clap::{Args, ValueEnum};
 
+use super::health::state;
 use super::pool::for_each_pool;
 use super::properties::Fields;
 use crate::context::Context;
@@ -23,10 +24,6 @@ enum PoolProperty {
     DedupRatio,
     Health,
     Guid,
-}
-
-pub fn health(status: &PoolStatus) -> &'static str {
-    if status.truncated.is_some() { "DEGRADED" } else { "ONLINE" }
 }
 
 impl PoolProperty {
@@ -51,7 +48,7 @@ impl PoolProperty {
             Self::Capacity if style.exact || style.json => Cell::Number(percent),
             Self::Capacity => text(format_args!("{percent}%")),
             Self::DedupRatio => Cell::Ratio(1.0),
-            Self::Health => text(health(status)),
+            Self::Health => text(pool.health().map_or("DEGRADED", |health| state(pool, status, &health))),
             Self::Guid => Cell::Number(status.guid),
         }
     }

@@ -153,6 +153,10 @@ impl Device for FileDevice {
         unsafe { libc::sync_file_range(self.file.as_raw_fd(), offset, length, libc::SYNC_FILE_RANGE_WRITE) };
     }
 
+    fn forget_cached(&self) {
+        let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
+    }
+
     fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
         let kind = match lock {
             Lock::Shared => libc::F_RDLCK,

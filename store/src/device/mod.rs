@@ -72,6 +72,9 @@ pub(crate) trait Device: Send + Sync {
     /// Starts writing `range` out, so that the next flush has less to wait for.
     fn start_flush(&self, _range: Range<u64>) {}
 
+    /// Drops what the host has cached, so that reads come from the medium.
+    fn forget_cached(&self) {}
+
     /// Sets an advisory lock, shared with other processes, that ends with this
     /// handle. Returns false if another handle's lock is in the way.
     fn try_lock(&self, _number: u64, _lock: Lock) -> io::Result<bool> {

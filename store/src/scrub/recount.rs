@@ -28,7 +28,7 @@ pub(crate) fn recount_if_due(store: &Arc<Store>) {
     }
 }
 
-/// Does nothing while a node of the catalog or of a dataset is unreadable: it
+/// Frees nothing while a node of the catalog or of a dataset is unreadable: it
 /// may be read another day, and then what is beneath it must still be there.
 pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
     let mut txn = Txn::begin_unreleased(store.lock()?, Priority::Destroy)?;
@@ -41,6 +41,11 @@ pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
     };
     let survey = Survey::take(&inventory, |owner| owner != Owner::DeadLists || lists.is_some())?;
     if !survey.is_complete || !survey.findings.problems.is_empty() {
+        if lists.is_none() {
+            // Lost lists would stop the very destroy that lets a recount go ahead.
+            (txn.dead_lists, txn.root.needs_recount) = (store.pool_tree(None), true);
+            txn.commit()?;
+        }
         return Ok(false);
     }
 

@@ -66,6 +66,8 @@ impl Scrub<'_> {
         save: impl FnOnce(&dyn Fn(&mut Txn) -> Result<()>) -> Result<()>,
     ) -> Result<ScrubReport> {
         let (store, mut found, mut report) = (self.store, Found::default(), ScrubReport::default());
+        // A good copy in memory says nothing of the one on the disk.
+        store.volume.members().for_each(|member| member.forget_cached());
         let (verifier, mut is_map_lost) = self.fixed_areas(&mut found)?;
 
         let view = store.view()?;

@@ -1,6 +1,9 @@
 //! Pools in memory, and ways to damage them.
 
 mod books;
+mod loss;
+mod repair;
+mod tampering;
 
 use std::io::{Read, Write};
 use std::sync::Arc;
@@ -18,7 +21,7 @@ use crate::{
 /// Small nodes and regions, so that a few files make deep trees and a map of several pages.
 const LIMITS: Limits = Limits { node_bytes: 1024, dirty_bytes: 64 << 10, cache_bytes: 64 << 10 };
 const GEOMETRY: Geometry = Geometry { region_units: 512, reserve_units: 128 };
-const RECORD: usize = 4096;
+const RECORD: usize = 8192;
 
 struct Fixture {
     device: Arc<MemoryDevice>,
@@ -47,7 +50,7 @@ impl Fixture {
     /// A pool `tank`, with an encrypted dataset `tank/vault` that is unlocked.
     fn new() -> Self {
         let device = Arc::new(MemoryDevice::default());
-        let options = PoolOptions { settings: vec!["recordsize=4K".parse().unwrap()], ..Default::default() };
+        let options = PoolOptions { settings: vec!["recordsize=8K".parse().unwrap()], ..Default::default() };
         let pool = Pool::create_on(|| Ok(device.clone()), GEOMETRY, LIMITS, &dataset("tank"), &options, None)
             .unwrap();
         let settings = ["encryption=on", "keyformat=raw"].map(|setting| setting.parse().unwrap()).into();

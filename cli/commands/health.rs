@@ -1,0 +1,260 @@
+//! `cenote pool scrub`, `check` and `status`: whether a pool is sound, and what is damaged if not.
+
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::time::{Duration, Instant};
+
+use cenote_store::{
+    Damaged, Health, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, Selection, format_size,
+};
+use clap::Args;
+use serde_json::json;
+
+use super::pool::for_each_pool;
+use crate::context::Context;
+use crate::failure::{About, Exit, Failure, Result};
+use crate::progress::Job;
+use crate::text::{self, PROPERTY_DATE, escape, escape_bytes, local_time};
+
+const REMEDY: &str = "Restore or remove the damaged files, and destroy the snapshots that have them.";
+
+#[derive(Args)]
+pub struct Scrub {
+    /// Also verify authentication tags and compression; takes every dataset's key
+    #[arg(long)]
+    decrypt: bool,
+    #[arg(required = true, value_name = "NAME")]
+    names: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Status {
+    /// List what is damaged; by file, where the key is in --key-file or a keylocation file
+    #[arg(short)]
+    verbose: bool,
+    /// Print a JSON array with an object for each pool
+    #[arg(short, long)]
+    json: bool,
+    #[arg(value_name = "NAME")]
+    names: Vec<String>,
+}
+
+/// A pool's `health` property.
+pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str {
+    let is_damaged = !health.damaged.is_empty() || health.unlisted_blocks > 0;
+    if is_damaged || status.truncated.is_some() || pool.warning().is_some() { "DEGRADED" } else { "ONLINE" }
+}
+
+/// The damaged files of a dataset, if its key is at hand.
+fn files(context: &Context, pool: &Pool, damaged: &Damaged) -> Option<Vec<String>> {
+    context.keys.unlock_unasked(pool, damaged.dataset.as_ref()?.dataset());
+    let paths = pool.damaged_files(damaged).ok().filter(|paths| !paths.is_empty())?;
+    Some(paths.iter().map(|path| escape_bytes(path.as_os_str().as_bytes())).collect())
+}
+
+/// A line for each damaged file, or for the dataset where files cannot be named.
+fn losses(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
+    let name = &damaged.name;
+    if let Some(files) = files(context, pool, damaged) {
+        return files.iter().map(|file| format!("{name}:{file}")).collect();
+    }
+    let inodes = damaged.inodes().into_iter().map(|inodes| match inodes.into_inner() {
+        (first, last) if first == last => first.to_string(),
+        (first, u64::MAX) => format!("{first} and up"),
+        (first, last) => format!("{first} to {last}"),
+    });
+    match inodes.collect::<Vec<_>>().join(", ") {
+        inodes if inodes.is_empty() => vec![name.clone()],
+        inodes => vec![format!("{name} (inode {inodes})")],
+    }
+}
+
+fn unlisted(blocks: u64) -> Option<String> {
+    (blocks > 0)
+        .then(|| format!("{blocks} more damaged blocks are not listed; scrub again once these are gone"))
+}
+
+impl Scrub {
+    pub fn run(&self, context: &Context) -> Result {
+        context.for_each("scrub", &self.names, |name| self.scrub(context, &*context.pool_named(name)?));
+        Ok(())
+    }
+
+    fn scrub(&self, context: &Context, pool: &Pool) -> Result {
+        let failures = if self.decrypt { unlock_all(context, pool)? } else { Vec::new() };
+        failures.into_iter().for_each(|failure| context.report(failure));
+        let (job, start) = (Job::with_grace(context, "scrubbing", Duration::from_secs(5))?, Instant::now());
+        let report = pool.scrub(&ScrubOptions { decrypt: self.decrypt }, job.progress())?;
+        drop(job);
+        writeln!(
+            io::stdout(),
+            "{}: scanned {} in {:.1} s, repaired {}{}",
+            pool.name(),
+            format_size(report.scanned_bytes),
+            start.elapsed().as_secs_f64(),
+            format_size(report.repaired_bytes),
+            if report.has_damage() { "" } else { ", no errors" },
+        )?;
+        report_findings(context, pool, report);
+        Ok(())
+    }
+}
+
+/// Unlocks every encryption root that it can, and says why not for the others.
+fn unlock_all(context: &Context, pool: &Pool) -> Result<Vec<Failure>> {
+    let selection = Selection { depth: usize::MAX, datasets: true, snapshots: false, bookmarks: false };
+    let mut roots = std::collections::BTreeSet::new();
+    pool.list(&[pool.name().clone().into()], &selection, |entry| {
+        // Lost key slots are for the scrub to report.
+        roots.extend(pool.key_request(entry.name().dataset()).ok().flatten().map(|request| request.root));
+        Ok(())
+    })?;
+    let unlock = |root| match context.keys.unlock_unasked(pool, root) {
+        true => None,
+        false => context.keys.unlock(pool, root).about("unlock", root).err(),
+    };
+    Ok(roots.iter().filter_map(unlock).collect())
+}
+
+fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
+    if report.has_damage() {
+        context.raise(Exit::Damage);
+    }
+    for loss in report.damaged.iter().flat_map(|damaged| losses(context, pool, damaged)) {
+        text::say(format_args!("damaged beyond repair: {loss}"));
+    }
+    unlisted(report.unlisted_blocks).into_iter().for_each(text::say);
+    if report.damaged.iter().any(|damaged| damaged.dataset.is_some()) {
+        text::say(REMEDY);
+    }
+    if report.unrepaired_bytes > 0 {
+        let size = format_size(report.unrepaired_bytes);
+        text::say(format_args!("{size} in bad copies could be repaired if the pool's file were writable"));
+    }
+    for name in &report.locked {
+        text::warn(format_args!("'{name}' is locked, so only its checksums were verified"));
+    }
+    if let Some(error) = report.unsaved {
+        text::warn(format_args!("the outcome is not stored in the pool: {error}"));
+    }
+}
+
+pub fn check(context: &Context, pool: &Pool) -> Result {
+    let report = pool.check()?;
+    if report.is_clean() {
+        return Ok(writeln!(io::stdout(), "{}: no problems found", pool.name())?);
+    }
+    context.raise(Exit::Damage);
+    report.problems.iter().for_each(|problem| text::say(escape(problem)));
+    for (name, error) in report.damage {
+        context.report(Failure::from(error).about("check", name));
+    }
+    Ok(())
+}
+
+fn describe(scrub: &ScrubSummary) -> String {
+    format!(
+        "scanned {}{}, repaired {}, with {} errors on {}",
+        format_size(scrub.scanned_bytes),
+        if scrub.decrypted { " and decrypted it" } else { "" },
+        format_size(scrub.repaired_bytes),
+        scrub.damaged_blocks,
+        local_time(scrub.finished, PROPERTY_DATE),
+    )
+}
+
+/// What is wrong with a pool, each with what to do about it.
+fn troubles(pool: &Pool, status: &PoolStatus, health: &Health) -> Vec<(String, &'static str)> {
+    let mut troubles = Vec::new();
+    let restore = "Put a whole copy of the file in its place, or copy the data out to a new pool.";
+    troubles.extend(status.truncated.as_ref().map(|error| (error.to_string(), restore)));
+    troubles.extend(
+        pool.warning().map(|warning| (warning, "Run 'cenote pool scrub', and repeat the last change.")),
+    );
+    let (datasets, own): (Vec<_>, Vec<_>) =
+        health.damaged.iter().partition(|damaged| damaged.dataset.is_some());
+    troubles.extend(own.iter().map(|damaged| (format!("the pool's {} is damaged", damaged.name), restore)));
+    if !datasets.is_empty() {
+        let count = datasets.len();
+        troubles.push((format!("datasets and snapshots with damaged data: {count} (listed by -v)"), REMEDY));
+    }
+    troubles.extend(unlisted(health.unlisted_blocks).map(|text| (text, "Run 'cenote pool scrub'.")));
+    troubles
+}
+
+impl Status {
+    pub fn run(&self, context: &Context) -> Result {
+        let (mut objects, mut separator) = (Vec::new(), "");
+        for_each_pool(context, &self.names, |pool| {
+            let (status, health) = (pool.status()?, pool.health()?);
+            if status.truncated.is_some() {
+                context.raise(Exit::Damage);
+            }
+            if self.json {
+                objects.push(self.object(context, pool, &status, &health));
+                return Ok(());
+            }
+            write!(io::stdout(), "{}", std::mem::replace(&mut separator, "\n"))?;
+            Ok(self.print(context, pool, &status, &health)?)
+        })?;
+        if self.json {
+            writeln!(io::stdout(), "{:#}", json!(objects))?;
+        }
+        Ok(())
+    }
+
+    fn object(
+        &self,
+        context: &Context,
+        pool: &Pool,
+        status: &PoolStatus,
+        health: &Health,
+    ) -> serde_json::Value {
+        let members: Vec<_> = status.members.iter().map(|member| member.to_string_lossy()).collect();
+        let errors: Vec<_> = troubles(pool, status, health).into_iter().map(|(trouble, _)| trouble).collect();
+        let scrub = health.last_scrub.as_ref().map(|scrub| {
+            json!({
+                "finished": scrub.finished, "scanned": scrub.scanned_bytes, "repaired": scrub.repaired_bytes,
+                "errors": scrub.damaged_blocks, "decrypt": scrub.decrypted,
+            })
+        });
+        let damaged = health.damaged.iter().map(|damaged| {
+            json!({ "name": damaged.name, "files": self.verbose.then(|| files(context, pool, damaged)) })
+        });
+        json!({
+            "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
+            "size": status.size, "allocated": status.allocated, "free": status.free,
+            "members": members, "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
+        })
+    }
+
+    fn print(&self, context: &Context, pool: &Pool, status: &PoolStatus, health: &Health) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        writeln!(out, "  pool: {}", pool.name())?;
+        writeln!(out, " state: {}", state(pool, status, health))?;
+        if self.verbose {
+            writeln!(out, "  guid: {}", status.guid)?;
+        }
+        writeln!(
+            out,
+            " space: {} allocated, {} free",
+            format_size(status.allocated),
+            format_size(status.free)
+        )?;
+        for member in &status.members {
+            writeln!(out, "  file: {}", escape(&member.to_string_lossy()))?;
+        }
+        writeln!(out, " scrub: {}", health.last_scrub.as_ref().map_or("never".into(), describe))?;
+        let troubles = troubles(pool, status, health);
+        if troubles.is_empty() {
+            writeln!(out, "errors: No known data errors")?;
+        }
+        for (trouble, remedy) in troubles {
+            writeln!(out, "errors: {}\naction: {remedy}", escape(&trouble))?;
+        }
+        let listed = health.damaged.iter().filter(|_| self.verbose);
+        listed
+            .flat_map(|damaged| losses(context, pool, damaged))
+            .try_for_each(|loss| writeln!(out, "        {loss}"))
+    }
+}
