@@ -2,6 +2,7 @@
 
 mod copy;
 mod dataset;
+mod diff;
 mod files;
 mod health;
 mod inspect;
@@ -10,6 +11,7 @@ mod ls;
 mod pool;
 mod pool_properties;
 mod properties;
+mod replication;
 mod scope;
 mod snapshot;
 
@@ -37,6 +39,10 @@ pub enum Command {
     Files(files::Command),
     #[command(flatten)]
     Snapshot(snapshot::Command),
+    /// List the files that differ between a snapshot and a later state
+    Diff(diff::Command),
+    #[command(flatten)]
+    Replication(replication::Command),
     /// Show where things are stored in the pool's file
     #[command(subcommand)]
     Inspect(inspect::Command),
@@ -54,6 +60,8 @@ impl Command {
             Self::Copy(command) => command.run(context),
             Self::Files(command) => command.run(context),
             Self::Snapshot(command) => command.run(context),
+            Self::Diff(command) => command.run(context),
+            Self::Replication(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
         }

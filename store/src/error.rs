@@ -68,6 +68,10 @@ pub enum Error {
     #[error("{reason}")]
     Refused { name: String, reason: String },
 
+    /// A send stream that is cut, altered or foreign.
+    #[error("{reason}")]
+    InvalidStream { reason: String },
+
     #[error("wrong key for '{root}'")]
     WrongKey { root: String },
     #[error("the key of '{root}' is not available")]
@@ -180,6 +184,7 @@ impl Error {
             | Self::InvalidProperty { .. }
             | Self::UnknownProperty { .. }
             | Self::Refused { .. }
+            | Self::InvalidStream { .. }
             | Self::Limit { .. } => libc::EINVAL,
             _ if self.severity() == Severity::Key => libc::EACCES,
             _ => libc::EIO,

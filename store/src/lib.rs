@@ -53,6 +53,7 @@ mod dataset;
 
 mod copy;
 mod scrub;
+mod send;
 
 mod pool;
 
@@ -70,9 +71,10 @@ pub use format::inode::FileType;
 pub use format::slot::KeyFormat;
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
 pub use pool::{
-    Block, DirEntry, File, FileWriter, HistoryEntry, Hold, Metadata, Pool, PoolOptions, PoolStatus, Reader,
-    Writer,
+    Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Metadata, Outgoing, Pool,
+    PoolOptions, PoolStatus, Reader, Writer,
 };
 pub use progress::Progress;
 pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
+pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};
 pub use size::{format_size, parse_size};

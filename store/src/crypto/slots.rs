@@ -97,3 +97,20 @@ pub(crate) fn unwrap(set: &SlotSet, secret: &Secret) -> Result<Option<MasterKey>
     }
     Ok(None)
 }
+
+/// As [`unwrap`], with a set from a stream to fall back on. That counts only if
+/// it is authentic, and not older than an authentic `own`.
+pub(crate) fn unwrap_either(
+    own: &SlotSet,
+    waiting: Option<&SlotSet>,
+    secret: &Secret,
+) -> Result<Option<MasterKey>> {
+    let outcome = unwrap(own, secret);
+    let Some(waiting) = waiting.filter(|_| !matches!(outcome, Ok(Some(_)))) else { return outcome };
+    match unwrap(waiting, secret) {
+        Ok(Some(master)) if waiting.generation >= own.generation || !is_authentic(&master, own) => {
+            Ok(Some(master))
+        }
+        _ => outcome,
+    }
+}

@@ -157,7 +157,7 @@ pub(crate) fn ancestors(
             Some(_) if !parents && !missing.is_empty() => {
                 return Err(Error::NoSuchParent { name: name.to_string() });
             }
-            Some(id) => return Ok((id, missing)),
+            Some(id) => return super::partial::check_complete(catalog, id).map(|()| (id, missing)),
             None => missing.insert(0, ancestor),
         }
     }

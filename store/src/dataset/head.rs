@@ -108,6 +108,7 @@ impl Head {
     pub(crate) fn open(txn: Txn, id: ObjectId, seal: Seal, priority: Priority) -> Result<Self> {
         let catalog = Catalog(&txn.catalog);
         let (lineage, ledger) = (catalog.lineage(id)?, Ledger::open(catalog, id)?);
+        super::partial::check_complete(catalog, id)?;
         let settings = Settings::of(catalog, &lineage)?;
         if settings.is_read_only {
             return Err(Error::ReadOnly { dataset: catalog.name_of(id)?.to_string() });

@@ -12,7 +12,7 @@ use crate::crypto::{MasterKey, Seal};
 use crate::device::Volume;
 use crate::format::catalog::{Dataset, Keyring, Kind, POOL};
 use crate::format::ids::{KeyId, ObjectId};
-use crate::format::pointer::Placement;
+use crate::format::pointer::{Local, Placement};
 use crate::format::slot::{KeyFormat, SlotSet};
 use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire, padded};
@@ -78,6 +78,12 @@ impl Unlocked {
     }
 }
 
+impl Keyring {
+    pub(crate) fn blocks(&self) -> impl Iterator<Item = &Local> {
+        self.waiting.iter().chain([&self.slots])
+    }
+}
+
 pub(crate) fn keyrings() -> Names<Keyring> {
     names(Kind::Keyring, POOL)
 }
@@ -86,19 +92,54 @@ fn keyring(catalog: Catalog<'_>, key: KeyId) -> Result<Keyring> {
     Ok(keyrings().get(catalog.0, &key.0)?.ok_or(Malformed("reference to a key"))?)
 }
 
-pub(crate) fn slots(catalog: Catalog<'_>, key: KeyId) -> Result<SlotSet> {
-    let set = SlotSet::decode(&read_block(catalog.0.volume(), &keyring(catalog, key)?.slots)?)?;
+fn read_slots(catalog: Catalog<'_>, key: KeyId, block: &Local) -> Result<SlotSet> {
+    let set = SlotSet::decode(&read_block(catalog.0.volume(), block)?)?;
     ensure(set.key == key, "key id")?;
     Ok(set)
 }
 
-/// Stores the slots of a key that the pool does not have, with no dataset using it yet.
-pub(crate) fn add(txn: &mut Txn, set: &SlotSet) -> Result<()> {
+pub(crate) fn slots(catalog: Catalog<'_>, key: KeyId) -> Result<SlotSet> {
+    read_slots(catalog, key, &keyring(catalog, key)?.slots)
+}
+
+/// The set that [`offer`] has put beside the pool's own.
+pub(crate) fn waiting_slots(catalog: Catalog<'_>, key: KeyId) -> Result<Option<SlotSet>> {
+    keyring(catalog, key)?.waiting.map(|block| read_slots(catalog, key, &block)).transpose()
+}
+
+fn write_slots(txn: &Txn, set: &SlotSet) -> Result<Local> {
     let mut block = set.encode();
     let size = block.len();
     block.resize(padded(size), 0);
-    let slots = txn.blocks.write_blocks(Contents::PoolMetadata, txn.txg(), &block, &[size])?.remove(0);
-    keyrings().set(&mut txn.catalog, &set.key.0, &Keyring { datasets: 0, slots }).map(drop)
+    Ok(txn.blocks.write_blocks(Contents::PoolMetadata, txn.txg(), &block, &[size])?.remove(0))
+}
+
+fn disown(txn: &mut Txn, block: &Local) -> Result<()> {
+    txn.catalog.put(Kind::Erasure.of(POOL).at(block.placement.address().0), &block.placement)
+}
+
+/// Stores the slots of a key that the pool does not have, with no dataset using it yet.
+pub(crate) fn add(txn: &mut Txn, set: &SlotSet) -> Result<()> {
+    let keyring = Keyring { datasets: 0, slots: write_slots(txn, set)?, waiting: None };
+    keyrings().set(&mut txn.catalog, &set.key.0, &keyring).map(drop)
+}
+
+/// Keeps a stream's slots beside the pool's own, which they never replace. Slots
+/// that claim to be older are kept only for a new dataset, whose owner may know no others.
+pub(crate) fn offer(txn: &mut Txn, set: &SlotSet, is_for_new_dataset: bool) -> Result<()> {
+    let catalog = Catalog(&txn.catalog);
+    let (own, waiting) = (slots(catalog, set.key)?, waiting_slots(catalog, set.key)?);
+    if own == *set
+        || waiting.as_ref() == Some(set)
+        || (set.generation < own.generation && !is_for_new_dataset)
+    {
+        return Ok(());
+    }
+    let mut keyring = keyring(catalog, set.key)?;
+    if let Some(replaced) = keyring.waiting.replace(write_slots(txn, set)?) {
+        disown(txn, &replaced)?;
+    }
+    keyrings().set(&mut txn.catalog, &set.key.0, &keyring).map(drop)
 }
 
 /// Counts one more dataset under `key`.
@@ -116,8 +157,7 @@ pub(crate) fn release(txn: &mut Txn, key: KeyId) -> Result<()> {
         return keyrings().set(&mut txn.catalog, &key.0, &keyring).map(drop);
     }
     keyrings().remove(&mut txn.catalog, &key.0)?;
-    let placement = keyring.slots.placement;
-    txn.catalog.put(Kind::Erasure.of(POOL).at(placement.address().0), &placement)
+    keyring.blocks().try_for_each(|block| disown(txn, block))
 }
 
 pub(crate) fn has_erasures(catalog: Catalog<'_>) -> Result<bool> {

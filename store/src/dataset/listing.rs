@@ -318,6 +318,8 @@ impl Entry<'_> {
                 .map(|id| catalog.snapshot_name(id))
                 .transpose()?
                 .map_or(PropertyValue::Absent, text),
+            Native::ResumeToken => super::partial::of(catalog, self.lineage[0].0)?
+                .map_or(PropertyValue::Absent, |partial| text(partial.position().token())),
             Native::Quota => return limit(dataset.quota),
             Native::RefQuota => return limit(dataset.refquota),
             Native::Reservation => return limit(dataset.reservation),

@@ -10,6 +10,7 @@ pub(crate) mod head;
 pub(crate) mod history;
 pub(crate) mod keyring;
 pub(crate) mod listing;
+pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod reclaim;
 pub(crate) mod rename;

@@ -79,6 +79,7 @@ properties! {
     UsedByChildren: "usedbychildren", "USEDCHILD", true, ReadOnly, "space that its descendants take";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
+    ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
     Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";
     Cipher: "cipher", "CIPHER", false, ReadOnly, "the cipher suite in use";
     KeyLocation: "keylocation", "KEYLOCATION", false, Key(key_location), "prompt, file:///path, or a path";
@@ -188,9 +189,9 @@ impl Property {
                 Access::Key(_) if *native != Native::KeyLocation => "at creation",
                 Access::Limit | Access::Key(_) => "local",
             };
-            format!("  {name:<17}{access:<13}{values}\n")
+            format!("  {name:<21}{access:<13}{values}\n")
         });
-        rows.chain([format!("  {:<17}{:<13}any text\n", "module:name", "inherited")]).collect()
+        rows.chain([format!("  {:<21}{:<13}any text\n", "module:name", "inherited")]).collect()
     }
 
     pub(crate) fn invalid(&self, reason: impl Into<String>) -> Error {

@@ -199,3 +199,20 @@ pub(crate) fn remove_bookmark(txn: &mut Txn, name: &BookmarkName) -> Result<()> 
         .map(drop)
         .ok_or_else(|| missing(name))
 }
+
+/// Whether the state of `owner` at `txg` is one that `dataset` had passed through by `until`.
+pub(crate) fn is_in_history(
+    catalog: Catalog<'_>,
+    owner: ObjectId,
+    txg: Txg,
+    mut dataset: ObjectId,
+    mut until: Txg,
+) -> Result<bool> {
+    while dataset != owner {
+        let Some(origin) = catalog.dataset(dataset)?.origin.filter(|origin| origin.txg() < until) else {
+            return Ok(false);
+        };
+        (dataset, until) = (catalog.snapshot(origin)?.dataset, origin.txg());
+    }
+    Ok(txg <= until)
+}

@@ -4,6 +4,7 @@ use super::Cipher;
 use super::ids::{Address, Guid, KeyId, ListId, ObjectId, Txg};
 use super::node::Key;
 use super::pointer::{Local, Placement, Pointer, Usage};
+use super::stream::Position;
 use super::wire::{wire_enum, wire_struct};
 
 /// What a catalog item holds. Its key's object is a dataset or snapshot, or
@@ -36,6 +37,10 @@ pub(crate) enum Kind {
     Erasure = 11,
     /// Of the pool, in order: a [`HistoryEntry`].
     History = 12,
+    /// Of the pool, by its id: a [`Partial`].
+    Partial = 13,
+    /// Of a [`Partial`], in order: a [`Piece`].
+    Piece = 14,
     /// Of the pool, at index 0: a [`LastScrub`](super::health::LastScrub).
     Scrub = 16,
     /// Of the pool, in order: a [`DamagedBlock`](super::health::DamagedBlock).
@@ -163,6 +168,8 @@ wire_struct! {
         pub datasets: u64,
         /// The block that holds its slot set.
         pub slots: Local,
+        /// A different set that came in a stream. Only an unlock can tell whether it is authentic.
+        pub waiting: Option<Local>,
     }
 }
 
@@ -218,5 +225,51 @@ impl Dead {
             logical: times(self.usage.logical),
             stored: times(self.usage.stored),
         }
+    }
+}
+
+wire_struct! {
+    /// How much of a snapshot a receive has stored.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Received {
+        /// Records and nodes.
+        pub blocks: u64,
+        pub allocated_bytes: u64,
+        /// The charge of those that a node points to.
+        pub adopted: Usage,
+    }
+    valid = |r| r.blocks < 1 << 60;
+}
+
+wire_struct! {
+    /// A receive that has committed blocks, and not yet its snapshot.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Partial {
+        pub id: ObjectId,
+        /// Its target, if it can be resumed.
+        pub dataset: Option<ObjectId>,
+        /// Whether that dataset exists only to bear the name.
+        pub is_placeholder: bool,
+        /// The snapshot that it builds on. What was born by then is not the receive's.
+        pub base: Option<ObjectId>,
+        /// Where its first stream began.
+        pub start: Position,
+        pub received: Received,
+    }
+}
+
+impl Partial {
+    pub(crate) fn position(&self) -> Position {
+        Position { blocks: self.received.blocks, ..self.start.clone() }
+    }
+}
+
+wire_enum! {
+    /// A received block whose parent is yet to come.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) enum Piece {
+        0 => Record { local: Local },
+        /// `first` and `last` are the least and the greatest key beneath it.
+        1 => Node { pointer: Pointer, level: u32, first: Key, last: Key },
     }
 }

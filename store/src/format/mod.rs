@@ -15,6 +15,7 @@ pub(crate) mod pointer;
 pub(crate) mod root;
 pub(crate) mod slot;
 pub(crate) mod spacemap;
+pub(crate) mod stream;
 pub(crate) mod wire;
 
 pub use cipher::Cipher;

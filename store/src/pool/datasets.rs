@@ -37,18 +37,21 @@ impl Pool {
     /// A dataset that is not encrypted is an error: whoever can write the pool
     /// file could have put it in the place of one that was.
     pub fn unlock(&self, name: &DatasetName, secret: &Secret) -> Result<()> {
-        let (set, root) = self.inspect(|catalog, _| {
+        let (set, waiting, root) = self.inspect(|catalog, _| {
             let id = catalog.find(name)?;
             let dataset = catalog.dataset(id)?;
             let encryption =
                 dataset.encryption.ok_or_else(|| Error::NotEncrypted { dataset: name.to_string() })?;
             Ok((
                 keyring::slots(catalog, encryption.key)?,
+                keyring::waiting_slots(catalog, encryption.key)?,
                 catalog.name_of(catalog.encryption_root(id, &dataset)?.unwrap_or(id))?,
             ))
         })?;
-        self.unlocked
-            .insert(slots::unwrap(&set, secret)?.ok_or_else(|| Error::WrongKey { root: root.to_string() })?);
+        self.unlocked.insert(
+            slots::unwrap_either(&set, waiting.as_ref(), secret)?
+                .ok_or_else(|| Error::WrongKey { root: root.to_string() })?,
+        );
         Ok(())
     }
 

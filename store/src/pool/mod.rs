@@ -1,25 +1,29 @@
 //! The public face of the store: a pool, and readers and writers of its datasets.
 
+mod changes;
 mod datasets;
 mod file;
 mod health;
 mod lifecycle;
 mod reader;
+mod replication;
 mod snapshots;
 mod writer;
 
 use std::num::NonZero;
 use std::sync::Arc;
 
+pub use changes::{Change, ChangeKind};
 pub use file::{File, FileWriter};
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
 pub use reader::{Block, DirEntry, Metadata, Reader};
+pub use replication::Outgoing;
 pub use snapshots::Hold;
 pub use writer::Writer;
 
 use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring::{self, Unlocked};
-use crate::dataset::{history, reclaim};
+use crate::dataset::{history, partial, reclaim};
 use crate::space::Priority;
 use crate::txn::{Standing, Store, Txn, View};
 use crate::{DatasetName, Result, scrub};
@@ -88,12 +92,14 @@ impl Pool {
     pub(crate) fn begin(&self, priority: Priority) -> Result<Txn> {
         loop {
             let mut txn = Txn::begin(self.store.lock()?, priority)?;
-            let catalog = Catalog(&txn.catalog);
-            if !reclaim::has_jobs(catalog)? && !keyring::has_erasures(catalog)? {
+            if is_tidy(&txn)? {
                 return Ok(txn);
             }
             txn.set_priority(Priority::Destroy);
             keyring::erase(&mut txn)?;
+            if let Some(abandoned) = partial::abandoned(&txn)? {
+                partial::discard(&mut txn, &abandoned)?;
+            }
             reclaim::work(&mut txn)?;
             txn.commit()?;
         }
@@ -113,12 +119,23 @@ impl Pool {
             // This may take away the last snapshot with the lost node that held the recount up.
             txn.note_leak();
         }
-        let is_finished = reclaim::work(&mut txn)? && !keyring::has_erasures(Catalog(&txn.catalog))?;
+        self.finish(txn).map(|()| outcome)
+    }
+
+    /// Commits, and sees to the freeing and erasing that the transaction has made due.
+    pub(crate) fn finish(&self, mut txn: Txn) -> Result<()> {
+        let is_finished = reclaim::work(&mut txn)? && is_tidy(&txn)?;
         txn.commit()?;
         if !is_finished {
             self.begin(Priority::Destroy)?;
         }
         scrub::recount_if_due(&self.store);
-        Ok(outcome)
+        Ok(())
     }
+}
+
+/// Whether nothing is left to free or to erase.
+fn is_tidy(txn: &Txn) -> Result<bool> {
+    let catalog = Catalog(&txn.catalog);
+    Ok(!reclaim::has_jobs(catalog)? && !keyring::has_erasures(catalog)? && partial::abandoned(txn)?.is_none())
 }

@@ -117,6 +117,7 @@ impl Pool {
             Name::Bookmark(_) => return Err(Error::refused(name, "a bookmark holds no files")),
         };
         let id = catalog.find(name.dataset())?;
+        crate::dataset::partial::check_complete(catalog, id)?;
         let dataset = catalog.dataset(id)?;
         let version = snapshot.as_ref().map_or(&dataset.version, |snapshot| &snapshot.version);
         let fs = open_fs(&self.store, version, self.unlocked.seal(catalog, id, &dataset)?, Compression::Off)?;

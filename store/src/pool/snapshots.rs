@@ -5,7 +5,7 @@ use super::lifecycle::spell;
 use crate::crypto::random_guid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
-use crate::dataset::{accounting, clones, create, reclaim, settings, snapshots};
+use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots};
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
 use crate::{
@@ -40,6 +40,10 @@ impl Pool {
             let now = Timestamp::now().seconds;
             for name in names {
                 for (dataset, id) in Catalog(&txn.catalog).find_all(name.dataset(), recursive)? {
+                    if dataset != *name.dataset() && partial::is_placeholder(Catalog(&txn.catalog), id)? {
+                        continue;
+                    }
+                    partial::check_complete(Catalog(&txn.catalog), id)?;
                     accounting::check_room(txn, id)?;
                     let snapshot =
                         snapshots::take(txn, id, &dataset.snapshot(name.short())?, random_guid(), now)?;

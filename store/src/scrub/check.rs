@@ -41,8 +41,8 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
     if let Err(error) = store.volume.check_length(root.space.end) {
         findings.damage.push((Owner::SpaceMap, error));
     }
-    for keyring in &inventory.keyrings {
-        if let Err(error) = read_block(&store.volume, &keyring.value.slots) {
+    for slots in inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks()) {
+        if let Err(error) = read_block(&store.volume, slots) {
             findings.lost(Owner::KeySlots, error)?;
         }
     }

@@ -182,8 +182,8 @@ pub(super) fn holders(store: &Store, root: &Root, blocks: &[DamagedBlock]) -> Re
     if inventory.gap.is_some() {
         holders.push(Damaged::new(catalog, Owner::Catalog, Vec::new()));
     }
-    if inventory.keyrings.iter().any(|keyring| blocks.iter().any(|block| is_at(block, &keyring.value.slots)))
-    {
+    let mut slots = inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks());
+    if slots.any(|slots| blocks.iter().any(|block| is_at(block, slots))) {
         holders.push(Damaged::new(catalog, Owner::KeySlots, Vec::new()));
     }
     inventory.for_each_tree(|tree| {

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::dataset::catalog::Catalog;
-use crate::format::catalog::{Dataset, DeadList, Job, Keyring, Kind, Snapshot, Version};
+use crate::format::catalog::{Dataset, DeadList, Job, Keyring, Kind, Partial, Snapshot, Version};
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::node::Key;
 use crate::format::pointer::{Placement, Pointer};
@@ -21,6 +21,7 @@ pub(super) enum Owner {
     Catalog,
     DeadLists,
     KeySlots,
+    Receive,
     Dataset(ObjectId),
     Snapshot(ObjectId),
 }
@@ -32,6 +33,7 @@ impl Owner {
             Self::SpaceMap => return "<space map>".into(),
             Self::Catalog => return "<catalog>".into(),
             Self::DeadLists => return "<dead lists>".into(),
+            Self::Receive => return "<unfinished receive>".into(),
             Self::KeySlots => return "<key slots>".into(),
             Self::Dataset(id) => (id, catalog.name_of(id).map(|name| name.to_string())),
             Self::Snapshot(id) => (id, catalog.snapshot_name(id).map(|name| name.to_string())),
@@ -78,6 +80,8 @@ pub(super) struct Inventory<'a> {
     pub keyrings: Vec<Named<Keyring>>,
     /// Key slots that await overwriting.
     pub erasures: Vec<Placement>,
+    /// Receives that are under way or can be resumed.
+    pub partials: Vec<Partial>,
     /// Set if part of the catalog cannot be read.
     pub gap: Option<Error>,
 }
@@ -88,9 +92,18 @@ pub(super) fn is_of(item: &Item, kind: Kind) -> bool {
 
 impl<'a> Inventory<'a> {
     pub(super) fn read(catalog: Catalog<'a>, root: &'a Root) -> Self {
-        let (datasets, detached, keyrings, erasures) = Default::default();
-        let mut inventory =
-            Self { catalog, root, datasets, detached, has_jobs: false, keyrings, erasures, gap: None };
+        let (datasets, detached, keyrings, erasures, partials) = Default::default();
+        let mut inventory = Self {
+            catalog,
+            root,
+            datasets,
+            detached,
+            has_jobs: false,
+            keyrings,
+            erasures,
+            partials,
+            gap: None,
+        };
         for item in catalog.0.range(Key::MIN..Key::MAX) {
             if let Err(error) = item.and_then(|item| inventory.enter(&item)) {
                 inventory.gap.get_or_insert(error);
@@ -110,6 +123,8 @@ impl<'a> Inventory<'a> {
             self.keyrings.push(Named::decode(item)?);
         } else if is_of(item, Kind::Erasure) {
             self.erasures.push(item.value.decode()?);
+        } else if is_of(item, Kind::Partial) {
+            self.partials.push(item.value.decode()?);
         } else if is_of(item, Kind::Job) {
             self.has_jobs = true;
             if let Job::RemoveDataset { dataset } = item.value.decode()? {
@@ -166,7 +181,8 @@ impl<'a> Inventory<'a> {
 
     /// The blocks that are in no tree.
     pub(super) fn loose_blocks(&self) -> impl Iterator<Item = (Owner, &Placement)> {
-        let slots = self.keyrings.iter().map(|keyring| &keyring.value.slots.placement);
+        let slots =
+            self.keyrings.iter().flat_map(|keyring| keyring.value.blocks()).map(|block| &block.placement);
         slots.chain(&self.erasures).map(|placement| (Owner::KeySlots, placement))
     }
 }

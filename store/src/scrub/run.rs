@@ -137,8 +137,9 @@ impl Scrub<'_> {
         }
         // What a lost node of the catalog hides is reported with that node.
         for keyring in keyrings().all(&store.pool_tree(root.catalog)).flatten() {
-            let slots = &keyring.value.slots;
-            found.note(None, Key::MAX, slots, verifier.block(slots))?;
+            for slots in keyring.value.blocks() {
+                found.note(None, Key::MAX, slots, verifier.block(slots))?;
+            }
         }
         Ok((verifier, is_map_lost))
     }

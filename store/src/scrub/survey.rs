@@ -6,11 +6,12 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::inventory::{Inventory, Owner, Stored};
+use crate::dataset::partial;
 use crate::format::Wire;
 use crate::format::catalog::{Dataset, Dead, Snapshot};
 use crate::format::ids::{Checksum, ListId, ObjectId, Txg};
 use crate::format::node::Key;
-use crate::format::pointer::{Placement, Pointer, Usage};
+use crate::format::pointer::{Local, Placement, Pointer, Usage};
 use crate::name::MAX_LEVELS;
 use crate::space::Reachable;
 use crate::tree::{NodeReader, Side, Tree, diff_past_damage};
@@ -112,6 +113,13 @@ impl Survey {
             survey.mark(owner, placement);
         }
         let reader = NodeReader::new(volume.clone(), None);
+        for receive in &inventory.partials {
+            let mut mark = |local: &Local| survey.mark(Owner::Receive, &local.placement);
+            if let Err(error) = partial::for_each_block(inventory.catalog, receive, &mut mark) {
+                survey.is_complete = false;
+                survey.findings.lost(Owner::Receive, error)?;
+            }
+        }
         inventory.for_each_tree(|tree| match wanted(tree.owner) {
             true => survey.add_tree(inventory, &reader, tree),
             false => Ok(()),

@@ -4,14 +4,14 @@
 //! the file, which die with their holder. A handle does not see its own, so
 //! its threads keep the same books in memory.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use parking_lot::{Condvar, Mutex};
 
 use super::Store;
 use crate::device::Lock;
-use crate::format::ids::Generation;
+use crate::format::ids::{Generation, ObjectId};
 use crate::{DatasetName, Error, Result};
 
 const WRITER: u64 = 1 << 61;
@@ -20,6 +20,8 @@ const WRITER: u64 = 1 << 61;
 const TURNSTILE: u64 = WRITER + 1;
 /// The writer also locks this plus its process id, to be named by those who wait.
 const WRITER_IDS: u64 = WRITER + (1 << 32);
+/// A running receive locks this plus the id of its saved state.
+const CLAIMS: u64 = WRITER + (1 << 60);
 /// A reader locks this plus the generation that it pins.
 const PINS: u64 = 1 << 62;
 
@@ -30,6 +32,7 @@ pub(crate) struct Locks {
     is_writing: Mutex<bool>,
     writer_left: Condvar,
     pins: Mutex<BTreeMap<Generation, usize>>,
+    claims: Mutex<BTreeSet<ObjectId>>,
     pub on_wait: Mutex<Option<WaitNotice>>,
 }
 
@@ -38,6 +41,9 @@ pub(crate) struct WriteLock(pub(super) Arc<Store>);
 
 /// Keeps the blocks of one generation, and of all later ones, from reuse.
 pub(crate) struct Pin(Arc<Store>, Generation);
+
+/// Shows that a job which lets go of the write lock between commits is still alive.
+pub(crate) struct Claim(Arc<Store>, ObjectId);
 
 fn own_id() -> u64 {
     WRITER_IDS + u64::from(std::process::id())
@@ -90,6 +96,18 @@ impl Store {
         Ok(Pin(self.clone(), generation))
     }
 
+    /// Claims a job's saved state, unless somebody has.
+    pub(crate) fn claim(self: &Arc<Self>, id: ObjectId) -> Result<Option<Claim>> {
+        let mut claims = self.locks.claims.lock();
+        if claims.contains(&id)
+            || !self.volume.locks(|device| device.try_lock(CLAIMS + id.0, Lock::Exclusive))?
+        {
+            return Ok(None);
+        }
+        claims.insert(id);
+        Ok(Some(Claim(self.clone(), id)))
+    }
+
     /// The oldest generation that any reader has pinned.
     pub(super) fn oldest_pin(&self) -> Result<Option<Generation>> {
         let own = self.locks.pins.lock().keys().next().copied();
@@ -121,5 +139,13 @@ impl Drop for Pin {
             pins.remove(generation);
             store.unlock(PINS + generation.0);
         }
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        let mut claims = self.0.locks.claims.lock();
+        claims.remove(&self.1);
+        self.0.unlock(CLAIMS + self.1.0);
     }
 }

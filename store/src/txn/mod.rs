@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub(crate) use commit::Txn;
-pub(crate) use locks::{Pin, WriteLock};
+pub(crate) use locks::{Claim, Pin, WriteLock};
 pub(crate) use ring::Standing;
 
 use self::locks::Locks;

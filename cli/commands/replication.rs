@@ -1,0 +1,220 @@
+//! `cenote send` and `receive`.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+
+use cenote_store::{
+    DatasetName, Name, Outgoing, ReceiveOptions, ResumeToken, SendOptions, SnapshotName, Transfer,
+    format_size,
+};
+use clap::{Args, Subcommand};
+
+use super::parse_settings;
+use crate::context::Context;
+use crate::failure::{About, Failure, Result, host};
+use crate::progress::Job;
+use crate::text::say;
+
+/// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
+const PIPE_BYTES: usize = 1 << 20;
+
+const EXAMPLES: &str = "\
+Examples:
+  cenote send tank/vault@monday | ssh host cenote receive -s backup/vault
+  cenote send -i @monday tank/vault@tuesday | ssh host cenote receive -s backup/vault";
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Write a snapshot, or the changes up to it, to standard output; needs no key
+    #[command(after_help = EXAMPLES)]
+    Send(Send),
+    /// Make snapshots from a stream on standard input; needs no key
+    #[command(visible_alias = "recv", after_help = EXAMPLES)]
+    Receive(Receive),
+}
+
+#[derive(Args)]
+pub struct Send {
+    /// Send only the changes since this snapshot or bookmark; @NAME or #NAME is enough
+    #[arg(short = 'i', value_name = "FROM")]
+    from: Option<String>,
+    /// As -i, with every snapshot in between
+    #[arg(short = 'I', value_name = "FROM", conflicts_with = "from")]
+    all_from: Option<String>,
+    /// Send descendants and properties too, and without -i all earlier snapshots
+    #[arg(short = 'R', long)]
+    replicate: bool,
+    /// Send properties too
+    #[arg(short, long = "props")]
+    properties: bool,
+    /// Send blocks as they are stored, which is always done
+    #[arg(short = 'w', long, short_aliases = ['c', 'L', 'e'], action = clap::ArgAction::Count)]
+    raw: u8,
+    /// Write no stream
+    #[arg(short = 'n', long = "dryrun")]
+    dry_run: bool,
+    /// Print the size of each snapshot's stream; to standard output with -n
+    #[arg(short, long)]
+    verbose: bool,
+    /// As -v, with tabs and exact numbers
+    #[arg(short = 'P', long)]
+    parsable: bool,
+    /// Resume a cut transfer from its target's receive_resume_token
+    #[arg(short, long = "resume", conflicts_with_all = ["snapshot", "from", "all_from", "replicate", "properties"])]
+    token: Option<String>,
+    #[arg(required_unless_present = "token", value_name = "DATASET@SNAPSHOT")]
+    snapshot: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Receive {
+    /// Roll the target back to the stream's base, destroying later snapshots
+    #[arg(short = 'F')]
+    force: bool,
+    /// If the stream is cut, keep what has arrived, for send -t
+    #[arg(short = 's')]
+    resumable: bool,
+    /// Leave the target unmounted, which is always done
+    #[arg(short)]
+    unmounted: bool,
+    /// Name each snapshot as it is received
+    #[arg(short)]
+    verbose: bool,
+    /// Set a property on the target; may be repeated
+    #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
+    settings: Vec<String>,
+    /// Ignore a property of the stream; may be repeated
+    #[arg(short = 'x', value_name = "PROPERTY")]
+    excluded: Vec<String>,
+    /// Discard what a cut receive -s has kept
+    #[arg(short = 'A', conflicts_with_all = ["force", "resumable", "settings", "excluded"])]
+    abort: bool,
+    #[arg(value_name = "DATASET[@SNAPSHOT]")]
+    target: String,
+}
+
+impl Command {
+    pub fn run(self, context: &Context) -> Result {
+        match self {
+            Self::Send(send) => send.run(context),
+            Self::Receive(receive) if receive.abort => {
+                receive.abort(context).about("abort the receive into", &receive.target)
+            }
+            Self::Receive(receive) => receive.run(context).about("receive", &receive.target),
+        }
+    }
+}
+
+/// A standard stream without the library's buffer, which would copy every byte once more.
+fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    // It fails if this is no pipe, or the system allows less.
+    let _ = rustix::pipe::fcntl_setpipe_size(&stream, PIPE_BYTES);
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}
+
+/// Completes `@NAME`, `#NAME` or a bare snapshot name with a dataset's.
+pub(super) fn relative_to(dataset: &DatasetName, name: &str) -> Result<Name> {
+    let full = match name.find(['@', '#']) {
+        Some(0) => format!("{dataset}{name}"),
+        None if !name.contains('/') => format!("{dataset}@{name}"),
+        _ => name.into(),
+    };
+    Ok(full.parse()?)
+}
+
+impl Send {
+    fn run(&self, context: &Context) -> Result {
+        if let Some(token) = &self.token {
+            let token: ResumeToken = token.parse().about("resume the send of", token)?;
+            let resume =
+                || self.write(context, &context.pool(token.snapshot().dataset())?.resume_send(&token)?);
+            return resume().about("resume the send of", token.snapshot());
+        }
+        let name = self.snapshot.as_deref().unwrap_or_default();
+        self.prepare(context, name).and_then(|outgoing| self.write(context, &outgoing)).about("send", name)
+    }
+
+    fn prepare(&self, context: &Context, name: &str) -> Result<Outgoing> {
+        let snapshot: SnapshotName = name.parse()?;
+        let from = self.from.as_ref().or(self.all_from.as_ref());
+        let options = SendOptions {
+            from: from.map(|from| relative_to(snapshot.dataset(), from)).transpose()?,
+            intermediates: self.all_from.is_some(),
+            replicate: self.replicate,
+            properties: self.properties,
+        };
+        Ok(context.pool_holding(&snapshot.clone().into())?.send(&snapshot, &options)?)
+    }
+
+    fn write(&self, context: &Context, outgoing: &Outgoing) -> Result {
+        if !self.dry_run && io::stdout().is_terminal() {
+            return Err(Failure::other(
+                "a stream cannot be written to a terminal; redirect standard output to a file or a pipe",
+            ));
+        }
+        match (self.verbose || self.parsable, self.dry_run) {
+            (true, true) => self.describe(outgoing, &mut io::stdout())?,
+            (true, false) => self.describe(outgoing, &mut io::stderr())?,
+            // A progress bar needs the total.
+            (false, false) if !context.quiet && io::stderr().is_terminal() => {
+                drop(outgoing.measure(|_| Ok(()))?)
+            }
+            (false, _) => {}
+        }
+        if !self.dry_run {
+            outgoing.write_to(&mut unbuffered(io::stdout())?, Job::start(context, "sending")?.progress())?;
+        }
+        Ok(())
+    }
+
+    /// Prints sizes in the words of `zfs send`, which scripts parse.
+    fn describe(&self, outgoing: &Outgoing, out: &mut dyn Write) -> Result {
+        let total = outgoing.measure(|Transfer { snapshot, from, bytes, .. }| {
+            let size = format_size(*bytes);
+            let printed = match (from, self.parsable) {
+                (None, true) => writeln!(out, "full\t{snapshot}\t{bytes}"),
+                (Some(from), true) => writeln!(out, "incremental\t{from}\t{snapshot}\t{bytes}"),
+                (None, false) => writeln!(out, "full send of {snapshot} estimated size is {size}"),
+                (Some(from), false) => {
+                    writeln!(out, "send from {from} to {snapshot} estimated size is {size}")
+                }
+            };
+            printed.map_err(host)
+        })?;
+        match self.parsable {
+            true => Ok(writeln!(out, "size\t{total}")?),
+            false => Ok(writeln!(out, "total estimated size is {}", format_size(total))?),
+        }
+    }
+}
+
+impl Receive {
+    fn abort(&self, context: &Context) -> Result {
+        let name = self.target.parse()?;
+        Ok(context.pool(&name)?.abort_receive(&name)?)
+    }
+
+    fn run(&self, context: &Context) -> Result {
+        let target: Name = self.target.parse()?;
+        let options = ReceiveOptions {
+            force: self.force,
+            resumable: self.resumable,
+            settings: parse_settings(&self.settings)?,
+            excluded: self.excluded.iter().map(|property| property.parse()).collect::<Result<_, _>>()?,
+        };
+        let pool = context.pool_for_new(target.dataset())?;
+        if io::stdin().is_terminal() {
+            return Err(Failure::other(
+                "a stream cannot be read from a terminal; redirect standard input from a file or a pipe",
+            ));
+        }
+        let job = Job::with_grace(context, "receiving", std::time::Duration::from_secs(30))?;
+        let announce = |name: &SnapshotName| {
+            if self.verbose {
+                job.suspend(|| say(format_args!("received {name}")));
+            }
+        };
+        Ok(pool.receive(&target, &options, unbuffered(io::stdin())?, job.progress(), announce)?)
+    }
+}

@@ -1,0 +1,124 @@
+//! The files that differ between a snapshot and a later state of its dataset.
+
+use std::path::{Path, PathBuf};
+
+use super::Pool;
+use crate::block::Compression;
+use crate::dataset::head::open_fs;
+use crate::dataset::snapshots;
+use crate::format::ids::{Ino, Txg};
+use crate::format::inode::{FileType, Inode, Kind};
+use crate::fs::{Follow, Fs};
+use crate::tree::{Difference, NodeReader, diff};
+use crate::{Error, Name, Result, SnapshotName};
+
+/// What has become of a file.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum ChangeKind {
+    /// It is new.
+    Added,
+    /// It is gone.
+    Removed,
+    /// Its contents or attributes differ, or a new file has replaced it.
+    Modified,
+    /// It has this many more hard links.
+    Linked(i64),
+    /// It has this path now.
+    Renamed(PathBuf),
+}
+
+/// One file that differs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Change {
+    /// How.
+    pub kind: ChangeKind,
+    /// Its path from the dataset's root; the old one if it was renamed.
+    pub path: PathBuf,
+    /// Its type.
+    pub file_type: FileType,
+}
+
+/// An inode and its path, if it has a name.
+fn named(fs: &Fs, ino: Ino) -> Result<Option<(Inode, PathBuf)>> {
+    let inode = fs.tree.get_as::<Inode>(Kind::Inode.of(ino))?;
+    let inode = inode.filter(|inode| inode.first_link.is_some() || ino == Ino::ROOT);
+    inode.map(|inode| Ok((inode, fs.path_of(ino)?))).transpose()
+}
+
+/// Whether a file that only `own` has and one that only `other` has are alike
+/// in path and type. Copying onto a file leaves such a pair.
+fn has_counterpart(own: &Fs, other: &Fs, inode: &Inode, path: &Path) -> Result<bool> {
+    let entry = match other.resolve(path, Follow::No) {
+        Err(Error::NotFound | Error::NotADirectory | Error::InvalidPath { .. } | Error::Limit { .. }) => {
+            return Ok(false);
+        }
+        entry => entry?,
+    };
+    Ok(entry.file_type == inode.file_type
+        && named(own, entry.ino)?.is_none()
+        && other.path_of(entry.ino)? == path)
+}
+
+fn change_of(old: &Fs, new: &Fs, ino: Ino) -> Result<Option<Change>> {
+    let (kind, (inode, path)) = match (named(old, ino)?, named(new, ino)?) {
+        (None, None) => return Ok(None),
+        (Some((inode, path)), None) if has_counterpart(old, new, &inode, &path)? => return Ok(None),
+        (Some(before), None) => (ChangeKind::Removed, before),
+        (None, Some(after)) if has_counterpart(new, old, &after.0, &after.1)? => {
+            (ChangeKind::Modified, after)
+        }
+        (None, Some(after)) => (ChangeKind::Added, after),
+        (Some(before), Some((inode, path))) => match i64::from(inode.links) - i64::from(before.0.links) {
+            more if more != 0 && inode.file_type != FileType::Directory => (ChangeKind::Linked(more), before),
+            _ if path == before.1 => (ChangeKind::Modified, before),
+            _ => (ChangeKind::Renamed(path), before),
+        },
+    };
+    Ok(Some(Change { kind, path, file_type: inode.file_type }))
+}
+
+impl Pool {
+    /// Visits the files that differ between a snapshot and a later snapshot, or
+    /// the dataset, or a clone. The time that it takes follows the difference.
+    ///
+    /// An encrypted dataset must be unlocked.
+    pub fn diff(
+        &self,
+        from: &SnapshotName,
+        to: &Name,
+        mut visit: impl FnMut(Change) -> Result<()>,
+    ) -> Result<()> {
+        self.inspect(|catalog, view| {
+            let earlier = catalog.find_snapshot(from)?;
+            let (before, id) = (catalog.snapshot(earlier)?, catalog.find(to.dataset())?);
+            let dataset = catalog.dataset(id)?;
+            let (txg, after): (Txg, _) = match to {
+                Name::Dataset(_) => (view.root.txg, dataset.version.clone()),
+                Name::Snapshot(name) => catalog
+                    .find_snapshot(name)
+                    .and_then(|id| Ok((id.txg(), catalog.snapshot(id)?.version)))?,
+                Name::Bookmark(_) => return Err(Error::refused(to, "a bookmark holds no files")),
+            };
+            if !snapshots::is_in_history(catalog, before.dataset, earlier.txg(), id, txg)? {
+                return Err(Error::refused(
+                    from,
+                    format!("it is not an earlier snapshot of '{to}' or of its origin"),
+                ));
+            }
+            let seal = self.unlocked.seal(catalog, id, &dataset)?;
+            let open = |version| open_fs(&self.store, version, seal.clone(), Compression::Off);
+            let (old, new) = (open(&before.version)?, open(&after)?);
+            // Items come in key order, and inode 0 holds only a counter.
+            let mut done = 0;
+            let reader = NodeReader::new(self.store.volume.clone(), Some(seal.clone()));
+            diff(&reader, Some(&before.version.root), Some(&after.root), |_, difference| match difference {
+                Difference::Item(item) if item.key.object > done => {
+                    done = item.key.object;
+                    change_of(&old, &new, Ino(done))?.map_or(Ok(()), &mut visit)
+                }
+                _ => Ok(()),
+            })
+        })
+    }
+}

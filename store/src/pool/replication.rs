@@ -1,0 +1,105 @@
+//! Sending snapshots and receiving them. Neither needs a key.
+
+use std::io::{Read, Write};
+use std::sync::OnceLock;
+
+use super::Pool;
+use crate::dataset::catalog::Catalog;
+use crate::dataset::destroy::Doomed;
+use crate::dataset::partial;
+use crate::send::{self, Plan, Receiver};
+use crate::space::Priority;
+use crate::tree::Tree;
+use crate::txn::View;
+use crate::{
+    DatasetName, DestroyOptions, Error, Name, Progress, ReceiveOptions, Result, ResumeToken, SendOptions,
+    SnapshotName, Transfer,
+};
+
+/// A stream that is ready to be written. Like a [`Reader`](crate::Reader), it
+/// sees the pool as of one commit, and neither waits for writers nor holds them up.
+pub struct Outgoing {
+    catalog: Tree,
+    plan: Plan,
+    threads: usize,
+    measured_bytes: OnceLock<u64>,
+    _view: View,
+}
+
+impl Outgoing {
+    /// Visits each snapshot of the stream, and returns the stream's exact size. It reads only metadata.
+    pub fn measure(&self, mut visit: impl FnMut(&Transfer) -> Result<()>) -> Result<u64> {
+        let bytes = send::measure(Catalog(&self.catalog), &self.plan, &mut visit)?;
+        Ok(*self.measured_bytes.get_or_init(|| bytes))
+    }
+
+    /// Writes the stream, in large vectored writes. It stops at the first damaged block.
+    /// `progress` gets a total only if the stream has been measured.
+    pub fn write_to(&self, stream: &mut dyn Write, progress: &Progress) -> Result<()> {
+        progress.expect_bytes(self.measured_bytes.get().copied().unwrap_or(0));
+        send::write(Catalog(&self.catalog), &self.plan, self.threads, stream, progress)
+    }
+}
+
+impl Pool {
+    fn outgoing(&self, plan: impl FnOnce(Catalog<'_>) -> Result<Plan>) -> Result<Outgoing> {
+        let view = self.store.view()?;
+        let catalog = self.store.pool_tree(view.root.catalog.clone());
+        Ok(Outgoing {
+            plan: plan(Catalog(&catalog))?,
+            catalog,
+            threads: self.threads,
+            measured_bytes: OnceLock::new(),
+            _view: view,
+        })
+    }
+
+    /// Prepares the stream of a snapshot. Its blocks go as they are stored, so encrypted ones stay so.
+    pub fn send(&self, snapshot: &SnapshotName, options: &SendOptions) -> Result<Outgoing> {
+        self.outgoing(|catalog| Plan::new(catalog, snapshot, options))
+    }
+
+    /// Prepares the rest of a snapshot whose resumable receive was cut.
+    pub fn resume_send(&self, token: &ResumeToken) -> Result<Outgoing> {
+        self.outgoing(|catalog| Plan::resume(catalog, token))
+    }
+
+    /// Receives a stream into a dataset, or as a snapshot of another name, and
+    /// calls `received` for each snapshot once it is durable.
+    ///
+    /// A snapshot appears whole or not at all. The write lock is held only while
+    /// data arrives. `stream` is read to its end by another thread, which after
+    /// a failure lives on until the read that it is in returns.
+    pub fn receive(
+        &self,
+        target: &Name,
+        options: &ReceiveOptions,
+        stream: impl Read + Send + 'static,
+        progress: &Progress,
+        mut received: impl FnMut(&SnapshotName),
+    ) -> Result<()> {
+        let receiver = Receiver {
+            top: target,
+            options,
+            begin: &|| self.begin(Priority::Grow),
+            commit: &|txn| self.finish(txn),
+        };
+        receiver.run(Box::new(stream), progress, &mut received)
+    }
+
+    /// Discards what a resumable receive has kept, and the dataset if it was the first into it.
+    pub fn abort_receive(&self, name: &DatasetName) -> Result<()> {
+        self.change(Priority::Destroy, &format!("receive -A {name}"), |txn| {
+            let catalog = Catalog(&txn.catalog);
+            let saved = partial::of(catalog, catalog.find(name)?)?;
+            let saved =
+                saved.ok_or_else(|| Error::refused(name, "it has no resumable receive state to abort"))?;
+            if txn.store().claim(saved.id)?.is_none() {
+                return Err(Error::refused(name, "dataset is busy: the receive is still running"));
+            } else if saved.is_placeholder {
+                Doomed::dataset(catalog, name, &DestroyOptions::default())?.remove(txn)?;
+            }
+            partial::discard(txn, &saved)
+        })
+    }
+}

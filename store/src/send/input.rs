@@ -1,0 +1,199 @@
+//! Reading and verifying frames, on a thread of their own.
+//!
+//! That overlaps reading with storing, and lets the receiver notice a stall and
+//! give up the write lock.
+
+use std::io::{self, BufRead, BufReader, Read};
+use std::time::Duration;
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+
+use super::invalid;
+use crate::block::Buffer;
+use crate::format::pointer::MAX_LOGICAL_BYTES;
+use crate::format::stream::{Chain, HEADER_BYTES, Header, MAGIC, Message, VERSION};
+use crate::format::{Wire, padded};
+use crate::{Error, Progress, Result};
+
+/// Records are handed over once there is this much of them, which one more can double.
+const BATCH_BYTES: usize = MAX_LOGICAL_BYTES;
+const QUEUED_EVENTS: usize = 4;
+const STALL: Duration = Duration::from_millis(250);
+
+/// Records that lie in a buffer, each at the next unit boundary.
+pub(super) struct Records {
+    pub buffer: Buffer,
+    pub sizes: Vec<usize>,
+    filled: usize,
+}
+
+pub(super) enum Event {
+    Records(Records),
+    Message(Box<Message>),
+    /// The input has ended, and so had its last stream.
+    Finished,
+    /// Nothing has come for a while.
+    Stalled,
+}
+
+pub(super) struct Input<'a> {
+    /// Each with the number of bytes read since the one before.
+    events: Receiver<Result<(Event, u64)>>,
+    spare: Sender<Buffer>,
+    progress: &'a Progress,
+}
+
+impl<'a> Input<'a> {
+    /// The thread is never joined, since it may be blocked in a read. It ends after that read.
+    pub(super) fn new(stream: Box<dyn Read + Send>, progress: &'a Progress) -> Result<Self> {
+        let ((sender, events), (spare, buffers)) = (bounded(QUEUED_EVENTS), unbounded());
+        let stream = BufReader::with_capacity(16 << 10, stream);
+        let mut decoder = Decoder { stream, offset: 0, reported: 0, records: None, buffers, events: sender };
+        let decode = move || {
+            let outcome = decoder.streams();
+            let _ =
+                decoder.flush().and(outcome).or_else(|error| decoder.events.send(Err(error)).map_err(drop));
+        };
+        std::thread::Builder::new().spawn(decode).map_err(Error::host)?;
+        Ok(Self { events, spare, progress })
+    }
+
+    pub(super) fn next(&self) -> Result<Event> {
+        self.progress.check_cancelled()?;
+        let (event, bytes) = match self.events.recv_timeout(STALL) {
+            Ok(event) => event?,
+            Err(RecvTimeoutError::Timeout) => (Event::Stalled, 0),
+            Err(RecvTimeoutError::Disconnected) => return Err(Error::Interrupted),
+        };
+        self.progress.add_bytes(bytes);
+        Ok(event)
+    }
+
+    pub(super) fn recycle(&self, records: Records) {
+        let _ = self.spare.send(records.buffer);
+    }
+}
+
+struct Decoder {
+    stream: BufReader<Box<dyn Read + Send>>,
+    offset: u64,
+    reported: u64,
+    records: Option<Records>,
+    buffers: Receiver<Buffer>,
+    events: Sender<Result<(Event, u64)>>,
+}
+
+fn refusal(reason: impl Into<String>) -> Error {
+    Error::InvalidStream { reason: reason.into() }
+}
+
+impl Decoder {
+    /// Decodes one stream, or several that follow each other.
+    fn streams(&mut self) -> Result<()> {
+        if self.is_at_end()? {
+            return Err(refusal("the stream is empty; check that the sender ran"));
+        }
+        while !self.is_at_end()? {
+            self.preamble()?;
+            let mut chain = Chain::default();
+            while self.frame(&mut chain)? {}
+        }
+        self.send(Event::Finished)
+    }
+
+    fn is_at_end(&mut self) -> Result<bool> {
+        loop {
+            match self.stream.fill_buf() {
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                filled => return filled.map(<[u8]>::is_empty).map_err(Error::host),
+            }
+        }
+    }
+
+    fn preamble(&mut self) -> Result<()> {
+        let start = self.offset;
+        for expected in MAGIC {
+            if self.array()? != [expected] {
+                return Err(refusal(match start {
+                    0 => "the input is not a cenote stream; give it the output of 'cenote send', unchanged"
+                        .into(),
+                    _ => format!("the stream was received, but other data follows it, from byte {start} on"),
+                }));
+            }
+        }
+        match u32::from_le_bytes(self.array()?) {
+            VERSION => Ok(()),
+            found => Err(refusal(format!(
+                "the stream has format version {found}, and this cenote reads version {VERSION}; use a newer cenote"
+            ))),
+        }
+    }
+
+    /// Decodes a frame. False if it was the last of its stream.
+    fn frame(&mut self, chain: &mut Chain) -> Result<bool> {
+        let start = self.offset;
+        let damaged = || {
+            refusal(format!(
+                "the stream is damaged: checksum mismatch in the frame at byte {start}; send it again"
+            ))
+        };
+        let header = chain.decode(&self.array::<HEADER_BYTES>()?).map_err(|_| damaged())?;
+        let size = header.body_bytes as usize;
+        let read = |decoder: &mut Self, body: &mut [u8]| {
+            decoder.read(body)?;
+            if Header::of(header.is_record, body) == header { Ok(()) } else { Err(damaged()) }
+        };
+        if !header.is_record {
+            self.flush()?;
+            let mut body = vec![0; size];
+            read(self, &mut body)?;
+            let message = Message::decode(&body).map_err(invalid)?;
+            let is_last = matches!(&message, Message::End { end } if end.is_last);
+            return self.send(Event::Message(Box::new(message))).map(|()| !is_last);
+        }
+        let mut records = self.records.take().map_or_else(|| self.empty_batch(), Ok)?;
+        let (body, padding) = records.buffer[records.filled..][..padded(size)].split_at_mut(size);
+        padding.fill(0);
+        let outcome = read(self, body).map(|()| {
+            records.sizes.push(size);
+            records.filled += padded(size);
+        });
+        if self.records.insert(records).filled >= BATCH_BYTES {
+            self.flush()?;
+        }
+        outcome.map(|()| true)
+    }
+
+    fn empty_batch(&self) -> Result<Records> {
+        let buffer = self.buffers.try_recv().or_else(|_| Buffer::new(BATCH_BYTES + MAX_LOGICAL_BYTES))?;
+        Ok(Records { buffer, sizes: Vec::new(), filled: 0 })
+    }
+
+    fn flush(&mut self) -> Result<()> {
+        self.records
+            .take()
+            .filter(|records| records.filled > 0)
+            .map_or(Ok(()), |records| self.send(Event::Records(records)))
+    }
+
+    fn send(&mut self, event: Event) -> Result<()> {
+        let bytes = self.offset - std::mem::replace(&mut self.reported, self.offset);
+        self.events.send(Ok((event, bytes))).map_err(|_| Error::Interrupted)
+    }
+
+    fn array<const N: usize>(&mut self) -> Result<[u8; N]> {
+        let mut bytes = [0; N];
+        self.read(&mut bytes).map(|()| bytes)
+    }
+
+    fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
+        self.stream.read_exact(bytes).map_err(|error| match error.kind() {
+            io::ErrorKind::UnexpectedEof => {
+                refusal("the stream is truncated; send it again, or resume it if it was received with -s")
+            }
+            _ => Error::host(error),
+        })?;
+        self.offset += bytes.len() as u64;
+        Ok(())
+    }
+}
