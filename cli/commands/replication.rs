@@ -158,7 +158,7 @@ impl Send {
             (true, false) => self.describe(outgoing, &mut io::stderr())?,
             // A progress bar needs the total.
             (false, false) if !context.quiet && io::stderr().is_terminal() => {
-                drop(outgoing.measure(|_| Ok(()))?)
+                outgoing.measure(|_| Ok(())).map(drop)?
             }
             (false, _) => {}
         }
