@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
+use cenote_store::Pool;
 use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
@@ -108,6 +109,22 @@ impl Sandbox {
             }
         }
         assert!(differences.is_empty(), "{differences}");
+    }
+}
+
+/// Every test ends by checking the books of the pools that it leaves. Damage is not held
+/// against them, as some tests do it on purpose.
+impl Drop for Sandbox {
+    fn drop(&mut self) {
+        if thread::panicking() {
+            return;
+        }
+        let files = fs::read_dir(&self.root).unwrap().map(|entry| entry.unwrap().path());
+        for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "pool")) {
+            if let Ok(report) = Pool::open(&file).and_then(|pool| pool.check()) {
+                assert_eq!(report.problems, [""; 0], "{}", file.display());
+            }
+        }
     }
 }
 
