@@ -8,6 +8,7 @@ mod files;
 mod keys;
 mod pools;
 mod prompts;
+mod replication;
 mod secrecy;
 mod snapshots;
 mod support;

@@ -166,3 +166,13 @@ fn a_file_name_cannot_drive_the_terminal() {
     sandbox.run(r"cenote mkdir tank/plain:/$'a\e[2J\n\xff'");
     assert_eq!(Session::start(&sandbox, "exec cenote ls tank/plain").finish(), (0, "a\\x1b[2J\\n\\xff\n"));
 }
+
+#[test]
+fn a_stream_is_neither_written_to_a_terminal_nor_read_from_one() {
+    let sandbox = Sandbox::with_pool();
+    for script in ["cenote snapshot tank@s; cenote send tank@s", "cenote receive tank/new"] {
+        let mut session = Session::start(&sandbox, script);
+        let (status, screen) = session.finish();
+        assert!(status == 1 && screen.contains("a terminal; redirect"), "{status}: {screen}");
+    }
+}

@@ -12,7 +12,7 @@ mod publish;
 mod receiver;
 mod target;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 
 pub(crate) use output::{measure, write};
 pub(crate) use plan::Plan;

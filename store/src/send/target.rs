@@ -203,8 +203,8 @@ impl<'a> Incoming<'a> {
         if !self.has_same_blocks(dataset) {
             return Err(self.refusal("one side has been re-encrypted since they were the same; receive a full stream under a new name"));
         }
-        let namesake = catalog.snapshot_called(id, self.name.short())?;
-        if namesake.is_some_and(|namesake| namesake <= base || !self.options.force) {
+        // Even with force: an old stream that is run again must not take later snapshots with it.
+        if catalog.snapshot_called(id, self.name.short())?.is_some() {
             return Err(self.refusal(format!(
                 "destination snapshot '{}' already exists; send a later one, or rename it",
                 self.name
