@@ -57,6 +57,9 @@ mod send;
 
 mod pool;
 
+#[cfg(test)]
+mod sim;
+
 pub use copy::{Copy, Notice};
 pub use crypto::Secret;
 pub use crypto::speed::{CipherSpeed, measure_ciphers};

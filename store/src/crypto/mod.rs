@@ -9,6 +9,8 @@ pub(crate) mod slots;
 pub(crate) mod speed;
 
 pub(crate) use keys::{MasterKey, NameHasher};
+#[cfg(test)]
+pub(crate) use random::SEEDED;
 pub(crate) use random::{random, random_guid};
 pub(crate) use seal::{Envelope, Seal};
 pub use secret::Secret;

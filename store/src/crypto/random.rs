@@ -2,8 +2,18 @@
 
 use crate::format::ids::Guid;
 
+#[cfg(test)]
+thread_local! {
+    /// Stands in for the operating system, so that a simulation repeats.
+    pub(crate) static SEEDED: std::cell::RefCell<Option<fastrand::Rng>> = const { std::cell::RefCell::new(None) };
+}
+
 /// Fills `bytes`. There is no safe way on without randomness, so failure panics.
 pub(crate) fn fill(bytes: &mut [u8]) {
+    #[cfg(test)]
+    if SEEDED.with_borrow_mut(|rng| rng.as_mut().map(|rng| rng.fill(bytes))).is_some() {
+        return;
+    }
     getrandom::fill(bytes).expect("the operating system supplies random bytes");
 }
 

@@ -71,8 +71,18 @@ wire_struct! {
     valid = |t| t.nanos < 1_000_000_000;
 }
 
+#[cfg(test)]
+thread_local! {
+    /// Seconds that stand in for the clock, so that a simulation repeats.
+    pub(crate) static FIXED_TIME: std::cell::Cell<Option<i64>> = const { std::cell::Cell::new(None) };
+}
+
 impl Timestamp {
     pub(crate) fn now() -> Self {
+        #[cfg(test)]
+        if let Some(seconds) = FIXED_TIME.get() {
+            return Self { seconds, nanos: 0 };
+        }
         let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
         Self { seconds: since.as_secs() as i64, nanos: since.subsec_nanos() }
     }

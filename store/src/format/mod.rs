@@ -16,6 +16,8 @@ pub(crate) mod root;
 pub(crate) mod slot;
 pub(crate) mod spacemap;
 pub(crate) mod stream;
+#[cfg(test)]
+pub(crate) mod tests;
 pub(crate) mod wire;
 
 pub use cipher::Cipher;

@@ -14,6 +14,12 @@ use crate::{Error, Result};
 /// How far apart the copies of a block are put, where there is room.
 const COPY_DISTANCE_UNITS: u32 = 256;
 
+#[cfg(test)]
+thread_local! {
+    /// Sabotage that the simulator must notice: nothing is kept pending.
+    pub(crate) static REUSES_EARLY: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 /// How much of the reserve a write may take. Whatever fills a pool leaves
 /// enough to remove files, and that leaves enough to destroy snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,6 +254,10 @@ impl Allocator {
 
     /// Frees an extent that a committed root may reach. It stays pending until released.
     pub(crate) fn free_later(&mut self, extent: Extent) -> Result<()> {
+        #[cfg(test)]
+        if REUSES_EARLY.get() {
+            return self.free_now(extent);
+        }
         let (region, run) = self.locate_used(extent)?;
         let generation = self.generation;
         let bitmap = self.pages.bitmap(region)?;

@@ -10,5 +10,7 @@ mod sweep;
 #[cfg(test)]
 mod tests;
 
+#[cfg(test)]
+pub(crate) use allocator::REUSES_EARLY;
 pub(crate) use allocator::{Allocator, Priority, Stream};
 pub(crate) use sweep::Reachable;

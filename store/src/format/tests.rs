@@ -1,0 +1,292 @@
+//! Seeded fuzzing of every decoder and parser, starting from valid encodings.
+
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
+
+use fastrand::Rng;
+
+use super::catalog::{
+    Bookmark, Dataset, Dead, DeadList, Encryption, HistoryEntry, Job, Keyring, Snapshot, Version,
+};
+use super::geometry::Geometry;
+use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, ObjectId, Salt, Txg};
+use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
+use super::label::{Label, LabelUnit};
+use super::node::{Key, Shape, StoredNode, put_value, take_value};
+use super::pointer::{Codec, Extent, Local, Placement, Pointer, Portable, Usage};
+use super::root::{Root, Witness};
+use super::slot::{Kdf, KdfCost, KeyFormat, Slot, SlotHeader, SlotSet};
+use super::spacemap::{self, Bitmap, SpaceRoot, State, Summary, Totals};
+use super::{Cipher, UNIT, Wire};
+use crate::{Name, Property, Setting, format_size, parse_size};
+
+const ROUNDS: u64 = 3000;
+
+/// Makes a few changes, mostly of the kind that leaves an encoding well-formed and its numbers wild.
+pub(crate) fn mutate(rng: &mut Rng, bytes: &[u8]) -> Vec<u8> {
+    let mut bytes = bytes.to_vec();
+    for _ in 0..[1, 1, 2, 4][rng.usize(..4)] {
+        let at = rng.usize(..=bytes.len());
+        let length = bytes[at..].iter().position(|&byte| byte < 0x80).map_or(0, |last| last + 1);
+        let number = match rng.u32(..12) {
+            0..3 => rng.u64(..24),
+            3 => u64::MAX,
+            4 | 5 => u64::MAX >> [1, 4, 5, 32, 33, 42, 44][rng.usize(..7)],
+            6 | 7 => rng.u64(..) >> rng.u32(..64),
+            8 => {
+                bytes.drain(at..rng.usize(at..=bytes.len()));
+                continue;
+            }
+            _ => {
+                bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.u32(..8));
+                continue;
+            }
+        };
+        bytes.splice(at..at + length, number.encode());
+    }
+    bytes
+}
+
+/// Feeds mutations of `valid` to `decode`, which says whether it accepted them.
+fn fuzz(valid: &[u8], decode: impl Fn(&[u8]) -> bool) {
+    assert!(decode(valid), "the valid encoding is refused");
+    let accepted = (0..ROUNDS).filter(|&seed| decode(&mutate(&mut Rng::with_seed(seed), valid))).count();
+    assert!((1..ROUNDS as usize).contains(&accepted), "{accepted} of {ROUNDS} mutations were accepted");
+}
+
+/// Whatever decodes must be the one encoding of its value.
+fn fuzz_wire<T: Wire + PartialEq + Debug>(value: T) {
+    let valid = value.encode();
+    assert_eq!(T::decode(&valid), Ok(value));
+    assert!((0..valid.len()).all(|length| T::decode(&valid[..length]).is_err()));
+    fuzz(&valid, |bytes| T::decode(bytes).inspect(|value| assert_eq!(value.encode(), bytes)).is_ok());
+}
+
+/// Fuzzes the version and body of a framed unit, behind a CRC that matches.
+fn fuzz_framed(unit: &[u8], accepts: impl Fn(&[u8]) -> bool) {
+    for at in 0..UNIT {
+        let mut flipped = unit.to_vec();
+        flipped[at] ^= 1;
+        assert!(!accepts(&flipped) && !accepts(&unit[..at]), "byte {at} is not covered");
+    }
+    let used = unit.iter().rposition(|&byte| byte != 0).expect("a frame has its magic") + 1;
+    fuzz(&unit[12..used], |body| {
+        let mut body = body.to_vec();
+        body.resize(UNIT - 12, 0);
+        accepts(&[&unit[..8], &crc32fast::hash(&body).to_le_bytes(), &body].concat())
+    });
+}
+
+fn pointer(payload_bytes: u32) -> Pointer {
+    let extents = [(600, 1), (900, 1), (70_000, 2)].map(|(at, units)| Extent { address: Address(at), units });
+    let placement = Placement { bytes: 6000, extents: extents.into_iter().collect(), shared: false };
+    let (salt, nonce, tag) = (Salt([1; 8]), [2; 12], [3; 16]);
+    Pointer {
+        portable: Portable { codec: Codec::Lz4, logical_bytes: 9000, payload_bytes, salt, nonce, tag },
+        local: Local { birth: Txg(77), checksum: Checksum([4; 16]), placement },
+    }
+}
+
+fn summary() -> Summary {
+    let totals = Totals { used: 900, pending: 12, oldest_pending: Some(Generation(8)), longest_free: 300 };
+    Summary { slot: 2, checksum: [5; 8], totals }
+}
+
+#[test]
+fn labels_roots_and_witnesses() {
+    let (pool, generation) = (Guid([6; 8]), Generation(9));
+    let label = Label { pool, geometry: Geometry::for_size(None) };
+    assert_eq!(Label::from_unit(&label.to_unit()), LabelUnit::Valid(label.clone()));
+    fuzz_framed(&label.to_unit(), |unit| match Label::from_unit(unit) {
+        LabelUnit::Valid(Label { geometry, .. }) => geometry.member_bytes(geometry.end_within(u64::MAX)) > 0,
+        _ => false,
+    });
+
+    let witness = Witness { pool, generation };
+    assert_eq!(Witness::from_unit(&witness.to_unit()), Ok(witness.clone()));
+    fuzz_framed(&witness.to_unit(), |unit| Witness::from_unit(unit).is_ok());
+
+    let root = Root {
+        pool,
+        generation,
+        txg: Txg(80),
+        size: Some(1 << 30),
+        space: SpaceRoot { regions: 70, end: Address(80_000), top: summary() },
+        needs_recount: false,
+        catalog: Some(pointer(100)),
+        dead_lists: None,
+    };
+    let unit = root.to_unit().unwrap();
+    assert_eq!(Root::from_unit(&unit), Ok(root.clone()));
+    fuzz_framed(&unit, |unit| Root::from_unit(unit).is_ok());
+    fuzz_wire(root);
+}
+
+#[test]
+fn space_map_pages() {
+    let summaries = vec![summary(); spacemap::FANOUT as usize];
+    assert_eq!(spacemap::index_from_unit(&spacemap::index_to_unit(&summaries)), Ok(summaries.clone()));
+    fuzz(&summaries.encode(), |unit| {
+        let summaries = spacemap::index_from_unit(unit);
+        summaries.map(|all| all.iter().map(|summary| summary.totals).reduce(Totals::merge)).is_ok()
+    });
+
+    let (mut bitmap, all) = (Bitmap::empty(), 0..spacemap::REGION_UNITS);
+    bitmap.set(3..9000, State::Used);
+    bitmap.set(100..170, State::Pending(1));
+    bitmap.batches[1] = Some(Generation(4));
+    assert_eq!(Bitmap::from_unit(&bitmap.to_unit()), Ok(bitmap.clone()));
+    fuzz(&bitmap.to_unit(), |unit| {
+        let Ok(bitmap) = Bitmap::from_unit(unit) else { return false };
+        assert_eq!(bitmap.to_unit(), unit[..UNIT]);
+        let states = [State::Free, State::Used, State::Pending(0), State::Pending(1)];
+        let runs = states.into_iter().flat_map(|state| bitmap.runs(all.clone(), state));
+        assert_eq!(runs.map(|run| run.len()).sum::<usize>(), all.len());
+        true
+    });
+}
+
+#[test]
+fn pointers_and_nodes() {
+    fuzz_wire(pointer(6000));
+    fuzz(&pointer(6000).encode(), |bytes| {
+        let Ok(pointer) = Pointer::decode(bytes) else { return false };
+        let (placement, usage) = (&pointer.local.placement, pointer.usage());
+        assert!((1..=3).contains(&placement.copies().count()) && usage.stored <= usage.allocated);
+        true
+    });
+
+    let mut values = Vec::new();
+    put_value(b"an item", &mut values);
+    for (level, child, payload) in [(0, pointer(6000), values.as_slice()), (2, pointer(100), &[])] {
+        let second = (level > 0).then(|| child.portable.clone());
+        let entries = vec![(Key::new(1, 4, 0), Some(child.portable.clone())), (Key::new(2, 0, 9), second)];
+        let (shape, mut block) = (Shape { level, entries }, Vec::new());
+        let locals = shape.entries.iter().filter(|(_, portable)| portable.is_some()).map(|_| &child.local);
+        StoredNode::put(&shape.encode(), locals, payload, &mut block);
+        fuzz(&block, |block| {
+            let Ok(node) = StoredNode::decode(block, &pointer(payload.len() as u32).portable) else {
+                return false;
+            };
+            let (pointers, mut again) =
+                (node.entries.iter().filter_map(|entry| entry.1.as_ref()), Vec::new());
+            StoredNode::put(node.shape, pointers.map(|pointer| &pointer.local), node.payload, &mut again);
+            assert!(again == block && node.entries.is_sorted_by(|a, b| a.0 < b.0));
+            node.level > 0 || take_value(&mut { node.payload }).is_ok()
+        });
+        fuzz_wire(shape);
+    }
+}
+
+#[test]
+fn key_slots() {
+    let slot = |number, format, kdf| Slot {
+        header: SlotHeader { number, format, kdf, salt: [1; 32], created: -5, label: "spare".into() },
+        nonce: [2; 12],
+        wrapped: [3; 32],
+        tag: [4; 16],
+    };
+    let argon2 = Kdf::Argon2id { cost: KdfCost::default() };
+    let slots = vec![slot(0, KeyFormat::Passphrase, argon2), slot(7, KeyFormat::Raw, Kdf::HkdfSha256)];
+    fuzz_wire(SlotSet { key: KeyId([5; 16]), generation: 3, slots, mac: [6; 32] });
+}
+
+#[test]
+fn inodes() {
+    let time = Timestamp { seconds: 1_700_000_000, nanos: 999_999_999 };
+    let attributes = Attributes { mode: 0o644, uid: 1000, gid: 1000, accessed: time, modified: time };
+    let first_link = Some(Link { directory: Ino::ROOT, index: 1 << 62 });
+    fuzz_wire(Inode { changed: time, first_link, ..Inode::new(FileType::File, attributes, 4096) });
+    fuzz_wire(Entry { ino: Ino(300), file_type: FileType::Symlink });
+    fuzz(&time.encode(), |bytes| Timestamp::decode(bytes).map(std::time::SystemTime::from).is_ok());
+}
+
+#[test]
+fn catalog_records() {
+    let (usage, id) = (Usage { allocated: 8192, logical: 9000, stored: 6000 }, ObjectId(40));
+    let (guid, created, name) = (Guid([1; 8]), 1_700_000_000, String::from("home"));
+    let version = Version { root: pointer(100), mac: [2; 32], referenced: usage };
+    let dead = DeadList { id: ListId(41), total: usage };
+    let (key, cipher) = (KeyId([3; 16]), Cipher::Aes192Ccm);
+    fuzz_wire(Dataset {
+        parent: Some(ObjectId::ROOT),
+        name: name.clone(),
+        guid,
+        created,
+        version: version.clone(),
+        encryption: Some(Encryption { key, cipher, is_default: false, root: id }),
+        encryption_is_local: true,
+        lineage: guid,
+        origin: None,
+        previous: Some(id),
+        dead,
+        used_by_dataset: usage,
+        used_by_snapshots: usage,
+        used_by_children: usage,
+        reserved_by_children: 0,
+        quota: Some(1 << 40),
+        refquota: None,
+        reservation: None,
+    });
+    fuzz_wire(Snapshot { dataset: id, name, guid, created, version, previous: None, dead, unique_bytes: 1 });
+    fuzz_wire(Bookmark { guid, txg: Txg(41), created });
+    fuzz_wire(Keyring { datasets: 2, slots: pointer(100).local, waiting: Default::default() });
+    fuzz_wire(HistoryEntry { time: created, command: "cenote snapshot tank@été".into() });
+    fuzz_wire(Dead { count: 2, usage, placement: pointer(100).local.placement });
+    fuzz_wire(vec![
+        Job::TrimList { list: dead.id, born_after: Txg(7) },
+        Job::ForgetList { list: dead.id },
+        Job::MergeList { from: dead.id, into: ListId(50) },
+        Job::FreeTree { root: pointer(100), born_after: Txg(7), resume: Key::new(3, 4, 5) },
+        Job::RemoveDataset { dataset: id },
+    ]);
+}
+
+/// Splices awkward pieces into each sample, and hands the results to `parse`.
+fn fuzz_text(samples: &[&str], parse: impl Fn(&str) -> bool) {
+    let long = "9".repeat(40);
+    let pieces =
+        ["", "/", "@", "#", "=", ":", ".", ",", " ", "\0", "é", "İ", "-", "0", "E", "iB", "://", &long];
+    for sample in samples {
+        assert!(parse(sample), "{sample} is refused");
+        let refused = (0..ROUNDS).map(Rng::with_seed).filter(|rng| {
+            let (mut rng, mut text) = (rng.clone(), sample.to_string());
+            for _ in 0..rng.usize(1..4) {
+                let [start, length] = [text.len(), 2].map(|most| rng.usize(..=most));
+                let range = text.floor_char_boundary(start)..text.floor_char_boundary(start + length);
+                let repeats = if rng.u32(..20) == 0 { 300 } else { 1 };
+                text.replace_range(range, &pieces[rng.usize(..pieces.len())].repeat(repeats));
+            }
+            !parse(&text)
+        });
+        assert!(refused.count() > 0, "nothing like {sample} is refused");
+    }
+}
+
+/// Whatever parses must print as something that parses to the same.
+fn reparses<T: FromStr + Display + PartialEq + Debug>(text: &str) -> bool {
+    let Ok(value) = text.parse::<T>() else { return false };
+    assert_eq!(value.to_string().parse::<T>().ok(), Some(value), "{text:?}");
+    true
+}
+
+#[test]
+fn names_properties_and_sizes() {
+    fuzz_text(&["tank/home/a b", "tank/home@2026-01-01", "tank#mark"], reparses::<Name>);
+    fuzz_text(&["avail", "org.example:note"], reparses::<Property>);
+    let settings = [
+        "quota=1.5G",
+        "recordsize=128K",
+        "compression=zstd-19",
+        "encryption=aes-256-ccm",
+        "keylocation=file:///keys/a",
+        "keysource=raw,/keys/a",
+        "kdfmemory=64M",
+        "kdfpasses=3",
+        "a:b=c=d",
+    ];
+    fuzz_text(&settings, reparses::<Setting>);
+    fuzz_text(&["1.5GiB", "15E", "4096"], |text| {
+        parse_size(text).inspect(|&bytes| assert!(format_size(bytes).len() <= 5, "{text}")).is_some()
+    });
+}

@@ -1,0 +1,19 @@
+//! A deterministic simulator: the real store on a hostile disk, against a model.
+//!
+//! Everything follows from one seed. `docs/testing.md` says how to replay a
+//! seed, run a soak and add an operation.
+
+mod crash;
+mod disk;
+mod files;
+mod hostile;
+mod image;
+mod memory;
+mod model;
+mod operation;
+mod predict;
+mod tests;
+mod world;
+
+/// The error is a broken guarantee.
+type Verdict<T> = Result<T, Box<dyn std::error::Error>>;

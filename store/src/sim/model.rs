@@ -1,0 +1,165 @@
+//! What a pool should hold, and reading the same out of a real one.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::files::{Files, is_within, read_all};
+use crate::{Error, Name, Pool, Property, PropertyValue, Reader, Result, Secret, Selection, Source};
+
+pub(super) const ROOT: &str = "tank";
+
+/// The properties whose local values are compared.
+const PROPERTIES: [&str; 6] = ["sim:note", "compression", "readonly", "quota", "refquota", "reservation"];
+
+/// The secret of every encryption root.
+pub(super) fn secret() -> Secret {
+    Secret::new([7; 32])
+}
+
+/// A dataset, snapshot or bookmark, as a user sees it.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Object {
+    pub files: Files,
+    pub properties: BTreeMap<String, String>,
+    pub is_encrypted: bool,
+    pub origin: Option<String>,
+    pub holds: BTreeSet<String>,
+    pub bookmarks: BTreeSet<String>,
+}
+
+/// Everything in a pool.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Model {
+    /// Datasets and snapshots, by full name.
+    pub objects: BTreeMap<String, Object>,
+    /// The names of all snapshots. Those of one dataset are in order of age.
+    pub snapshots: Vec<String>,
+}
+
+/// The dataset that a name is, or belongs to.
+pub(super) fn dataset_of(name: &str) -> &str {
+    name.split_once('@').map_or(name, |(dataset, _)| dataset)
+}
+
+/// Opens a reader, and unlocks its dataset if need be.
+pub(super) fn open_reader(pool: &Pool, name: &Name) -> Result<Reader> {
+    match pool.read(name) {
+        Err(Error::KeyUnavailable { .. }) => {
+            pool.unlock(name.dataset(), &secret()).and_then(|()| pool.read(name))
+        }
+        reader => reader,
+    }
+}
+
+impl Model {
+    /// Reads a whole pool through its public interface.
+    pub(super) fn observe(pool: &Pool) -> Result<Self> {
+        let everything = Selection { depth: usize::MAX, datasets: true, snapshots: true, bookmarks: true };
+        let properties = PROPERTIES.iter().map(|name| name.parse()).collect::<Result<Vec<Property>>>()?;
+        let (origin, cipher): (Property, Property) = ("origin".parse()?, "cipher".parse()?);
+        let mut model = Self::default();
+        pool.list(&[pool.name().clone().into()], &everything, |entry| {
+            let mut object = Object::default();
+            match entry.name() {
+                Name::Bookmark(name) => {
+                    let dataset = model.objects.entry(name.dataset().to_string()).or_default();
+                    dataset.bookmarks.insert(name.short().into());
+                    return Ok(());
+                }
+                Name::Snapshot(name) => {
+                    object.holds = pool.holds(name)?.into_iter().map(|hold| hold.tag).collect();
+                    model.snapshots.push(name.to_string());
+                }
+                Name::Dataset(_) => {
+                    for property in &properties {
+                        let value = match entry.get(property)? {
+                            (PropertyValue::Text(text), Source::Local) => text,
+                            (PropertyValue::Bytes(bytes), Source::Local) => bytes.to_string(),
+                            _ => continue,
+                        };
+                        object.properties.insert(property.to_string(), value);
+                    }
+                    if let (PropertyValue::Text(name), _) = entry.get(&origin)? {
+                        object.origin = Some(name);
+                    }
+                    object.is_encrypted = entry.get(&cipher)?.0 != PropertyValue::Absent;
+                }
+            }
+            object.files = read_all(&open_reader(pool, entry.name())?)?;
+            model.objects.insert(entry.name().to_string(), object);
+            Ok(())
+        })?;
+        Ok(model)
+    }
+
+    pub(super) fn datasets(&self) -> impl Iterator<Item = &String> {
+        self.objects.keys().filter(|name| !name.contains('@'))
+    }
+
+    /// A dataset and, if `recursive`, its descendants.
+    pub(super) fn subtree(&self, top: &str, recursive: bool) -> Vec<String> {
+        self.datasets().filter(|name| *name == top || (recursive && is_within(name, top))).cloned().collect()
+    }
+
+    /// A dataset's snapshots, oldest first.
+    pub(super) fn snapshots_of(&self, dataset: &str) -> Vec<String> {
+        self.snapshots.iter().filter(|name| dataset_of(name) == dataset).cloned().collect()
+    }
+
+    pub(super) fn remove(&mut self, name: &str) {
+        self.objects.remove(name);
+        self.snapshots.retain(|snapshot| snapshot != name);
+    }
+
+    /// Renames objects wherever they are named.
+    pub(super) fn rename(&mut self, new_name: impl Fn(&str) -> Option<String>) {
+        let rename = |name: &mut String| *name = new_name(name).unwrap_or_else(|| name.clone());
+        self.snapshots.iter_mut().for_each(rename);
+        for (mut name, mut object) in std::mem::take(&mut self.objects) {
+            rename(&mut name);
+            object.origin.iter_mut().for_each(rename);
+            self.objects.insert(name, object);
+        }
+    }
+
+    /// The first thing that tells two pools apart.
+    pub(super) fn difference(&self, found: &Self) -> Option<String> {
+        let mut names = self.objects.keys().chain(found.objects.keys());
+        if let Some(name) = names.find(|name| self.objects.get(*name) != found.objects.get(*name)) {
+            let [expected, found] = [self, found].map(|model| model.objects.get(name));
+            return Some(format!("{name} should be {expected:?}, and is {found:?}"));
+        }
+        let disordered = self.datasets().find(|name| self.snapshots_of(name) != found.snapshots_of(name))?;
+        Some(format!("the snapshots of {disordered} are out of order"))
+    }
+}
+
+/// A state that a pool may be found in.
+#[derive(Clone, Debug)]
+pub(super) struct Legal {
+    pub model: Model,
+    /// A dataset, and a directory in it of which any part may be gone already.
+    pub removing: Option<(String, String)>,
+}
+
+impl From<&Model> for Legal {
+    fn from(model: &Model) -> Self {
+        Self { model: model.clone(), removing: None }
+    }
+}
+
+impl Legal {
+    /// The model to go on with, if `found` is this state.
+    pub(super) fn admit(&self, found: &Model) -> Option<Model> {
+        let is_same = |model: &Model| model.objects == found.objects && model.difference(found).is_none();
+        let Some((dataset, top)) = &self.removing else {
+            return is_same(&self.model).then(|| self.model.clone());
+        };
+        let (mut model, left) = (self.model.clone(), &found.objects.get(dataset)?.files);
+        model
+            .objects
+            .get_mut(dataset)?
+            .files
+            .retain(|path, _| !is_within(path, top) || left.contains_key(path));
+        is_same(&model).then_some(model)
+    }
+}
