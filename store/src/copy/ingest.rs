@@ -373,6 +373,11 @@ impl<'a, 'c> Ingest<'a, 'c> {
         if let Some((file, _)) = self.current.take() {
             let _ = self.head.remove(keys_of(file.ino));
         }
+        // What the file took may be all that the host had left.
+        let mut allocator = self.head.txn.blocks.allocator();
+        if let Some(touched) = allocator.touched() {
+            let _ = allocator.give_back(touched);
+        }
     }
 }
 
