@@ -64,6 +64,11 @@ impl Invocation {
         self
     }
 
+    pub fn stdin(mut self, file: File) -> Self {
+        self.0.stdin(file);
+        self
+    }
+
     /// Runs it with its output going to a new file.
     pub fn run_into(mut self, path: &Path) -> io::Result<Sample> {
         self.0.stdout(File::create(path)?);

@@ -5,6 +5,7 @@ mod ciphers;
 mod copy;
 mod data;
 mod measure;
+mod replication;
 mod report;
 mod scale;
 mod scratch;
@@ -75,11 +76,14 @@ pub enum Command {
         #[command(flatten)]
         options: Options,
     },
-    /// Measure the time and memory of commands with very many snapshots
+    /// Measure the time and memory of commands with very many snapshots, and of send, receive and diff
     Snapshots {
         /// The number of snapshots
         #[arg(long, default_value_t = 1_000_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
         snapshots: u64,
+        /// The size of the dataset that is sent
+        #[arg(long, default_value = "1.3G", value_name = "N", value_parser = size)]
+        size: u64,
         #[command(flatten)]
         options: Options,
     },
@@ -166,10 +170,11 @@ impl Command {
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, |common| scale::run(files, size, common)))
             }
-            Self::Snapshots { snapshots, options } => {
+            Self::Snapshots { snapshots, size, options } => {
                 let benchmark = |common: &Common| {
                     let mut steps = Steps::begin(common.style);
                     snapshots::run(snapshots, common, &mut steps)?;
+                    replication::run(size, common, &mut steps)?;
                     Ok(steps.0)
                 };
                 ("snapshots", options.measure(context, benchmark))
