@@ -1,14 +1,17 @@
 //! The `cenote` binary from end to end. It is one test binary, because each takes long to link.
 
 mod bad_input;
+mod bench;
 mod concurrency;
 mod copies;
 mod datasets;
 mod files;
 mod keys;
+mod limits;
 mod pools;
 mod prompts;
 mod replication;
 mod secrecy;
 mod snapshots;
+mod space;
 mod support;

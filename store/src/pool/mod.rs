@@ -8,6 +8,8 @@ mod lifecycle;
 mod reader;
 mod replication;
 mod snapshots;
+#[cfg(test)]
+mod tests;
 mod writer;
 
 use std::num::NonZero;

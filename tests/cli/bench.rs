@@ -1,0 +1,117 @@
+//! Each benchmark at a tiny size: the shape of what it reports, and that it cleans up.
+
+use std::process::Stdio;
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::support::{Sandbox, noise, wait_until};
+
+const ARMS: [&str; 4] = ["(host cp)", "off", "on", "aes-256-ccm"];
+
+/// The rows of a benchmark, which must leave the directory as it found it.
+fn rows(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
+    let before = sandbox.run("find . | sort");
+    let printed = sandbox
+        .run(&format!("exec 3>&1; notes=$(cenote bench {arguments} --runs 1 -j 2>&1 >&3) || echo $notes"));
+    assert_eq!(sandbox.run("find . | sort"), before);
+    serde_json::from_str(&printed).expect(&printed)
+}
+
+fn labels<'a>(rows: &'a [Value], key: &str) -> Vec<&'a str> {
+    rows.iter().map(|row| row[key].as_str().unwrap()).collect()
+}
+
+fn is_positive(figure: &Value) -> bool {
+    figure.as_f64().is_some_and(|figure| figure > 0.0)
+}
+
+#[test]
+fn copy_prints_the_datasets_and_then_every_arm_in_both_directions() {
+    let sandbox = Sandbox::new();
+    let printed = sandbox.run("cenote -q bench copy --size 300K --runs 2 --out-dir .");
+    let datasets = "NAME           PROPERTY    VALUE        SOURCE\n\
+                    bench/encr     encryption  on           local\n\
+                    bench/encr256  encryption  aes-256-ccm  local\n\
+                    bench/plain    encryption  off          -\n";
+    assert!(printed.starts_with(datasets) && printed.contains("cache:  warm"), "{printed}");
+    let results = printed.lines().skip_while(|line| !line.starts_with("COPY")).skip(1);
+    assert_eq!(results.count(), 2 * ARMS.len(), "{printed}");
+    assert_eq!(sandbox.run("ls -A"), "");
+}
+
+#[test]
+fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
+    let sandbox = Sandbox::new();
+    sandbox.write("own", noise(200_000, 1));
+    for arguments in ["copy --file own --cold", "files --files 70"] {
+        let rows = rows(&sandbox, &format!("{arguments} --out-dir ."));
+        assert_eq!(labels(&rows, "encryption"), ARMS.repeat(2));
+        assert_eq!(labels(&rows, "copy"), [["in"; 4], ["out"; 4]].concat());
+        assert!(rows.iter().all(|row| is_positive(&row["seconds"]) && is_positive(&row["vs_host"])));
+        for arms in rows.chunks(ARMS.len()) {
+            assert!(arms[0]["vs_host"] == 1.0 && arms[1]["vs_off"] == 1.0);
+            assert!(arms[1]["unlock"].is_null() && is_positive(&arms[2]["unlock"]));
+        }
+    }
+    assert_eq!(sandbox.read("own"), noise(200_000, 1));
+}
+
+#[test]
+fn ciphers_selects_one_kernel_for_each_suite() {
+    let mut rows = rows(&Sandbox::new(), "ciphers");
+    assert!(rows.iter().all(|row| is_positive(&row["seal"])));
+    rows.retain(|row| row["selected"] == "yes");
+    let suites = ["ccm", "gcm"].map(|mode| [128, 192, 256].map(|bits| format!("aes-{bits}-{mode}")));
+    assert_eq!(labels(&rows, "cipher"), suites.concat());
+}
+
+#[test]
+fn scale_and_snapshots_report_the_time_and_memory_of_each_step() {
+    let scale = ["cp-in -r", "cp-out -r", "get all", "cp-out of one file", "cp-in", "cp-out"];
+    let snapshots = [
+        "snapshot",
+        "cp-in of 16K",
+        "destroy",
+        "list -H",
+        "send -i of 1M",
+        "diff of 1M",
+        "all out",
+        "all in",
+    ];
+    for (arguments, expected) in
+        [("scale --files 70 --size 1M", &scale[..]), ("snapshots --snapshots 30 --size 2M", &snapshots)]
+    {
+        let rows = rows(&Sandbox::new(), arguments);
+        assert!(rows.iter().all(|row| is_positive(&row["seconds"]) && row["rss"].as_u64() > Some(1 << 20)));
+        let mut steps = labels(&rows, "step");
+        steps.dedup();
+        assert_eq!(steps, expected);
+    }
+}
+
+#[test]
+fn a_benchmark_that_cannot_run_says_why_and_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    for (script, cause) in [
+        ("cenote bench copy --size 1E", "free; choose another directory"),
+        ("cenote bench copy --file .", "is not a regular file"),
+        ("cenote bench copy --size 1M --out-dir missing", "'missing': No such file"),
+        ("ulimit -f 8192; cenote bench copy --size 16M --out-dir .", "File too large"),
+    ] {
+        let (status, printed) = sandbox.outcome(script);
+        assert!(status == 1 && printed.contains(cause), "{script}: {printed}");
+        assert_eq!(sandbox.run("ls -A"), "");
+    }
+}
+
+#[test]
+fn an_interrupted_benchmark_leaves_nothing() {
+    let sandbox = Sandbox::new();
+    let mut command = sandbox.shell("exec cenote -q bench copy --size 1M --runs 100000 --out-dir .");
+    let mut child = command.stdout(Stdio::null()).spawn().unwrap();
+    wait_until("a copy has been made", || sandbox.outcome("ls cenote-bench-*/copy").0 == 0);
+    kill_process(Pid::from_child(&child), Signal::INT).unwrap();
+    assert_eq!(child.wait().unwrap().code(), Some(130));
+    assert_eq!(sandbox.run("ls -A"), "");
+}
