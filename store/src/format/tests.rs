@@ -9,6 +9,7 @@ use super::catalog::{
     Bookmark, Dataset, Dead, DeadList, Encryption, HistoryEntry, Job, Keyring, Snapshot, Version,
 };
 use super::geometry::Geometry;
+use super::health::DamagedBlock;
 use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, ObjectId, Salt, Txg};
 use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
 use super::label::{Label, LabelUnit};
@@ -230,8 +231,10 @@ fn catalog_records() {
     });
     fuzz_wire(Snapshot { dataset: id, name, guid, created, version, previous: None, dead, unique_bytes: 1 });
     fuzz_wire(Bookmark { guid, txg: Txg(41), created });
-    fuzz_wire(Keyring { datasets: 2, slots: pointer(100).local, waiting: Default::default() });
+    fuzz_wire(Keyring { datasets: 2, slots: pointer(100).local, waiting: None });
     fuzz_wire(HistoryEntry { time: created, command: "cenote snapshot tank@été".into() });
+    let (address, checksum) = (Address(600), Checksum([4; 16]));
+    fuzz_wire(DamagedBlock { lineage: Some(guid), key: Key::MIN, address, checksum, has_checksum: true });
     fuzz_wire(Dead { count: 2, usage, placement: pointer(100).local.placement });
     fuzz_wire(vec![
         Job::TrimList { list: dead.id, born_after: Txg(7) },

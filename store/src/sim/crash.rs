@@ -12,13 +12,13 @@ use crate::format::root::Root;
 use crate::format::{UNIT, bytes_in};
 use crate::space::Priority;
 use crate::tree::Limits;
-use crate::{Error, Pool};
+use crate::{CheckReport, Error, Pool, Result, scrub};
 
 /// Reads a whole pool, and checks it.
-fn examine(pool: &Pool) -> Verdict<Model> {
+fn examine(pool: &Pool, check: fn(&Pool) -> Result<CheckReport>) -> Verdict<Model> {
     let found = Model::observe(pool).map_err(|error| format!("reading failed: {error:?}"))?;
-    let problems = pool.check().map_err(|error| format!("the check failed: {error:?}"))?.problems;
-    if problems.is_empty() { Ok(found) } else { Err(format!("the check found {problems:?}").into()) }
+    let report = check(pool).map_err(|error| format!("the check failed: {error:?}"))?;
+    if report.is_clean() { Ok(found) } else { Err(format!("the check found {report:?}").into()) }
 }
 
 fn admit(found: &Model, legal: &[Legal]) -> Verdict<Model> {
@@ -30,7 +30,8 @@ fn admit(found: &Model, legal: &[Legal]) -> Verdict<Model> {
 
 /// Which of the `legal` states a pool is in.
 pub(super) fn identify(pool: &Pool, legal: &[Legal]) -> Verdict<Model> {
-    admit(&examine(pool)?, legal)
+    // `Pool::check` would recover the pool, which is the next operation's job.
+    admit(&examine(pool, |pool| scrub::check(&pool.store, &pool.store.view()?.root))?, legal)
 }
 
 /// A crash state that has been examined. Another that opens at the same root,
@@ -67,7 +68,7 @@ impl<'a> Judge<'a> {
         }
         self.tally.examined_states += 1;
         disk.state().units_read = Some(Vec::new());
-        let found = examine(&pool)?;
+        let found = examine(&pool, Pool::check)?;
         let model = admit(&found, legal)?;
         let mut units_read = disk.state().units_read.take().unwrap_or_default();
         // The ring differs from crash to crash, and matters only for the root that it yields.

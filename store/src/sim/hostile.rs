@@ -30,7 +30,7 @@ use crate::format::{UNIT, Wire, padded};
 use crate::space::Priority;
 use crate::tree::{Item, Tree, Value};
 use crate::txn::Txn;
-use crate::{Copy, DestroyOptions, Pool, Progress, Reader, Result, Selection};
+use crate::{Copy, DestroyOptions, Name, Pool, Progress, Reader, Result, Selection, SendOptions};
 
 const POOLS_PER_SEED: usize = 80;
 const MAX_ALLOCATION_BYTES: usize = 32 << 20;
@@ -142,16 +142,21 @@ fn browse(reader: &Reader, path: &Path, depth: u32) {
     }
 }
 
-/// Lists, reads, writes and checks. True if the check had a complaint.
+/// Lists, reads, sends, scrubs, writes and checks. True if the check had a complaint.
 fn exercise(pool: &Pool, operations: &[Operation]) -> bool {
-    let is_noticed = !pool.check().is_ok_and(|report| report.problems.is_empty());
+    let is_noticed = !pool.check().is_ok_and(|report| report.is_clean());
     let _ = (pool.status(), pool.history());
     let everything = Selection { depth: usize::MAX, datasets: true, snapshots: true, bookmarks: true };
     let _ = pool.list(&[pool.name().clone().into()], &everything, |entry| {
         entry.properties().iter().flatten().for_each(|property| drop(entry.get(property)));
         let _ = open_reader(pool, entry.name()).map(|reader| browse(&reader, Path::new("/"), 3));
+        if let Name::Snapshot(name) = entry.name() {
+            let outgoing = pool.send(name, &SendOptions::default());
+            let _ = outgoing.and_then(|it| it.write_to(&mut std::io::sink(), &Progress::default()));
+        }
         Ok(())
     });
+    let _ = (Operation::Scrub.run(pool), pool.health());
     operations.iter().for_each(|operation| drop(operation.run(pool)));
     let _ = pool.destroy_dataset(pool.name(), &DestroyOptions { dependents: true, ..Default::default() });
     let _ = pool.check();

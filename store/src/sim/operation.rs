@@ -5,7 +5,8 @@ use fastrand::Rng;
 use super::files::Edit;
 use super::model::{Model, ROOT, dataset_of, secret};
 use crate::{
-    Cipher, DatasetOptions, DestroyOptions, Error, Pool, Result, Setting, SnapshotName, SnapshotSelector,
+    Cipher, DatasetOptions, DestroyOptions, Error, Fault, Pool, Progress, Result, ScrubOptions, Setting,
+    SnapshotName, SnapshotSelector,
 };
 
 /// How large a simulated pool's contents get.
@@ -71,6 +72,7 @@ pub(super) enum Operation {
         snapshot: String,
         is_placed: bool,
     },
+    Scrub,
 }
 
 pub(super) const HOLD_TAG: &str = "keep";
@@ -115,7 +117,7 @@ impl Operation {
             let options =
                 DestroyOptions { recursive: rng.u32(..4) > 0, dependents: rng.bool(), dry_run: false };
             let is_clone = model.objects[&name].origin.is_some();
-            return match (rng.u32(..40), rng.choice(&model.snapshots).cloned()) {
+            return match (rng.u32(..41), rng.choice(&model.snapshots).cloned()) {
                 (0..14, _) => random_edits(rng, model, name, scale),
                 (14..17, _) if has_room => {
                     let cipher = Cipher::ALL[rng.usize(..Cipher::ALL.len())].name();
@@ -147,6 +149,7 @@ impl Operation {
                     }
                 }
                 (39, Some(snapshot)) => Self::Bookmark { snapshot, is_placed: rng.bool() },
+                (40, _) => Self::Scrub,
                 _ => continue,
             };
         }
@@ -218,6 +221,10 @@ impl Operation {
             Self::Clone { origin, name } => {
                 pool.clone_snapshot(&origin.parse()?, &name.parse()?, &DatasetOptions::default())
             }
+            Self::Scrub => match pool.scrub(&ScrubOptions { decrypt: true }, &Progress::default())? {
+                report if report.has_damage() => Err(Fault::Checksum.into()),
+                report => report.unsaved.map_or(Ok(()), Err),
+            },
             Self::Promote { name } => pool.promote(&name.parse()?),
             Self::Hold { name, is_placed: true } => pool.hold(HOLD_TAG, &name.parse()?, false),
             Self::Hold { name, is_placed: false } => pool.release(HOLD_TAG, &name.parse()?, false),

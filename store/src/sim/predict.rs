@@ -104,6 +104,7 @@ impl Model {
                     Object { files, is_encrypted, origin: Some(origin.clone()), ..Object::default() },
                 )
             }
+            Operation::Scrub => Some(()),
             Operation::Promote { name } => self.promote(name),
             Operation::Hold { name, is_placed } => {
                 toggle(&mut self.objects.get_mut(name)?.holds, HOLD_TAG, *is_placed)
