@@ -73,7 +73,7 @@ fn decrypting_needs_every_key_and_damage_outranks_a_missing_one() {
     let (status, printed) = sound.outcome("mv key moved; cenote pool scrub --decrypt tank");
     assert!(status == 3 && printed.contains("'tank/vault' is locked"), "{status}: {printed}");
     sound.run("cenote pool scrub --decrypt --key-file moved tank");
-    assert_eq!(with_a_flipped_byte().outcome("cenote pool scrub --decrypt tank").0, 4);
+    assert_eq!(with_a_flipped_byte().left_damaged().outcome("cenote pool scrub --decrypt tank").0, 4);
 }
 
 #[test]
@@ -89,7 +89,7 @@ fn a_scrub_repairs_a_label_and_status_remembers() {
 
 #[test]
 fn scrub_and_check_say_that_a_file_is_truncated() {
-    let sandbox = Sandbox::with_pool();
+    let sandbox = Sandbox::with_pool().left_damaged();
     sandbox.run("truncate -s -4096 tank.pool");
     for command in ["scrub", "check", "status"] {
         let (status, printed) = sandbox.outcome(&format!("cenote pool {command} tank"));

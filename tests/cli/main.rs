@@ -4,6 +4,7 @@ mod bad_input;
 mod bench;
 mod concurrency;
 mod copies;
+mod damage;
 mod datasets;
 mod files;
 mod keys;

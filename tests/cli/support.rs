@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use cenote_store::Pool;
+use cenote_store::{Pool, Progress, ScrubOptions};
 use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
@@ -18,13 +18,14 @@ const ENCRYPTED: &str = "-o encryption=on -o kdfmemory=8M -o kdfpasses=1";
 
 pub struct Sandbox {
     root: PathBuf,
+    ends_sound: bool,
     _directory: TempDir,
 }
 
 impl Sandbox {
     pub fn new() -> Self {
         let directory = TempDir::new().unwrap();
-        Self { root: directory.path().canonicalize().unwrap(), _directory: directory }
+        Self { root: directory.path().canonicalize().unwrap(), ends_sound: true, _directory: directory }
     }
 
     /// With the pool `tank` in `tank.pool`, holding `tank/plain`, and `tank/vault` whose raw key is in `key`.
@@ -37,6 +38,12 @@ impl Sandbox {
              cenote create -o encryption=on -o keyformat=raw -o keylocation=key tank/vault",
         );
         sandbox
+    }
+
+    /// For a test that leaves a pool damaged on purpose.
+    pub fn left_damaged(mut self) -> Self {
+        self.ends_sound = false;
+        self
     }
 
     pub fn path(&self, name: impl AsRef<Path>) -> PathBuf {
@@ -112,18 +119,19 @@ impl Sandbox {
     }
 }
 
-/// Every test ends by checking the books of the pools that it leaves. Damage is not held
-/// against them, as some tests do it on purpose.
+/// Every test ends with a check and a scrub of the pools that it leaves.
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        if thread::panicking() {
+        if thread::panicking() || !self.ends_sound {
             return;
         }
         let files = fs::read_dir(&self.root).unwrap().map(|entry| entry.unwrap().path());
-        for file in files.filter(|file| file.extension().is_some_and(|extension| extension == "pool")) {
-            if let Ok(report) = Pool::open(&file).and_then(|pool| pool.check()) {
-                assert_eq!(report.problems, [""; 0], "{}", file.display());
-            }
+        let files = files.filter(|file| file.extension().is_some_and(|extension| extension == "pool"));
+        for pool in files.flat_map(Pool::open) {
+            let check = pool.check().unwrap();
+            assert!(check.is_clean(), "{check:#?}");
+            let scrub = pool.scrub(&ScrubOptions { decrypt: true }, &Progress::default()).unwrap();
+            assert!(!scrub.has_damage(), "{scrub:#?}");
         }
     }
 }
