@@ -1,6 +1,7 @@
 //! Pools in memory, and ways to damage them.
 
 mod books;
+mod limited;
 mod loss;
 mod repair;
 mod tampering;
