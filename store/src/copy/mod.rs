@@ -21,8 +21,8 @@ pub(crate) use stream::export_stream;
 
 use crate::{Error, Progress, Result};
 
-/// The least that a batch holds. It also holds enough records to fill the cipher.
-const MIN_BATCH_BYTES: usize = 2 << 20;
+/// The least that a batch holds: about a core's own cache. It also holds enough records to fill the cipher.
+const MIN_BATCH_BYTES: usize = 1 << 20;
 const MIN_BATCH_RECORDS: usize = 8;
 /// The most that all batches in flight hold.
 const WINDOW_BYTES: usize = 48 << 20;

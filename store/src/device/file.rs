@@ -13,6 +13,10 @@ use rustix::io::Errno;
 
 use super::{Device, Lock};
 
+/// The most that one system call writes. Given more, the kernel caches it in huge folios, which are
+/// slow to come by, above all in a virtual machine; a copy to ext4 then takes several times as long.
+const WRITE_BYTES: usize = 128 << 10;
+
 pub(crate) struct FileDevice {
     file: File,
     path: PathBuf,
@@ -95,7 +99,8 @@ impl Device for FileDevice {
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.file.write_all_at(bytes, offset)
+        let mut pieces = bytes.chunks(WRITE_BYTES).zip((offset..).step_by(WRITE_BYTES));
+        pieces.try_for_each(|(piece, offset)| self.file.write_all_at(piece, offset))
     }
 
     fn flush(&self) -> io::Result<()> {

@@ -17,8 +17,9 @@ use crate::format::pointer::{Extent, Placement};
 use crate::format::{UNIT, VERSION, bytes_in, padded};
 use crate::{Damage, Error, Fault, Result};
 
-/// Writes at least this long are sent on their way at once, to keep the disk busy.
-const EARLY_FLUSH_BYTES: usize = 256 << 10;
+/// Writes at least this long have their space allocated in one step, and are sent
+/// on their way at once, to keep the disk busy.
+const BULK_BYTES: usize = 256 << 10;
 
 /// What verifying every copy of something found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -221,8 +222,12 @@ impl Volume {
         for run in self.runs(extents)? {
             let part;
             (part, bytes) = bytes.split_at((run.end - run.start) as usize);
+            let is_bulk = part.len() >= BULK_BYTES;
+            if is_bulk {
+                self.back(run.clone())?;
+            }
             self.mutate(|device| device.write(run.start, part))?;
-            if part.len() >= EARLY_FLUSH_BYTES {
+            if is_bulk {
                 self.device.start_flush(run);
             }
         }
