@@ -84,10 +84,6 @@ impl BlockWriter {
         Self { volume, allocator: Mutex::new(allocator), priority, first_txg }
     }
 
-    pub(crate) fn volume(&self) -> &Arc<Volume> {
-        &self.volume
-    }
-
     pub(crate) fn allocator(&self) -> MutexGuard<'_, Allocator> {
         self.allocator.lock()
     }

@@ -10,7 +10,6 @@ mod removal;
 
 use std::ops::Range;
 
-pub(crate) use data::Record;
 pub(crate) use path::{Follow, Slot, check_depth};
 pub(crate) use removal::Removal;
 

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use super::{Difference, Limits, NodeReader, Side, Tree, Value, diff};
 use crate::block::{BlockWriter, Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal};
+use crate::device::Volume;
 use crate::device::memory::small_volume;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
@@ -20,6 +21,7 @@ const LIMITS: Limits = Limits { node_bytes: 600, dirty_bytes: 20_000, cache_byte
 type Model = BTreeMap<Key, Value>;
 
 struct Bench {
+    volume: Arc<Volume>,
     writer: BlockWriter,
     seal: Seal,
 }
@@ -29,12 +31,12 @@ impl Bench {
         let volume = small_volume();
         let allocator = Allocator::create(volume.clone(), None).unwrap();
         let seal = Seal::keyed(Arc::new(MasterKey::generate()), Cipher::Aes256Ccm);
-        Self { writer: BlockWriter::new(volume, allocator, Priority::Grow, Txg(1)), seal }
+        Self { writer: BlockWriter::new(volume.clone(), allocator, Priority::Grow, Txg(1)), volume, seal }
     }
 
     fn open(&self, root: Option<Pointer>) -> Tree {
         let encoding = Encoding { seal: self.seal.clone(), compression: Compression::Lz4 };
-        Tree::open(self.writer.volume().clone(), root, encoding, Contents::DatasetNode, LIMITS)
+        Tree::open(self.volume.clone(), root, encoding, Contents::DatasetNode, LIMITS)
     }
 }
 
