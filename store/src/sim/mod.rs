@@ -12,6 +12,7 @@ mod memory;
 mod model;
 mod operation;
 mod predict;
+mod replication;
 mod tests;
 mod world;
 

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::files::Edit;
 use super::model::{Model, ROOT, dataset_of, secret};
+use super::replication::Delivery;
 use crate::{
     Cipher, DatasetOptions, DestroyOptions, Error, Fault, Pool, Progress, Result, ScrubOptions, Setting,
     SnapshotName, SnapshotSelector,
@@ -73,6 +74,11 @@ pub(super) enum Operation {
         is_placed: bool,
     },
     Scrub,
+    /// These two take a second pool, so `replication.rs` chooses them.
+    Receive(Box<Delivery>),
+    AbortReceive {
+        name: String,
+    },
 }
 
 pub(super) const HOLD_TAG: &str = "keep";
@@ -159,6 +165,7 @@ impl Operation {
     pub(super) fn frees_space(&self) -> bool {
         match self {
             Self::Edit { edits, .. } => edits.iter().all(Edit::is_removal),
+            Self::AbortReceive { .. } => true,
             Self::Hold { is_placed, .. } | Self::Bookmark { is_placed, .. } => !is_placed,
             _ => matches!(self, Self::Destroy { .. } | Self::DestroySnapshots { .. } | Self::Rollback { .. }),
         }
@@ -170,6 +177,7 @@ impl Operation {
             (Self::Set { property, value, .. }, Error::InvalidProperty { .. }) => {
                 is_limit(property) && value.is_some()
             }
+            (Self::Receive(delivery), _) => delivery.may_fail_with(error),
             (Self::Rename { .. }, Error::Refused { reason, .. }) => reason.contains("encryption root"),
             _ => false,
         }
@@ -225,6 +233,8 @@ impl Operation {
                 report if report.has_damage() => Err(Fault::Checksum.into()),
                 report => report.unsaved.map_or(Ok(()), Err),
             },
+            Self::Receive(delivery) => delivery.run(pool),
+            Self::AbortReceive { name } => pool.abort_receive(&name.parse()?),
             Self::Promote { name } => pool.promote(&name.parse()?),
             Self::Hold { name, is_placed: true } => pool.hold(HOLD_TAG, &name.parse()?, false),
             Self::Hold { name, is_placed: false } => pool.release(HOLD_TAG, &name.parse()?, false),

@@ -32,6 +32,8 @@ impl Model {
 
     fn apply(&mut self, operation: &Operation, steps: &mut Vec<Legal>) -> Option<()> {
         match operation {
+            Operation::Receive(delivery) => delivery.apply(self, steps),
+            Operation::AbortReceive { .. } => Some(()),
             Operation::Create { name, encryption } => {
                 let inherited = self.objects.get(parent(name))?.is_encrypted;
                 let is_encrypted = encryption.map_or(inherited, |value| value != "off");

@@ -161,6 +161,11 @@ impl World {
 
     /// Performs a random operation, amid readers, failures and power cuts.
     pub(super) fn step(&mut self) -> Verdict<()> {
+        self.step_with(Self::random_operation)
+    }
+
+    /// As [`Self::step`], with an operation of the caller's choice.
+    pub(super) fn step_with(&mut self, choose: impl FnOnce(&mut Self) -> Operation) -> Verdict<()> {
         match self.rng.u32(..16) {
             0 => self.pin_reader()?,
             1..4 if !self.readers.is_empty() => drop(self.readers.remove(0)),
@@ -173,7 +178,7 @@ impl World {
             2 => Some(Failure { call: Call::Flush, after: self.rng.u32(..3) }),
             _ => None,
         };
-        let (operation, reboots) = (self.random_operation(), self.rng.u32(..10) == 0);
+        let (operation, reboots) = (choose(self), self.rng.u32(..10) == 0);
         self.perform(&operation, failure, reboots)
     }
 
