@@ -152,7 +152,9 @@ impl Device for Disk {
         let done = if outcome.is_ok() { bytes.len() } else { bytes.len() / 2 };
         let (parts, _) = bytes[..done].as_chunks();
         for (number, part) in units(offset..offset + bytes.len() as u64).zip(parts) {
-            state.claim(number..number + 1)?;
+            if let Err(full) = state.claim(number..number + 1) {
+                return outcome.and(Err(full));
+            }
             state.change(Change::Write(number, Arc::new(*part)));
         }
         outcome

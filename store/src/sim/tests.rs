@@ -5,6 +5,8 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use super::Verdict;
 use super::disk::{Call, Failure};
 use super::world::{Seeded, Tally, World};
+use crate::format::UNIT;
+use crate::format::geometry::root_offsets;
 use crate::space::REUSES_EARLY;
 
 const STEPS: usize = 40;
@@ -99,6 +101,27 @@ fn a_seed_replays_to_the_byte() {
         (world.tally, (0..image.length_units).map(|at| crc32fast::hash(image.unit(at))).collect::<Vec<_>>())
     };
     assert_eq!(run(), run());
+}
+
+#[test]
+fn a_torn_root_cannot_come_back_once_a_writer_has_passed_it() -> Verdict<()> {
+    let world = World::new(0)?;
+    world.pool.snapshot(&["tank@torn".parse()?], false, &[])?;
+    let offsets = root_offsets(world.pool.store.view()?.root.generation);
+    let set_last_byte = |byte| {
+        let cache = &mut world.disk.state().cache;
+        for offset in offsets {
+            let mut unit = *cache.unit(offset / UNIT as u64);
+            unit[UNIT - 1] = byte;
+            cache.overwrite(&[offset], &unit);
+        }
+    };
+    set_last_byte(1);
+    drop(world.pool.write(world.pool.name())?);
+    // The next root's write gets only its last sector to the disk.
+    set_last_byte(0);
+    assert!(!world.pool.exists(&"tank@torn".parse()?)?);
+    Ok(())
 }
 
 /// What the first of a few seeds has to say about a sabotaged store.

@@ -85,6 +85,7 @@ impl Txn {
                 });
             }
         }
+        ring::erase_remnants(&volume, &base)?;
         // Drop whatever a killed writer left beyond the end.
         volume.fit(base.space.end)?;
         let allocator = Allocator::open(volume, base.space, base.generation.next(), base.size);

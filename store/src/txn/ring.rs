@@ -4,7 +4,7 @@ use crate::device::{Repair, Volume};
 use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, root_offsets, witness_offset};
 use crate::format::ids::Generation;
 use crate::format::root::{Root, Witness};
-use crate::format::{Malformed, bytes_in};
+use crate::format::{Malformed, UNIT, bytes_in};
 use crate::{Error, Result};
 
 /// How far the newest readable root can be trusted to be the newest written.
@@ -73,6 +73,21 @@ pub(super) fn confirm(volume: &Volume, root: &Root) -> Result<()> {
     offsets.iter().try_for_each(|&offset| write_durably(volume, &[offset], &unit))?;
     witness(volume, root);
     Ok(())
+}
+
+/// Erases what is left of roots newer than `base`, whose blocks are about to be
+/// reused. A torn write over such a remnant could make it valid again.
+pub(super) fn erase_remnants(volume: &Volume, base: &Root) -> Result<()> {
+    // Not zeros: a root is padded with them, so they could complete one.
+    const ERASED: [u8; UNIT] = [0xff; UNIT];
+    let is_harmless = |unit: &[u8]| match Root::from_unit(unit) {
+        Ok(root) => root.generation < base.generation,
+        Err(_) => unit == ERASED,
+    };
+    // The last slot before its own holds the fallback.
+    let ahead = (1..RING_SLOTS - 1).flat_map(|ahead| root_offsets(Generation(base.generation.0 + ahead)));
+    let remnants: Vec<_> = ahead.filter(|&at| volume.read_good_fixed(&[at], is_harmless).is_err()).collect();
+    if remnants.is_empty() { Ok(()) } else { write_durably(volume, &remnants, &ERASED) }
 }
 
 fn write_durably(volume: &Volume, offsets: &[u64], unit: &[u8]) -> Result<()> {
