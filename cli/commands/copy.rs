@@ -12,7 +12,7 @@ use clap::{Args, Subcommand};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
 
-use super::files::commit_after_failure;
+use super::files::{commit_after_failure, split_destination};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::location::{Location, spell, writable};
@@ -26,24 +26,24 @@ const HOST_CLEANUP: Duration = Duration::from_secs(30);
 #[derive(Subcommand)]
 pub enum Command {
     /// Copy files, trees or standard input into a dataset
+    #[command(override_usage = "cenote cp-in [OPTIONS] <SOURCE>... <DATASET[:/PATH]>")]
     CpIn {
         #[command(flatten)]
         options: Options,
-        /// Files on the host, or - for standard input
-        #[arg(required = true, value_name = "SOURCE")]
-        sources: Vec<PathBuf>,
-        /// A directory to copy them into, or the name for the copy
-        #[arg(value_name = "DATASET[:/PATH]")]
-        destination: OsString,
+        /// Files on the host, or - for standard input; then a directory to copy them into, or the name
+        /// for the copy
+        #[arg(required = true, value_name = "OPERAND")]
+        operands: Vec<OsString>,
     },
     /// Copy files or trees out of a dataset or snapshot
+    #[command(override_usage = "cenote cp-out [OPTIONS] <DATASET[@SNAPSHOT]:/PATH>... <DESTINATION>")]
     CpOut {
         #[command(flatten)]
         options: Options,
-        #[arg(required = true, value_name = "DATASET[@SNAPSHOT]:/PATH")]
-        sources: Vec<OsString>,
-        /// A directory to copy them into, the name for the copy, or - for standard output
-        destination: PathBuf,
+        /// Files in the dataset; then a directory to copy them into, the name for the copy, or - for
+        /// standard output
+        #[arg(required = true, value_name = "OPERAND")]
+        operands: Vec<OsString>,
     },
 }
 
@@ -66,11 +66,14 @@ pub struct Options {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::CpIn { options, sources, destination } => {
-                copy_in(context, &options, &sources, &Location::find(context, &destination)?)
+            Self::CpIn { options, operands } => {
+                let (sources, destination) = split_destination(&operands)?;
+                let sources: Vec<_> = sources.iter().map(PathBuf::from).collect();
+                copy_in(context, &options, &sources, &Location::find(context, destination)?)
             }
-            Self::CpOut { options, sources, destination } => {
-                copy_out(context, &options, &sources, &destination)
+            Self::CpOut { options, operands } => {
+                let (sources, destination) = split_destination(&operands)?;
+                copy_out(context, &options, sources, destination.as_ref())
             }
         }
     }

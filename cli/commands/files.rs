@@ -9,7 +9,7 @@ use clap::Subcommand;
 
 use super::ls::Ls;
 use crate::context::Context;
-use crate::failure::{About, Failure, Result};
+use crate::failure::{About, Exit, Failure, Result};
 use crate::location::{Location, spell, writable};
 
 #[derive(Subcommand)]
@@ -36,13 +36,20 @@ pub enum Command {
         locations: Vec<OsString>,
     },
     /// Move or rename files within a dataset
+    #[command(override_usage = "cenote mv [OPTIONS] <DATASET:/PATH>... <DESTINATION>")]
     Mv {
-        #[arg(required = true, value_name = "DATASET:/PATH")]
-        sources: Vec<OsString>,
-        /// The new name, or a directory to move them into
-        #[arg(value_name = "DESTINATION")]
-        destination: OsString,
+        /// The files; then the new name, or a directory to move them into
+        #[arg(required = true, value_name = "OPERAND")]
+        operands: Vec<OsString>,
     },
+}
+
+/// The sources and the destination. Declared apart, they would allow no option between them.
+pub fn split_destination(operands: &[OsString]) -> Result<(&[OsString], &OsString)> {
+    match operands {
+        [sources @ .., destination] if !sources.is_empty() => Ok((sources, destination)),
+        _ => Err(Failure::new(Exit::Usage, "a source and a destination are both needed")),
+    }
 }
 
 type Open = fn(&Pool, &DatasetName) -> Result<Writer, Error>;
@@ -67,8 +74,9 @@ impl Command {
                     Ok(if parents { writer.create_dir_all(path) } else { writer.create_dir(path) }?)
                 })
             }
-            Self::Mv { sources, destination } => {
-                move_files(context, &sources, &Location::find(context, &destination)?)
+            Self::Mv { operands } => {
+                let (sources, destination) = split_destination(&operands)?;
+                move_files(context, sources, &Location::find(context, destination)?)
             }
         }
     }

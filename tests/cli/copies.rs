@@ -211,3 +211,12 @@ fn stats_stay_out_of_the_data() {
         ",
     );
 }
+
+#[test]
+fn options_may_stand_between_the_operands() {
+    let sandbox = Sandbox::with_pool();
+    sandbox.write("file", "contents");
+    sandbox.run("cenote cp-in file --threads 1 tank:/a && cenote mv tank:/a -q tank:/b");
+    assert_eq!(sandbox.run("cenote cp-out tank:/b --threads 1 -"), "contents");
+    assert_eq!(sandbox.outcome("cenote cp-in file").0, 2);
+}
