@@ -127,3 +127,17 @@ fn a_hold_keeps_a_snapshot_and_a_bookmark_outlives_it() {
         ",
     );
 }
+
+#[test]
+fn a_rollback_takes_later_bookmarks_only_when_told_to() {
+    let sandbox = Sandbox::with_pool();
+    sandbox.run(
+        "cenote snapshot tank@a tank@b && cenote bookmark tank@a tank#a && cenote bookmark tank@b tank#b",
+    );
+    let (status, message) = sandbox.outcome("cenote destroy tank@b && cenote rollback tank@a");
+    assert!(status == 1 && message.contains("'tank#b'"), "{message}");
+    assert_eq!(
+        sandbox.run("cenote rollback -r tank@a && cenote list -Hrt bookmark -o name tank"),
+        "tank#a\n"
+    );
+}

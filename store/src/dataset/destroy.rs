@@ -11,7 +11,7 @@ use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::{DatasetName, Error, Name, Result, SnapshotName};
+use crate::{BookmarkName, DatasetName, Error, Name, Result, SnapshotName};
 
 /// How far a destroy or rollback may reach.
 #[derive(Clone, Copy, Debug, Default)]
@@ -55,6 +55,8 @@ pub(crate) struct Doomed {
     datasets: BTreeMap<DatasetName, ObjectId>,
     /// Snapshots of datasets that stay.
     snapshots: BTreeSet<ObjectId>,
+    /// Bookmarks of states that a rollback takes out of their dataset's history.
+    bookmarks: Vec<BookmarkName>,
 }
 
 impl Doomed {
@@ -141,7 +143,7 @@ impl Doomed {
         doomed.close(catalog, options)
     }
 
-    /// The snapshots that are later than the one to roll back to.
+    /// The snapshots and bookmarks that are later than the one to roll back to.
     pub(crate) fn later_than(
         catalog: Catalog<'_>,
         name: &SnapshotName,
@@ -157,7 +159,19 @@ impl Doomed {
                 format!("more recent snapshots exist, such as '{later}'; use -r to destroy them"),
             ));
         }
-        Self { snapshots, ..Self::default() }.close(catalog, options)
+        let mut bookmarks = Vec::new();
+        for bookmark in snapshots::bookmarks(catalog.snapshot(id)?.dataset).all(catalog.0) {
+            let bookmark = bookmark?;
+            if bookmark.value.txg > id.txg() {
+                bookmarks
+                    .push(format!("{}#{}", name.dataset(), String::from_utf8_lossy(&bookmark.name)).parse()?);
+            }
+        }
+        if let Some(later) = bookmarks.first().filter(|_| !options.recursive && !options.dependents) {
+            let reason = format!("more recent bookmarks exist, such as '{later}'; use -r to destroy them");
+            return Err(Error::refused(name, reason));
+        }
+        Self { snapshots, bookmarks, ..Self::default() }.close(catalog, options)
     }
 
     /// Adds the clones of doomed snapshots, and theirs, or refuses; and refuses holds.
@@ -251,6 +265,7 @@ impl Doomed {
 
     /// Removes it all, newest snapshots first. What is left to free is in the reclaim queue.
     pub(crate) fn remove(self, txn: &mut Txn) -> Result<()> {
+        self.bookmarks.iter().try_for_each(|bookmark| snapshots::remove_bookmark(txn, bookmark))?;
         // Children come before their parents, whose charge then no longer includes them.
         for &id in self.datasets.values().rev() {
             detach(txn, id)?;

@@ -24,6 +24,18 @@ pub(super) struct Object {
     pub origin: Option<String>,
     pub holds: BTreeSet<String>,
     pub bookmarks: BTreeSet<String>,
+    /// A snapshot's moment, or that of a dataset's bookmark.
+    pub moment: Moment,
+}
+
+/// A point in the order of snapshots. Only that order can be predicted, so all moments compare equal.
+#[derive(Clone, Copy, Debug, Default, Eq)]
+pub(super) struct Moment(pub u64);
+
+impl PartialEq for Moment {
+    fn eq(&self, _: &Self) -> bool {
+        true
+    }
 }
 
 /// Everything in a pool.
@@ -56,17 +68,24 @@ impl Model {
         let everything = Selection { depth: usize::MAX, datasets: true, snapshots: true, bookmarks: true };
         let properties = PROPERTIES.iter().map(|name| name.parse()).collect::<Result<Vec<Property>>>()?;
         let (origin, cipher): (Property, Property) = ("origin".parse()?, "cipher".parse()?);
+        let txg: Property = "createtxg".parse()?;
         let mut model = Self::default();
         pool.list(&[pool.name().clone().into()], &everything, |entry| {
             let mut object = Object::default();
+            let moment = match entry.get(&txg)?.0 {
+                PropertyValue::Number(txg) => Moment(txg),
+                _ => Moment::default(),
+            };
             match entry.name() {
                 Name::Bookmark(name) => {
                     let dataset = model.objects.entry(name.dataset().to_string()).or_default();
                     dataset.bookmarks.insert(name.short().into());
+                    dataset.moment = moment;
                     return Ok(());
                 }
                 Name::Snapshot(name) => {
                     object.holds = pool.holds(name)?.into_iter().map(|hold| hold.tag).collect();
+                    object.moment = moment;
                     model.snapshots.push(name.to_string());
                 }
                 Name::Dataset(_) => {

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::files::{Edit, is_within, parent};
-use super::model::{Legal, Model, Object, ROOT, dataset_of};
+use super::model::{Legal, Model, Moment, Object, ROOT, dataset_of};
 use super::operation::{BOOKMARK, HOLD_TAG, Operation};
 
 /// The states that an operation leads through.
@@ -75,7 +75,9 @@ impl Model {
                 let (top, short) = name.split_once('@')?;
                 self.subtree(top, *recursive).iter().try_for_each(|dataset| {
                     let (name, files) = (format!("{dataset}@{short}"), self.objects[dataset].files.clone());
-                    self.add(&name, Object { files, ..Object::default() }).map(|()| self.snapshots.push(name))
+                    let moment = Moment(self.objects.values().map(|object| object.moment.0).max()? + 1);
+                    self.add(&name, Object { files, moment, ..Object::default() })
+                        .map(|()| self.snapshots.push(name))
                 })
             }
             Operation::DestroySnapshots { first, last, dependents } => {
@@ -93,7 +95,10 @@ impl Model {
             Operation::Rollback { name, options } => {
                 let all = self.snapshots_of(dataset_of(name));
                 let later: BTreeSet<_> = all.into_iter().skip_while(|other| other != name).skip(1).collect();
-                require(later.is_empty() || options.recursive || options.dependents)?;
+                let moment = self.objects.get(name)?.moment;
+                let dataset = self.objects.get_mut(dataset_of(name))?;
+                let loses_bookmark = dataset.moment.0 > moment.0 && dataset.bookmarks.remove(BOOKMARK);
+                require((later.is_empty() && !loses_bookmark) || options.recursive || options.dependents)?;
                 self.destroy(later, options.dependents, steps)?;
                 let files = self.objects.get(name)?.files.clone();
                 self.objects.get_mut(dataset_of(name)).map(|dataset| dataset.files = files)
@@ -112,7 +117,10 @@ impl Model {
                 toggle(&mut self.objects.get_mut(name)?.holds, HOLD_TAG, *is_placed)
             }
             Operation::Bookmark { snapshot, is_placed } => {
-                toggle(&mut self.objects.get_mut(dataset_of(snapshot))?.bookmarks, BOOKMARK, *is_placed)
+                let moment = self.objects.get(snapshot)?.moment;
+                let dataset = self.objects.get_mut(dataset_of(snapshot))?;
+                dataset.moment = moment;
+                toggle(&mut dataset.bookmarks, BOOKMARK, *is_placed)
             }
         }
     }
