@@ -204,6 +204,27 @@ impl BlockWriter {
         Err(cause)
     }
 
+    /// Allocates an area of at least `units`, to be rewritten in place through
+    /// [`Volume::write_mirrored`]. Its extents are marked and freed like any others.
+    #[allow(dead_code, reason = "the intent log is its user")]
+    pub(crate) fn allocate_mirrored(&self, mut units: u32) -> Result<Extents> {
+        let geometry = *self.volume.geometry();
+        let largest = units_for(MAX_BLOCK_BYTES).min(geometry.units_in_span(geometry.region_units));
+        let mut area = Extents::new();
+        while units > 0 {
+            let wanted = geometry.units_in_span(units.saturating_mul(geometry.span(1))).min(largest);
+            let allocated = self.allocator().allocate(wanted, Stream::Copy(0), Priority::Data);
+            match allocated {
+                Ok(extents) => {
+                    units = units.saturating_sub(self.volume.mirrored_units(&extents));
+                    area.extend(extents);
+                }
+                Err(error) => return self.unallocate(&area, error),
+            }
+        }
+        Ok(area)
+    }
+
     /// Frees a block that nothing refers to any more.
     pub(crate) fn free(&self, placement: &Placement, birth: Txg) -> Result<()> {
         let mut allocator = self.allocator();

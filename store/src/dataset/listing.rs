@@ -311,7 +311,9 @@ impl Entry<'_> {
             Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
             Native::Available => {
                 let record_bytes = Settings::of(catalog, self.lineage)?.record_bytes;
-                Bytes(accounting::available(self.lineage, self.listing.pool_free_bytes, record_bytes))
+                let geometry = self.listing.catalog.0.volume().geometry();
+                let free = geometry.in_records_of(record_bytes, self.listing.pool_free_bytes);
+                Bytes(accounting::available(self.lineage, free, record_bytes))
             }
             Native::Origin => dataset
                 .origin

@@ -11,6 +11,7 @@ use super::{Device, Volume};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Guid;
 use crate::format::label::Label;
+use crate::format::layout::Layout;
 
 #[derive(Default)]
 pub(crate) struct MemoryDevice {
@@ -60,6 +61,6 @@ impl Device for MemoryDevice {
 
 /// An empty volume with regions so small that a test fills many.
 pub(crate) fn small_volume() -> Arc<Volume> {
-    let label = Label { pool: Guid::default(), geometry: Geometry { region_units: 128, reserve_units: 16 } };
+    let label = Label { pool: Guid::default(), geometry: Geometry::with_units(Layout::MIRROR, 128, 16) };
     Arc::new(Volume::new(Arc::new(MemoryDevice::default()), label))
 }

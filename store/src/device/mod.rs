@@ -3,6 +3,8 @@
 mod file;
 #[cfg(test)]
 pub(crate) mod memory;
+#[allow(dead_code, reason = "the intent log is its user")]
+mod mirrored;
 mod volume;
 
 use std::io;

@@ -1,15 +1,19 @@
 //! Where things lie on a member.
 //!
 //! ```text
-//! 0        label, root ring, witness
+//! 0        label, root ring, witness, notes
 //! 1 MiB    label and root ring again
 //! then     regions, each a header of space-map slots and then allocatable units
 //! ```
+//!
+//! Addresses run across the layout's columns and then down its rows. A mirror
+//! has one column, which every member holds.
 
 use super::ids::{Address, Generation};
+use super::layout::Layout;
 use super::spacemap::{self, PageId};
 use super::wire::wire_struct;
-use super::{UNIT, bytes_in};
+use super::{UNIT, bytes_in, units_for};
 
 /// Labels, roots and space-map pages each stand twice on every member.
 pub(crate) const FIXED_COPIES: usize = 2;
@@ -43,36 +47,52 @@ wire_struct! {
     /// The dimensions that a pool keeps for life.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Geometry {
-        /// Allocatable units in a region.
+        pub layout: Layout,
+        /// Allocatable units in a region, over all columns. They make whole rows.
         pub region_units: u32,
         /// The first addresses, which are backed on the host and take only
         /// metadata that fits nowhere else.
         pub reserve_units: u32,
     }
     valid = |g| (64..=spacemap::REGION_UNITS).contains(&g.region_units)
+        && g.region_units.is_multiple_of(g.layout.columns)
         && g.reserve_units <= g.region_units;
 }
 
 impl Geometry {
-    /// The geometry of a new pool with an optional cap in bytes.
-    pub(crate) fn for_size(size: Option<u64>) -> Self {
+    /// The geometry of a new pool, with an optional cap on each member in bytes.
+    pub(crate) fn new(layout: Layout, size: Option<u64>) -> Self {
         let reserve = size.map_or(u64::MAX, |size| size / 16).clamp(2 << 20, 4 << 20);
-        Self { region_units: spacemap::REGION_UNITS, reserve_units: (reserve / UNIT as u64) as u32 }
+        Self::with_units(layout, spacemap::REGION_UNITS, (reserve / UNIT as u64) as u32 * layout.span(1))
+    }
+
+    /// A geometry with regions of about `region_units`.
+    pub(crate) const fn with_units(layout: Layout, region_units: u32, reserve_units: u32) -> Self {
+        Self { layout, region_units: region_units - region_units % layout.columns, reserve_units }
     }
 
     /// The addresses that an extent of `units` takes.
     pub(crate) fn span(&self, units: u32) -> u32 {
-        units
+        self.layout.span(units)
     }
 
     /// The largest extent that fits in `span` addresses.
     pub(crate) fn units_in_span(&self, span: u32) -> u32 {
-        span
+        let Layout { columns, parity } = self.layout;
+        span / columns * self.layout.data_columns() + (span % columns).saturating_sub(parity)
     }
 
-    /// The bytes of content that `addresses` hold.
+    /// The bytes of content that `addresses` hold, in stripes that fill their rows.
     pub(crate) fn content_bytes(&self, addresses: u64) -> u64 {
-        bytes_in(addresses)
+        let Layout { columns, .. } = self.layout;
+        bytes_in(addresses.saturating_mul(self.layout.data_columns().into()) / u64::from(columns))
+    }
+
+    /// How much of `content_bytes` is left for records whose stripes may not fill their rows.
+    pub(crate) fn in_records_of(&self, record_bytes: u32, content_bytes: u64) -> u64 {
+        let units = units_for(record_bytes as usize).max(1);
+        let whole = u128::from(self.span(units) * self.layout.data_columns());
+        (u128::from(content_bytes) * u128::from(units * self.layout.columns) / whole) as u64
     }
 
     /// An address as a region and a unit within it.
@@ -86,7 +106,7 @@ impl Geometry {
     }
 
     fn region_stride(&self) -> u64 {
-        HEADER_UNITS + u64::from(self.region_units)
+        HEADER_UNITS + u64::from(self.region_units / self.layout.columns)
     }
 
     /// The byte offset of a region's header.
@@ -102,10 +122,16 @@ impl Geometry {
         [0, HEADER_COPY_UNITS].map(|copy| header + bytes_in(copy + unit))
     }
 
-    /// The byte offset of an address.
+    /// The column that an address lies in.
+    pub(crate) fn column(&self, address: Address) -> u32 {
+        (address.0 % u64::from(self.layout.columns)) as u32
+    }
+
+    /// The byte offset of an address, in the members of its column.
     pub(crate) fn offset(&self, address: Address) -> u64 {
         let (region, unit) = self.split(address);
-        self.header_offset(region).saturating_add(bytes_in(HEADER_UNITS + u64::from(unit)))
+        let row = unit / self.layout.columns;
+        self.header_offset(region).saturating_add(bytes_in(HEADER_UNITS + u64::from(row)))
     }
 
     /// The length that a member needs to hold every address below `end`.
@@ -121,6 +147,6 @@ impl Geometry {
             return self.join(spacemap::MAX_REGIONS, 0);
         }
         let rest = (units % self.region_stride()).saturating_sub(HEADER_UNITS);
-        self.join(regions, rest as u32)
+        self.join(regions, rest as u32 * self.layout.columns)
     }
 }

@@ -10,6 +10,7 @@ pub(crate) mod health;
 pub(crate) mod ids;
 pub(crate) mod inode;
 pub(crate) mod label;
+pub(crate) mod layout;
 pub(crate) mod node;
 pub(crate) mod pointer;
 pub(crate) mod root;

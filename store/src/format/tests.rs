@@ -13,6 +13,7 @@ use super::health::DamagedBlock;
 use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, ObjectId, Salt, Txg};
 use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
 use super::label::{Label, LabelUnit};
+use super::layout::Layout;
 use super::node::{Key, Shape, StoredNode, put_value, take_value};
 use super::pointer::{Codec, Extent, Local, Placement, Pointer, Portable, Usage};
 use super::root::{Root, Witness};
@@ -96,7 +97,7 @@ fn summary() -> Summary {
 #[test]
 fn labels_roots_and_witnesses() {
     let (pool, generation) = (Guid([6; 8]), Generation(9));
-    let label = Label { pool, geometry: Geometry::for_size(None) };
+    let label = Label { pool, geometry: Geometry::new(Layout { columns: 7, parity: 2 }, None) };
     assert_eq!(Label::from_unit(&label.to_unit()), LabelUnit::Valid(label.clone()));
     fuzz_framed(&label.to_unit(), |unit| match Label::from_unit(unit) {
         LabelUnit::Valid(Label { geometry, .. }) => geometry.member_bytes(geometry.end_within(u64::MAX)) > 0,

@@ -12,6 +12,7 @@ use crate::device::{Device, FileDevice, Volume};
 use crate::format::UNIT;
 use crate::format::geometry::{Geometry, label_offsets};
 use crate::format::label::Label;
+use crate::format::layout::Layout;
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::{Store, Txn};
@@ -109,8 +110,14 @@ impl Pool {
             }
             Ok(Arc::new(device) as Arc<dyn Device>)
         };
-        let created =
-            Self::create_on(open, Geometry::for_size(options.size), Limits::default(), name, options, secret);
+        let created = Self::create_on(
+            open,
+            Geometry::new(Layout::MIRROR, options.size),
+            Limits::default(),
+            name,
+            options,
+            secret,
+        );
         if !existed && !matches!(created, Ok(_) | Err(Error::NotEmpty { .. } | Error::Refused { .. })) {
             let _ = std::fs::remove_file(path);
         }

@@ -14,6 +14,7 @@ use super::operation::{Operation, Scale};
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Generation};
 use crate::format::inode::FIXED_TIME;
+use crate::format::layout::Layout;
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::{Error, Pool, PoolOptions, Reader, crypto};
@@ -97,8 +98,8 @@ impl World {
             cache_bytes: 8192 << rng.u32(..6),
         };
         let geometry = match shortage {
-            Shortage::None => Geometry { region_units: 64 << rng.u32(..5), reserve_units: 32 },
-            _ => Geometry { region_units: rng.u32(512..=1024), reserve_units: 512 },
+            Shortage::None => Geometry::with_units(Layout::MIRROR, 64 << rng.u32(..5), 32),
+            _ => Geometry::with_units(Layout::MIRROR, rng.u32(512..=1024), 512),
         };
         let scale = match (shortage, rng.u32(..8)) {
             (Shortage::None, 0) => Scale { datasets: 6, snapshots: 8, file_bytes: 40_000, edits: 12 },

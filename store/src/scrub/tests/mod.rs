@@ -12,6 +12,7 @@ use std::sync::Arc;
 use crate::dataset::catalog::Catalog;
 use crate::device::memory::MemoryDevice;
 use crate::format::geometry::Geometry;
+use crate::format::layout::Layout;
 use crate::format::node::Key;
 use crate::format::pointer::{Placement, Pointer};
 use crate::tree::{Flow, Limits, NodeReader, Place, Visitor, walk};
@@ -21,7 +22,7 @@ use crate::{
 
 /// Small nodes and regions, so that a few files make deep trees and a map of several pages.
 const LIMITS: Limits = Limits { node_bytes: 1024, dirty_bytes: 64 << 10, cache_bytes: 64 << 10 };
-const GEOMETRY: Geometry = Geometry { region_units: 512, reserve_units: 128 };
+const GEOMETRY: Geometry = Geometry::with_units(Layout::MIRROR, 512, 128);
 const RECORD: usize = 8192;
 
 struct Fixture {

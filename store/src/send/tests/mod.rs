@@ -14,6 +14,7 @@ use std::sync::Arc;
 use crate::device::memory::MemoryDevice;
 use crate::format::Wire;
 use crate::format::geometry::Geometry;
+use crate::format::layout::Layout;
 use crate::format::stream::{self, Chain, HEADER_BYTES, Header, Message, PREAMBLE_BYTES};
 use crate::tree::Limits;
 use crate::{
@@ -118,7 +119,7 @@ impl Site {
 
     fn with_limits(name: &str, limits: Limits, own: &[&str]) -> Self {
         let (device, geometry) =
-            (Arc::new(MemoryDevice::default()), Geometry { region_units: 512, reserve_units: 64 });
+            (Arc::new(MemoryDevice::default()), Geometry::with_units(Layout::MIRROR, 512, 64));
         let options = PoolOptions { settings: settings(own), ..Default::default() };
         let pool =
             Pool::create_on(|| Ok(device.clone()), geometry, limits, &name.parse().unwrap(), &options, None)
