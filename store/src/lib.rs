@@ -46,6 +46,8 @@ mod block;
 
 mod tree;
 
+mod sharing;
+
 mod fs;
 mod txn;
 

@@ -29,7 +29,7 @@ pub(crate) fn read_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
 }
 
 /// Splits `buffer` into unit-aligned slots for `lengths`.
-pub(super) fn slots(
+pub(crate) fn slots(
     mut buffer: &mut [u8],
     lengths: impl Iterator<Item = usize>,
 ) -> impl Iterator<Item = &mut [u8]> {

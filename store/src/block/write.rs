@@ -24,9 +24,16 @@ thread_local! {
 pub(crate) struct Encoding {
     pub seal: Seal,
     pub compression: Compression,
+    /// Whether a record that the pool has already is shared, and not written again.
+    pub dedup: bool,
 }
 
 impl Encoding {
+    /// Without deduplication.
+    pub(crate) fn new(seal: Seal, compression: Compression) -> Self {
+        Self { seal, compression, dedup: false }
+    }
+
     /// Compresses a payload in place if it shrinks to `worthwhile` bytes or
     /// fewer, and returns its portable half, yet to be sealed.
     pub(crate) fn compress(&self, payload: &mut [u8], worthwhile: usize) -> Portable {
@@ -58,13 +65,15 @@ pub(crate) enum Contents {
     DatasetNode,
     /// A node of one of the pool's trees, or key slots: much depends on each.
     PoolMetadata,
+    /// A node of the dedup index, which is rewritten often and can be rebuilt.
+    Index,
 }
 
 impl Contents {
     pub(crate) fn copies(self) -> usize {
         match self {
             Self::Record => 1,
-            Self::DatasetNode => 2,
+            Self::DatasetNode | Self::Index => 2,
             Self::PoolMetadata => 3,
         }
     }
@@ -88,16 +97,27 @@ impl BlockWriter {
         self.allocator.lock()
     }
 
-    /// Stores a batch of records, which lie in `buffer` each at the next unit
-    /// boundary, and which it overwrites. A record of zeros gets no pointer.
-    pub(crate) fn write_records(
+    pub(crate) fn volume(&self) -> &Arc<Volume> {
+        &self.volume
+    }
+
+    /// The bytes that `priority` has room for, in the pool and on the host's disk alike.
+    pub(crate) fn sure_room_bytes(&self, priority: Priority) -> u64 {
+        let host_limit = self.volume.host_limit();
+        self.volume.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
+    }
+
+    /// Gives a block of its own to each record that `is_wanted`, unless it is all zeros.
+    /// They lie in `buffer` each at the next unit boundary, and it is overwritten.
+    pub(crate) fn store_records(
         &self,
         encoding: &Encoding,
         birth: Txg,
         buffer: &mut [u8],
         lengths: &[usize],
+        is_wanted: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<Pointer>>> {
-        let mut portables = pack(encoding, buffer, lengths);
+        let mut portables = pack(encoding, buffer, lengths, is_wanted);
         let sizes: Vec<usize> =
             portables.iter().flatten().map(|portable| portable.payload_bytes as usize).collect();
         let payloads =
@@ -146,7 +166,7 @@ impl BlockWriter {
 
     /// Allocates and writes every copy. On failure nothing stays allocated.
     fn place(&self, contents: Contents, buffer: &[u8], sizes: &[usize]) -> Result<Vec<Placement>> {
-        let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new(), shared: false };
+        let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new() };
         let mut placements: Vec<Placement> = sizes.iter().map(empty).collect();
         for copy in 0..contents.copies() {
             let written = match contents {
@@ -225,10 +245,10 @@ impl BlockWriter {
         Ok(area)
     }
 
-    /// Frees a block that nothing refers to any more.
-    pub(crate) fn free(&self, placement: &Placement, birth: Txg) -> Result<()> {
+    /// Frees a block that was written at `birth` or later, whatever its count says.
+    pub(crate) fn free_unshared(&self, placement: &Placement, birth: Txg) -> Result<()> {
         let mut allocator = self.allocator();
-        placement.extents.iter().try_for_each(|&extent| match birth >= self.first_txg && !placement.shared {
+        placement.extents.iter().try_for_each(|&extent| match birth >= self.first_txg {
             true => allocator.free_now(extent),
             false => allocator.free_later(extent),
         })
@@ -237,13 +257,18 @@ impl BlockWriter {
 
 /// Drops the records of zeros, compresses the rest where that saves a unit, and
 /// closes the gaps, so that the batch can go out in one write.
-fn pack(encoding: &Encoding, buffer: &mut [u8], lengths: &[usize]) -> Vec<Option<Portable>> {
+fn pack(
+    encoding: &Encoding,
+    buffer: &mut [u8],
+    lengths: &[usize],
+    is_wanted: impl Fn(usize) -> bool,
+) -> Vec<Option<Portable>> {
     let (mut from, mut to) = (0, 0);
-    let packed = lengths.iter().map(|&length| {
+    let packed = lengths.iter().enumerate().map(|(at, &length)| {
         let start = from;
         from += padded(length);
         let record = &mut buffer[start..][..length];
-        if is_zero(record) {
+        if !is_wanted(at) || is_zero(record) {
             return None;
         }
         let portable = encoding.compress(record, padded(length) - UNIT);
@@ -259,6 +284,6 @@ fn pack(encoding: &Encoding, buffer: &mut [u8], lengths: &[usize]) -> Vec<Option
     packed.collect()
 }
 
-fn is_zero(bytes: &[u8]) -> bool {
+pub(crate) fn is_zero(bytes: &[u8]) -> bool {
     bytes.chunks(256).all(|chunk| chunk.iter().fold(0, |bits, byte| bits | byte) == 0)
 }

@@ -1,6 +1,7 @@
 //! Cipher suites over batches of records, key derivation and key slots.
 
 pub(crate) mod aead;
+mod fingerprint;
 mod keys;
 mod random;
 mod seal;
@@ -8,6 +9,7 @@ mod secret;
 pub(crate) mod slots;
 pub(crate) mod speed;
 
+pub(crate) use fingerprint::{Domain, Fingerprint};
 pub(crate) use keys::{MasterKey, NameHasher};
 #[cfg(test)]
 pub(crate) use random::SEEDED;

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use subtle::ConstantTimeEq;
 
 use super::aead::{Aead, Message};
-use super::{MasterKey, NameHasher, random};
+use super::{Domain, MasterKey, NameHasher, random};
 use crate::format::ids::{Checksum, Salt};
 use crate::format::pointer::Portable;
 use crate::format::{Cipher, VERSION, Wire};
@@ -138,6 +138,11 @@ impl Seal {
 
     pub(crate) fn is_root(&self, root: &Portable, mac: &[u8; 32]) -> bool {
         self.root_mac(root).ct_eq(mac).into()
+    }
+
+    /// The records that may share blocks with those that it seals.
+    pub(crate) fn domain(&self) -> Domain {
+        self.0.as_ref().map_or_else(Domain::plain, |keyed| Domain::keyed(&keyed.master, keyed.cipher))
     }
 
     pub(crate) fn name_hasher(&self) -> NameHasher {

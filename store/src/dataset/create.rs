@@ -281,7 +281,7 @@ pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<(
 }
 
 fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
-    let (store, encoding) = (txn.store(), Encoding { seal: seal.clone(), compression: Compression::Off });
+    let (store, encoding) = (txn.store(), Encoding::new(seal.clone(), Compression::Off));
     let mut fs =
         Fs::new(Tree::open(store.volume.clone(), None, encoding, Contents::DatasetNode, store.limits));
     fs.format(*RECORD_BYTES.start())?;

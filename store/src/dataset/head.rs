@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::accounting::{self, Allowance};
 use super::catalog::Catalog;
 use super::dead;
-use super::settings::Settings;
-use crate::block::{Compression, Contents, Encoding};
+use super::settings::{Reduction, Settings};
+use crate::block::Contents;
 use crate::crypto::Seal;
 use crate::format::Malformed;
 use crate::format::catalog::{Dataset, Kind, Version};
@@ -21,11 +21,11 @@ use crate::txn::{Store, Txn};
 use crate::{Error, Fault, Result};
 
 /// Opens one version of a dataset's tree, once its root is shown to be authentic.
-pub(crate) fn open_fs(store: &Store, version: &Version, seal: Seal, compression: Compression) -> Result<Fs> {
+pub(crate) fn open_fs(store: &Store, version: &Version, seal: Seal, reduction: Reduction) -> Result<Fs> {
     if !seal.is_root(&version.root.portable, &version.mac) {
         return Err(Fault::Authentication.into());
     }
-    let (root, encoding) = (Some(version.root.clone()), Encoding { seal, compression });
+    let (root, encoding) = (Some(version.root.clone()), reduction.with(seal));
     Ok(Fs::new(Tree::open(store.volume.clone(), root, encoding, Contents::DatasetNode, store.limits)))
 }
 
@@ -117,7 +117,7 @@ impl Head {
             move |left: Allowance| Allowance { bytes: left.bytes.saturating_add(usage.allocated), ..left }
         };
         Ok(Self {
-            fs: open_fs(txn.store(), &ledger.record.version, seal, settings.compression)?,
+            fs: open_fs(txn.store(), &ledger.record.version, seal, settings.reduction)?,
             quota: accounting::quota_allowance(&lineage).map(on_top(ledger.record.used())),
             refquota: accounting::refquota_allowance(&lineage).map(on_top(ledger.record.version.referenced)),
             reserved_by_others: accounting::reserved_by_others(&lineage),

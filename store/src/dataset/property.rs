@@ -70,6 +70,7 @@ properties! {
     RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
     Mountpoint: "mountpoint", "MOUNTPOINT", false, ReadOnly, "where it is mounted";
     Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
+    Dedup: "dedup", "DEDUP", false, Inherited(on_off, "off"), "on or off";
     ReadOnly: "readonly", "RDONLY", false, Inherited(on_off, "off"), "on or off";
     CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
     RefQuota: "refquota", "REFQUOTA", true, Limit, "a size or none";

@@ -7,11 +7,11 @@ use std::ops::Range;
 
 use super::catalog::Catalog;
 use super::{dead, history, snapshots};
-use crate::block::BlockWriter;
 use crate::format::catalog::{Dead, Job, Kind, POOL};
 use crate::format::ids::{ListId, ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::Pointer;
+use crate::sharing::Blocks;
 use crate::space::Priority;
 use crate::tree::{Flow, Item, NodeReader, Place, Visitor, walk};
 use crate::txn::Txn;
@@ -33,7 +33,7 @@ pub(crate) fn has_jobs(catalog: Catalog<'_>) -> Result<bool> {
 }
 
 /// Whether a commit is due before the metadata outgrows the room that is left.
-fn is_cramped(txn: &Txn) -> bool {
+pub(crate) fn is_cramped(txn: &Txn) -> bool {
     txn.flush_cost_bytes() > txn.room_bytes(Priority::Remove)
 }
 
@@ -66,7 +66,7 @@ fn step(txn: &mut Txn, job: Job) -> Result<Option<Job>> {
     let is_done = match job {
         Job::TrimList { list, born_after } => {
             take_entries(txn, dead::born_after(list, born_after), |txn, key, dead| {
-                (0..dead.count).try_for_each(|_| txn.blocks.free(&dead.placement, Txg(key.kind)))
+                txn.blocks.free_many(&dead.placement, Txg(key.kind), dead.count)
             })?
         }
         Job::ForgetList { list } => take_entries(txn, Key::object(list.0), |_, _, _| Ok(()))?,
@@ -128,7 +128,7 @@ fn remove_dataset(txn: &mut Txn, id: ObjectId) -> Result<bool> {
 
 /// Frees a tree from left to right, each node after what is beneath it.
 struct Freer<'a> {
-    blocks: &'a BlockWriter,
+    blocks: &'a Blocks,
     born_after: Txg,
     /// Every subtree that ends by this key is freed.
     resume: Key,

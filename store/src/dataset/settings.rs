@@ -3,7 +3,8 @@
 use super::accounting;
 use super::catalog::{Catalog, names};
 use super::property::{Access, Native, Property, Setting, Which};
-use crate::block::Compression;
+use crate::block::{Compression, Encoding};
+use crate::crypto::Seal;
 use crate::format::Malformed;
 use crate::format::catalog::{Dataset, Kind};
 use crate::format::ids::ObjectId;
@@ -27,10 +28,26 @@ pub(crate) fn resolve(
     }
 }
 
+/// How new blocks are made smaller.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Reduction {
+    pub compression: Compression,
+    pub dedup: bool,
+}
+
+impl Reduction {
+    /// For a tree that is only read.
+    pub(crate) const NONE: Self = Self { compression: Compression::Off, dedup: false };
+
+    pub(crate) fn with(self, seal: Seal) -> Encoding {
+        Encoding { seal, compression: self.compression, dedup: self.dedup }
+    }
+}
+
 /// The properties that govern writing.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
-    pub compression: Compression,
+    pub reduction: Reduction,
     pub record_bytes: u32,
     pub is_read_only: bool,
 }
@@ -39,7 +56,10 @@ impl Settings {
     pub(crate) fn of(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<Self> {
         let value = |native| resolve(catalog, lineage, native).map(|(value, _)| value);
         Ok(Self {
-            compression: Compression::parse(&value(Native::Compression)?).ok_or(Malformed("property"))?,
+            reduction: Reduction {
+                compression: Compression::parse(&value(Native::Compression)?).ok_or(Malformed("property"))?,
+                dedup: value(Native::Dedup)? == "on",
+            },
             record_bytes: value(Native::RecordSize)?.parse().map_err(|_| Malformed("property"))?,
             is_read_only: value(Native::ReadOnly)? == "on",
         })

@@ -14,6 +14,7 @@ pub(crate) mod layout;
 pub(crate) mod node;
 pub(crate) mod pointer;
 pub(crate) mod root;
+pub(crate) mod sharing;
 pub(crate) mod slot;
 pub(crate) mod spacemap;
 pub(crate) mod stream;

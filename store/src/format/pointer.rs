@@ -65,9 +65,6 @@ pub(crate) struct Placement {
     pub bytes: u32,
     /// The first copy's extents, then the second's.
     pub extents: Extents,
-    /// Whether other references may name the same extents, so that releasing
-    /// this one must consult a count.
-    pub shared: bool,
 }
 
 impl Placement {
@@ -95,13 +92,12 @@ impl Placement {
 impl Wire for Placement {
     fn put(&self, out: &mut Vec<u8>) {
         self.bytes.put(out);
-        self.shared.put(out);
         (self.extents.len() as u32).put(out);
         self.extents.iter().for_each(|extent| extent.put(out));
     }
 
     fn take(input: &mut &[u8]) -> Decoded<Self> {
-        let (bytes, shared, count) = (u32::take(input)?, bool::take(input)?, u32::take(input)?);
+        let (bytes, count) = (u32::take(input)?, u32::take(input)?);
         ensure((1..=MAX_BLOCK_BYTES).contains(&(bytes as usize)), "block size")?;
         let units = units_for(bytes as usize);
         let (mut extents, mut filled) = (Extents::new(), 0);
@@ -113,7 +109,7 @@ impl Wire for Placement {
             extents.push(extent);
         }
         ensure(filled > 0 && filled % units == 0, "extents")?;
-        Ok(Self { bytes, extents, shared })
+        Ok(Self { bytes, extents })
     }
 }
 

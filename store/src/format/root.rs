@@ -3,6 +3,7 @@
 use super::ids::{Generation, Guid, Txg};
 use super::label::{decode_framed, frame};
 use super::pointer::Pointer;
+use super::sharing::SharingRoot;
 use super::spacemap::SpaceRoot;
 use super::wire::{Decoded, wire_struct};
 
@@ -25,6 +26,7 @@ wire_struct! {
         pub needs_recount: bool,
         pub catalog: Option<Pointer>,
         pub dead_lists: Option<Pointer>,
+        pub sharing: SharingRoot,
     }
 }
 

@@ -81,7 +81,7 @@ fn fuzz_framed(unit: &[u8], accepts: impl Fn(&[u8]) -> bool) {
 
 fn pointer(payload_bytes: u32) -> Pointer {
     let extents = [(600, 1), (900, 1), (70_000, 2)].map(|(at, units)| Extent { address: Address(at), units });
-    let placement = Placement { bytes: 6000, extents: extents.into_iter().collect(), shared: false };
+    let placement = Placement { bytes: 6000, extents: extents.into_iter().collect() };
     let (salt, nonce, tag) = (Salt([1; 8]), [2; 12], [3; 16]);
     Pointer {
         portable: Portable { codec: Codec::Lz4, logical_bytes: 9000, payload_bytes, salt, nonce, tag },
@@ -117,6 +117,7 @@ fn labels_roots_and_witnesses() {
         needs_recount: false,
         catalog: Some(pointer(100)),
         dead_lists: None,
+        sharing: Default::default(),
     };
     let unit = root.to_unit().unwrap();
     assert_eq!(Root::from_unit(&unit), Ok(root.clone()));

@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::Pool;
-use crate::block::Compression;
 use crate::dataset::head::open_fs;
+use crate::dataset::settings::Reduction;
 use crate::dataset::snapshots;
 use crate::format::ids::{Ino, Txg};
 use crate::format::inode::{FileType, Inode, Kind};
@@ -107,7 +107,7 @@ impl Pool {
                 ));
             }
             let seal = self.unlocked.seal(catalog, id, &dataset)?;
-            let open = |version| open_fs(&self.store, version, seal.clone(), Compression::Off);
+            let open = |version| open_fs(&self.store, version, seal.clone(), Reduction::NONE);
             let (old, new) = (open(&before.version)?, open(&after)?);
             // Items come in key order, and inode 0 holds only a counter.
             let mut done = 0;

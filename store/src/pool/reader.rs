@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::{File, Pool};
-use crate::block::Compression;
 use crate::copy::{self, Copy};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::head::open_fs;
+use crate::dataset::settings::Reduction;
 use crate::error::as_path;
 use crate::format::ids::Ino;
 use crate::format::inode::{FileType, Inode};
@@ -120,7 +120,7 @@ impl Pool {
         crate::dataset::partial::check_complete(catalog, id)?;
         let dataset = catalog.dataset(id)?;
         let version = snapshot.as_ref().map_or(&dataset.version, |snapshot| &snapshot.version);
-        let fs = open_fs(&self.store, version, self.unlocked.seal(catalog, id, &dataset)?, Compression::Off)?;
+        let fs = open_fs(&self.store, version, self.unlocked.seal(catalog, id, &dataset)?, Reduction::NONE)?;
         Ok(Reader { fs, threads: self.threads, _view: view })
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt::Debug;
 
+use super::counts::Audit;
 use super::inventory::{Inventory, Owner};
 use super::references;
 use super::survey::{Digest, Findings, Survey};
@@ -56,9 +57,15 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
         findings.problem(Owner::SpaceMap, "damaged data was removed, and its space awaits 'pool scrub'");
     }
     // Queued jobs hold blocks and list entries that no dataset has any more.
-    let is_settled = is_exact && !inventory.has_jobs;
+    let is_settled = is_exact && !inventory.has_jobs && root.sharing.backlog == 0;
     if is_settled {
         check_dead_lists(store, &inventory, &survey, &mut findings)?;
+    }
+    if is_exact {
+        match Audit::take(store, &root.sharing, &survey.census) {
+            Ok(audit) => audit.report(is_settled, &mut findings),
+            Err(error) => findings.lost(Owner::Sharing, error)?,
+        }
     }
     check_space(store, root, &survey, is_settled, &mut findings)?;
     if let Some(gap) =

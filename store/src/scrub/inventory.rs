@@ -20,6 +20,7 @@ pub(super) enum Owner {
     SpaceMap,
     Catalog,
     DeadLists,
+    Sharing,
     KeySlots,
     Receive,
     Dataset(ObjectId),
@@ -33,6 +34,7 @@ impl Owner {
             Self::SpaceMap => return "<space map>".into(),
             Self::Catalog => return "<catalog>".into(),
             Self::DeadLists => return "<dead lists>".into(),
+            Self::Sharing => return "<dedup table>".into(),
             Self::Receive => return "<unfinished receive>".into(),
             Self::KeySlots => return "<key slots>".into(),
             Self::Dataset(id) => (id, catalog.name_of(id).map(|name| name.to_string())),
@@ -153,8 +155,12 @@ impl<'a> Inventory<'a> {
 
     /// Visits every tree in the pool, each after the snapshot that it shares blocks with.
     pub(super) fn for_each_tree(&self, mut visit: impl FnMut(&Stored<'_>) -> Result<()>) -> Result<()> {
-        for (owner, root) in [(Owner::Catalog, &self.root.catalog), (Owner::DeadLists, &self.root.dead_lists)]
-        {
+        for (owner, root) in [
+            (Owner::Catalog, &self.root.catalog),
+            (Owner::DeadLists, &self.root.dead_lists),
+            (Owner::Sharing, &self.root.sharing.counts),
+            (Owner::Sharing, &self.root.sharing.index),
+        ] {
             root.iter().try_for_each(|root| visit(&Stored { owner, root, previous: None, chained: None }))?;
         }
         let mut visit_version = |owner, previous, chained: Chained<'_>| {

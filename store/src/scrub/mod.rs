@@ -1,6 +1,7 @@
 //! Verifying a whole pool without a key: scrub for its blocks, check for its books.
 
 mod check;
+mod counts;
 mod damage;
 mod inventory;
 mod recount;

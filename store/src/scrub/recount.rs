@@ -1,6 +1,6 @@
-//! Rebuilding the space map, the accounting and the dead lists from the trees.
+//! Rebuilding the space map, the accounting, the dead lists and the counts from the trees.
 //!
-//! All three can be derived, so losing them loses no data. It takes two commits,
+//! All four can be derived, so losing them loses no data. It takes two commits,
 //! because a rebuilt page of the map has no free unit until it is committed.
 //! `needs_recount` is set between them, and a dead list that is too short can
 //! only leak, so a crash there is harmless.
@@ -8,6 +8,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::counts::{Audit, Correction};
 use super::inventory::{Inventory, Owner};
 use super::survey::{Digest, Survey};
 use crate::Result;
@@ -39,7 +40,16 @@ pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
         Err(error) if error.is_damage() => None,
         lists => Some(lists?),
     };
-    let survey = Survey::take(&inventory, |owner| owner != Owner::DeadLists || lists.is_some())?;
+    let is_wanted = |owner| owner != Owner::Sharing && (owner != Owner::DeadLists || lists.is_some());
+    let mut survey = Survey::take(&inventory, is_wanted)?;
+    let audit = match Audit::take(store, &root.sharing, &survey.census) {
+        Err(error) if error.is_damage() => None,
+        audit => Some(audit?),
+    };
+    let correction = Correction::plan(store, &root.sharing, audit.as_ref());
+    if correction.keeps_table() {
+        survey.add_trees(&inventory, |owner| owner == Owner::Sharing)?;
+    }
     if !survey.is_complete || !survey.findings.problems.is_empty() {
         if lists.is_none() {
             // Lost lists would stop the very destroy that lets a recount go ahead.
@@ -49,7 +59,10 @@ pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
         return Ok(false);
     }
 
+    // A table that is swept away is still read, to keep its fingerprints.
+    let pin = correction.reads_old_table().then(|| store.view()).transpose()?;
     txn.blocks.allocator().sweep(&survey.reachable)?;
+    correction.begin(&txn)?;
     if lists.is_none() {
         txn.dead_lists = store.pool_tree(None);
     }
@@ -77,6 +90,8 @@ pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
     }
     txn.root.needs_recount = true;
     txn.checkpoint()?;
+    correction.finish(&mut txn, &survey.census)?;
+    drop(pin);
 
     // Nothing that this transaction frees is reused before it commits, so its base stays readable.
     let root = txn.root.clone();

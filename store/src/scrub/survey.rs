@@ -5,6 +5,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use super::counts::Census;
 use super::inventory::{Inventory, Owner, Stored};
 use crate::dataset::partial;
 use crate::format::Wire;
@@ -13,8 +14,9 @@ use crate::format::ids::{Checksum, ListId, ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::{Local, Placement, Pointer, Usage};
 use crate::name::MAX_LEVELS;
+use crate::sharing::{Table, is_record};
 use crate::space::Reachable;
-use crate::tree::{NodeReader, Side, Tree, diff_past_damage};
+use crate::tree::{Limits, NodeReader, Side, Tree, diff_past_damage};
 use crate::{Error, Result};
 
 /// The most problems, and the most damage, that are described.
@@ -91,9 +93,11 @@ struct Own {
 
 pub(super) struct Survey {
     pub reachable: Reachable,
+    pub census: Census,
     pub findings: Findings,
     /// Whether every node was read. If not, the figures are too low.
     pub is_complete: bool,
+    counts: Table,
     tallies: HashMap<ObjectId, Tally>,
     own: HashMap<ObjectId, Own>,
 }
@@ -104,6 +108,8 @@ impl Survey {
         let volume = inventory.catalog.0.volume();
         let mut survey = Self {
             reachable: Reachable::new(*volume.geometry(), &inventory.root.space),
+            census: Census::default(),
+            counts: Table::open(volume, &inventory.root.sharing, Limits::default()),
             findings: Findings::default(),
             is_complete: inventory.gap.is_none(),
             tallies: HashMap::new(),
@@ -112,7 +118,6 @@ impl Survey {
         for (owner, placement) in inventory.loose_blocks() {
             survey.mark(owner, placement);
         }
-        let reader = NodeReader::new(volume.clone(), None);
         for receive in &inventory.partials {
             let mut mark = |local: &Local| survey.mark(Owner::Receive, &local.placement);
             if let Err(error) = partial::for_each_block(inventory.catalog, receive, &mut mark) {
@@ -120,17 +125,27 @@ impl Survey {
                 survey.findings.lost(Owner::Receive, error)?;
             }
         }
+        survey.add_trees(inventory, wanted).map(|()| survey)
+    }
+
+    /// Takes in the trees that `wanted` picks. None may have been taken in before.
+    pub(super) fn add_trees(
+        &mut self,
+        inventory: &Inventory<'_>,
+        wanted: impl Fn(Owner) -> bool,
+    ) -> Result<()> {
+        let reader = NodeReader::new(inventory.catalog.0.volume().clone(), None);
         inventory.for_each_tree(|tree| match wanted(tree.owner) {
-            true => survey.add_tree(inventory, &reader, tree),
+            true => self.add_tree(inventory, &reader, tree),
             false => Ok(()),
-        })?;
-        Ok(survey)
+        })
     }
 
     fn mark(&mut self, owner: Owner, placement: &Placement) {
+        let is_repeat = is_record(placement) && !self.census.add(placement, &self.counts);
         let clashes = placement.extents.iter().filter(|&&extent| !self.reachable.mark(extent)).count();
         // Past a lost node, the blocks that two versions share can be met twice.
-        if clashes > 0 && !placement.shared && self.is_complete {
+        if clashes > 0 && !is_repeat && self.is_complete {
             let address = placement.address().0;
             self.findings.problem(
                 owner,

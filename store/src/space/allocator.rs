@@ -105,8 +105,13 @@ impl Allocator {
 
     /// The addresses that `priority` may take now.
     pub(crate) fn room(&self, priority: Priority) -> u64 {
+        self.room_below(self.limit, priority)
+    }
+
+    /// The same, if the pool could not grow to `limit`.
+    pub(crate) fn room_below(&self, limit: Address, priority: Priority) -> u64 {
         let Totals { used, pending, .. } = self.totals();
-        self.limit.0.saturating_sub(used + pending + self.kept_from(priority))
+        self.limit.min(limit).0.saturating_sub(used + pending + self.kept_from(priority))
     }
 
     /// Allocates one copy of a block of `units`, in pieces if it must.

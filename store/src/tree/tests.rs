@@ -35,7 +35,7 @@ impl Bench {
     }
 
     fn open(&self, root: Option<Pointer>) -> Tree {
-        let encoding = Encoding { seal: self.seal.clone(), compression: Compression::Lz4 };
+        let encoding = Encoding::new(self.seal.clone(), Compression::Lz4);
         Tree::open(self.volume.clone(), root, encoding, Contents::DatasetNode, LIMITS)
     }
 }

@@ -9,8 +9,12 @@ use crate::block::BlockWriter;
 use crate::device::Repair;
 use crate::format::geometry::RING_SLOTS;
 use crate::format::ids::{Generation, Txg};
+use crate::format::node::Key;
+use crate::format::pointer::Pointer;
 use crate::format::root::Root;
+use crate::format::sharing::SharingRoot;
 use crate::format::spacemap::SpaceRoot;
+use crate::sharing::Blocks;
 use crate::space::{Allocator, Priority};
 use crate::tree::Tree;
 use crate::{Error, Result};
@@ -24,7 +28,7 @@ pub(crate) struct Txn {
     pub root: Root,
     /// The root that it builds on.
     base: Root,
-    pub blocks: Arc<BlockWriter>,
+    pub blocks: Arc<Blocks>,
     pub catalog: Tree,
     pub dead_lists: Tree,
     priority: Priority,
@@ -46,6 +50,7 @@ impl Txn {
             needs_recount: false,
             catalog: None,
             dead_lists: None,
+            sharing: SharingRoot::default(),
         };
         let mut txn = Self::on(lock, base, Allocator::create(volume, size)?, Priority::Grow);
         txn.is_discardable = false;
@@ -65,6 +70,7 @@ impl Txn {
     pub(crate) fn begin(lock: WriteLock, priority: Priority) -> Result<Self> {
         let mut txn = Self::begin_unreleased(lock, priority)?;
         txn.release()?;
+        txn.work_off_backlog()?;
         Ok(txn)
     }
 
@@ -96,7 +102,7 @@ impl Txn {
         let store = &lock.0;
         Self {
             root: Root { generation: base.generation.next(), ..base.clone() },
-            blocks: Arc::new(BlockWriter::new(store.volume.clone(), allocator, priority, base.txg)),
+            blocks: blocks_on(store, &base, allocator, priority),
             catalog: store.pool_tree(base.catalog.clone()),
             dead_lists: store.pool_tree(base.dead_lists.clone()),
             base,
@@ -142,7 +148,7 @@ impl Txn {
     /// Changes how much of the reserve its metadata may take.
     pub(crate) fn set_priority(&mut self, priority: Priority) {
         self.priority = priority;
-        Arc::get_mut(&mut self.blocks).expect("no worker has started yet").priority = priority;
+        Arc::get_mut(&mut self.blocks).expect("no worker has started yet").set_priority(priority);
     }
 
     pub(crate) fn store(&self) -> &Arc<Store> {
@@ -161,6 +167,14 @@ impl Txn {
         taken
     }
 
+    /// Makes one more reference, born now, to the record of a live one, which hangs at `source`
+    /// in its tree. It must stay under the same key and cipher. A failure changes nothing.
+    #[allow(dead_code, reason = "range copies are its caller")]
+    pub(crate) fn share(&self, pointer: &Pointer, source: Key) -> Result<Pointer> {
+        let local = self.blocks.share(&pointer.local, Some(source), self.txg())?;
+        Ok(Pointer { portable: pointer.portable.clone(), local })
+    }
+
     /// The bytes of content that `priority` has room for, once the pool's trees are written.
     pub(crate) fn room_bytes(&self, priority: Priority) -> u64 {
         let room = self.store().volume.geometry().content_bytes(self.blocks.allocator().room(priority));
@@ -168,7 +182,7 @@ impl Txn {
     }
 
     pub(crate) fn flush_cost_bytes(&self) -> u64 {
-        self.catalog.flush_cost_bytes() + self.dead_lists.flush_cost_bytes()
+        self.catalog.flush_cost_bytes() + self.dead_lists.flush_cost_bytes() + self.blocks.flush_cost_bytes()
     }
 
     /// Frees the nodes that the pool's trees have replaced, and spills the trees if they have grown large.
@@ -181,10 +195,14 @@ impl Txn {
                 self.blocks.free(&old.local.placement, old.birth())?;
             }
         }
+        if self.blocks.settle(self.root.txg)? {
+            self.note_leak();
+        }
         Ok(())
     }
 
     fn write(&mut self) -> Result<()> {
+        self.root.sharing = self.blocks.table().flush(&self.blocks, self.root.txg)?;
         self.settle()?;
         self.root.catalog = self.catalog.flush(&self.blocks, self.root.txg)?;
         self.root.dead_lists = self.dead_lists.flush(&self.blocks, self.root.txg)?;
@@ -201,20 +219,51 @@ impl Txn {
     pub(crate) fn checkpoint(&mut self) -> Result<()> {
         self.write()?;
         self.restart();
-        self.release()
+        self.release()?;
+        self.work_off_backlog()
+    }
+
+    /// Lowers the counts that a full pool had no room to, in commits of their own and as far
+    /// as there is room now. Only for a transaction that has changed nothing yet.
+    fn work_off_backlog(&mut self) -> Result<()> {
+        let (priority, mut goes_on) = (self.priority, true);
+        while goes_on && self.base.sharing.backlog > 0 {
+            self.set_priority(Priority::Destroy);
+            let has_worked = self.blocks.table().work_off_backlog(&self.blocks);
+            goes_on = match has_worked.and_then(|has_worked| has_worked.then(|| self.write()).transpose()) {
+                // What a reader pins does not come back, so more rounds would only drain the reserve.
+                Ok(Some(())) => self.store().oldest_pin()?.is_none(),
+                Err(error) if !error.is_out_of_space() || !self.is_discardable => return Err(error),
+                Ok(None) | Err(_) => {
+                    self.root = self.base.clone();
+                    false
+                }
+            };
+            self.priority = priority;
+            self.restart();
+            self.release()?;
+        }
+        Ok(())
     }
 
     fn restart(&mut self) {
         let (store, base) = (self.store().clone(), self.root.clone());
         self.root.generation = base.generation.next();
         let allocator = Allocator::open(store.volume.clone(), base.space, self.root.generation, base.size);
-        self.blocks = Arc::new(BlockWriter::new(store.volume.clone(), allocator, self.priority, base.txg));
+        self.blocks = blocks_on(&store, &base, allocator, self.priority);
         (self.base, self.is_discardable) = (base, true);
     }
 
     /// Commits and lets go of the lock. If much was freed, gives it back to the host.
     pub(crate) fn commit(mut self) -> Result<()> {
         self.write()?;
+        if self.root.sharing.backlog > 0 {
+            self.restart();
+            // The change is durable. Should this fail, the next writer goes on with it.
+            if self.release().and_then(|()| self.work_off_backlog()).and_then(|()| self.write()).is_err() {
+                return Ok(());
+            }
+        }
         if self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES
             && self.store().oldest_pin().is_ok_and(|pin| pin.is_none())
         {
@@ -239,6 +288,11 @@ impl Txn {
         self.root.needs_recount = true;
         self.store().is_recount_due.store(true, Relaxed);
     }
+}
+
+fn blocks_on(store: &Store, base: &Root, allocator: Allocator, priority: Priority) -> Arc<Blocks> {
+    let writer = BlockWriter::new(store.volume.clone(), allocator, priority, base.txg);
+    Arc::new(Blocks::new(writer, store.sharing_table(&base.sharing)))
 }
 
 /// What a discarded transaction wrote is free already. This returns it to the host.

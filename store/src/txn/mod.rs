@@ -23,6 +23,8 @@ use crate::device::{Repair, Volume};
 use crate::format::geometry::label_offsets;
 use crate::format::pointer::Pointer;
 use crate::format::root::Root;
+use crate::format::sharing::SharingRoot;
+use crate::sharing::Table;
 use crate::space::Allocator;
 use crate::tree::{Limits, Tree};
 
@@ -72,9 +74,13 @@ impl Store {
         outcomes
     }
 
+    pub(crate) fn sharing_table(&self, root: &SharingRoot) -> Table {
+        Table::open(&self.volume, root, self.limits)
+    }
+
     /// Opens one of the pool's own trees.
     pub(crate) fn pool_tree(&self, root: Option<Pointer>) -> Tree {
-        let encoding = Encoding { seal: Seal::PLAIN, compression: Compression::Lz4 };
+        let encoding = Encoding::new(Seal::PLAIN, Compression::Lz4);
         Tree::open(self.volume.clone(), root, encoding, Contents::PoolMetadata, self.limits)
     }
 }

@@ -1,0 +1,54 @@
+//! Recognising equal records, without telling anyone who lacks the key what they hold.
+
+use subtle::ConstantTimeEq;
+
+use super::MasterKey;
+use super::keys::KeyBytes;
+use crate::format::pointer::Portable;
+use crate::format::sharing::{Handle, Voucher};
+use crate::format::{Cipher, Wire};
+
+/// Keyed BLAKE3 of a record before compression. It is never stored whole.
+pub(crate) struct Fingerprint([u8; 32]);
+
+impl Fingerprint {
+    pub(crate) fn handle(&self) -> Handle {
+        Handle::of(&self.0)
+    }
+}
+
+/// The records that may share blocks: those of one master key and cipher, or all plain ones.
+pub(crate) struct Domain {
+    fingerprints: KeyBytes,
+    vouchers: KeyBytes,
+}
+
+impl Domain {
+    pub(super) fn plain() -> Self {
+        Self { fingerprints: [1; 32].into(), vouchers: [2; 32].into() }
+    }
+
+    pub(super) fn keyed(master: &MasterKey, cipher: Cipher) -> Self {
+        let derive = |purpose| master.derive(&format!("{purpose} {}", cipher.name()));
+        Self { fingerprints: derive("fingerprint"), vouchers: derive("voucher") }
+    }
+
+    pub(crate) fn fingerprint(&self, record: &[u8]) -> Fingerprint {
+        Fingerprint(blake3::keyed_hash(&self.fingerprints, record).into())
+    }
+
+    /// States that the block behind `portable` holds the record with this fingerprint.
+    pub(crate) fn vouch(&self, fingerprint: &Fingerprint, portable: &Portable) -> Voucher {
+        let mut message = fingerprint.0.to_vec();
+        portable.put(&mut message);
+        let hash = blake3::keyed_hash(&self.vouchers, &message);
+        Voucher {
+            portable: portable.clone(),
+            mac: *hash.as_bytes().first_chunk().expect("a hash has 32 bytes"),
+        }
+    }
+
+    pub(crate) fn accepts(&self, fingerprint: &Fingerprint, voucher: &Voucher) -> bool {
+        self.vouch(fingerprint, &voucher.portable).mac.ct_eq(&voucher.mac).into()
+    }
+}

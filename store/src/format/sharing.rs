@@ -1,0 +1,188 @@
+//! The pool's record of shared blocks: their counts, and the index that finds them.
+
+use super::ids::{Address, Checksum, Txg};
+use super::node::Key;
+use super::pointer::{Placement, Pointer, Portable};
+use super::wire::{Decoded, Wire, ensure, wire_struct};
+
+wire_struct! {
+    /// What the root record holds of it.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct SharingRoot {
+        pub counts: Option<Pointer>,
+        pub index: Option<Pointer>,
+        pub listed: Listed,
+        /// The number of [`Releases`] items in the count tree.
+        pub backlog: u32,
+        /// Set while a recount rebuilds the counts, which cannot be trusted until it has.
+        pub is_suspended: bool,
+    }
+}
+
+wire_struct! {
+    /// Sums over the blocks that the index lists.
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Listed {
+        pub blocks: u64,
+        pub allocated_bytes: u64,
+        /// What they would take if each reference had a block of its own.
+        pub referenced_bytes: u64,
+    }
+}
+
+impl Listed {
+    /// Puts `new` in the place of `old`. The sums come from disk, so they saturate.
+    pub(crate) fn replace(&mut self, old: Option<&Count>, new: Option<&Count>) {
+        let terms = |count: Option<&Count>| {
+            count.filter(|count| count.listing.is_some()).map_or([0; 3], |count| {
+                let bytes = count.placement.allocated_bytes();
+                [1, bytes, bytes.saturating_mul(count.references)]
+            })
+        };
+        let sums = [&mut self.blocks, &mut self.allocated_bytes, &mut self.referenced_bytes];
+        for ((sum, old), new) in sums.into_iter().zip(terms(old)).zip(terms(new)) {
+            *sum = sum.saturating_sub(old).saturating_add(new);
+        }
+    }
+}
+
+/// What the index finds a block by: 56 bits of a hash. It proves nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Handle(u64);
+
+impl Handle {
+    pub(crate) fn of(hash: &[u8; 32]) -> Self {
+        Self(u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes")) >> 8)
+    }
+
+    /// The index's key for the block at `address`.
+    pub(crate) fn key(self, address: Address) -> Key {
+        Key::new(self.0, address.0, 0)
+    }
+
+    /// The index's keys for all the blocks that it finds.
+    pub(crate) fn keys(self) -> std::ops::Range<Key> {
+        Key::object(self.0)
+    }
+}
+
+impl Wire for Handle {
+    fn put(&self, out: &mut Vec<u8>) {
+        self.0.put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Decoded<Self> {
+        let value = u64::take(input)?;
+        ensure(value < 1 << 56, "handle").map(|()| Self(value))
+    }
+}
+
+wire_struct! {
+    /// Says which record a block holds, to whoever has that record and the key.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Voucher {
+        pub portable: Portable,
+        /// Covers the domain, the record's fingerprint and `portable`.
+        pub mac: [u8; 16],
+    }
+}
+
+wire_struct! {
+    /// How the index lists a block.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Listing {
+        /// From the record's fingerprint if there is a voucher, and else from the stored bytes.
+        pub handle: Handle,
+        pub checksum: Checksum,
+        pub voucher: Option<Voucher>,
+    }
+}
+
+wire_struct! {
+    /// An item of the count tree.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Count {
+        pub references: u64,
+        /// When the block was written, or earlier.
+        pub written: Txg,
+        pub placement: Placement,
+        /// Where the reference hung that a range copy was made from.
+        pub source: Option<Key>,
+        pub listing: Option<Listing>,
+    }
+    valid = |c| (1..1 << 60).contains(&c.references)
+        && c.placement.copies().count() == 1
+        && c.voucher().is_none_or(|voucher| voucher.portable.payload_bytes == c.placement.bytes);
+}
+
+impl Count {
+    /// The keys of all counts.
+    pub(crate) const KEYS: std::ops::Range<Key> = Key::MIN..Releases::key(0);
+
+    pub(crate) fn key(address: Address) -> Key {
+        Key::new(0, 0, address.0)
+    }
+
+    pub(crate) fn voucher(&self) -> Option<&Voucher> {
+        self.listing.as_ref()?.voucher.as_ref()
+    }
+
+    /// Its key in the index, if it is listed.
+    pub(crate) fn index_key(&self) -> Option<Key> {
+        Some(self.listing.as_ref()?.handle.key(self.placement.address()))
+    }
+}
+
+/// References that are gone, and that there was no room to take off their counts:
+/// the address of each, ascending. They are stored as differences, a byte or so each.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Releases(pub Vec<Address>);
+
+impl Releases {
+    pub(crate) const fn key(number: u32) -> Key {
+        Key::new(1, 0, number as u64)
+    }
+}
+
+impl Wire for Releases {
+    fn put(&self, out: &mut Vec<u8>) {
+        let before = std::iter::once(&Address(0)).chain(&self.0);
+        self.0.iter().zip(before).map(|(this, before)| this.0 - before.0).collect::<Vec<_>>().put(out);
+    }
+
+    fn take(input: &mut &[u8]) -> Decoded<Self> {
+        let (mut addresses, mut last) = (Vec::<Address>::take(input)?, 0);
+        for address in &mut addresses {
+            last += address.0;
+            ensure(last < 1 << 60, "address")?;
+            *address = Address(last);
+        }
+        Ok(Self(addresses))
+    }
+}
+
+wire_struct! {
+    /// What a stream says of a record that is counted at the sender.
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Hint {
+        pub fingerprint: Option<Fingerprinted>,
+        /// Where the base snapshot may have the same block.
+        pub source: Option<Key>,
+    }
+}
+
+wire_struct! {
+    /// The part of a [`Listing`] that takes the key to make.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Fingerprinted {
+        pub handle: Handle,
+        pub voucher: Voucher,
+    }
+}
+
+impl From<Count> for Hint {
+    fn from(count: Count) -> Self {
+        let fingerprinted = |it: Listing| Some(Fingerprinted { handle: it.handle, voucher: it.voucher? });
+        Self { fingerprint: count.listing.and_then(fingerprinted), source: count.source }
+    }
+}
