@@ -19,6 +19,7 @@ use super::scratch::Scratch;
 pub const POOL: &str = "bench";
 
 /// A pool file, and what a command needs to work on it.
+#[derive(Clone)]
 pub struct Target {
     pub file: PathBuf,
     threads: Option<usize>,
@@ -64,8 +65,8 @@ impl Invocation {
         self
     }
 
-    pub fn stdin(mut self, file: File) -> Self {
-        self.0.stdin(file);
+    pub fn stdin(mut self, input: impl Into<Stdio>) -> Self {
+        self.0.stdin(input);
         self
     }
 

@@ -3,8 +3,10 @@
 mod child;
 mod ciphers;
 mod copy;
+mod corpus;
 mod data;
 mod measure;
+mod reduction;
 mod replication;
 mod report;
 mod scale;
@@ -64,6 +66,20 @@ pub enum Command {
         runs: u32,
         #[command(flatten)]
         style: Style,
+    },
+    /// Measure the space that compression and dedup save, and the time and memory that dedup takes
+    Reduction {
+        /// Store these files and trees [default: source code, programs and disk images from this machine]
+        #[arg(long, value_name = "PATH", num_args = 1..)]
+        corpus: Vec<PathBuf>,
+        /// The size of the random file
+        #[arg(long, default_value = "1.3G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// The entries of the large table, each 4K of data; 0 leaves it out
+        #[arg(long, default_value_t = 10_000_000, value_name = "N")]
+        entries: u64,
+        #[command(flatten)]
+        options: Options,
     },
     /// Measure the time and memory of commands with very many files, and with one very large
     Scale {
@@ -166,6 +182,10 @@ impl Command {
             Self::Ciphers { runs, style } => (
                 "ciphers",
                 ciphers::run(Duration::from_millis(100) * runs, style).and_then(|report| report.print(style)),
+            ),
+            Self::Reduction { corpus, size, entries, options } => (
+                "reduction",
+                options.measure(context, |common| reduction::run(&corpus, size, entries, common)),
             ),
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, |common| scale::run(files, size, common)))

@@ -47,7 +47,7 @@ impl PoolProperty {
             Self::Free => Cell::Bytes(status.free),
             Self::Capacity if style.exact || style.json => Cell::Number(percent),
             Self::Capacity => text(format_args!("{percent}%")),
-            Self::DedupRatio => Cell::Ratio(1.0),
+            Self::DedupRatio => Cell::Ratio(status.dedup_ratio),
             Self::Health => text(pool.health().map_or("DEGRADED", |health| state(pool, status, &health))),
             Self::Guid => Cell::Number(status.guid),
         }

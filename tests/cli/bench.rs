@@ -91,6 +91,20 @@ fn scale_and_snapshots_report_the_time_and_memory_of_each_step() {
 }
 
 #[test]
+fn reduction_reports_space_time_and_memory() {
+    let sandbox = Sandbox::new();
+    sandbox.run("mkdir own; seq 200000 | tee own/one > own/two");
+    let rows = rows(&sandbox, "reduction --corpus own --size 2M --entries 300");
+    let space = |at: usize| rows[at]["space"].as_u64().unwrap();
+    assert_eq!(rows[7]["step"], "corpus, compression=zstd dedup=on");
+    assert!(space(1) > space(3) && space(3) > space(5) && space(5) > space(7));
+    assert!(rows[9]["case"] == "second copy" && space(9) < space(8) / 10);
+    let cases = ["dedup=off", "dedup=on", "cp-in", "dedup=off", "dedup=on", "pool check", "destroy"];
+    assert_eq!(labels(&rows[10..], "case"), cases);
+    assert!(rows.iter().all(|row| is_positive(&row["seconds"]) && row["rss"].as_u64() > Some(1 << 20)));
+}
+
+#[test]
 fn a_benchmark_that_cannot_run_says_why_and_leaves_nothing() {
     let sandbox = Sandbox::new();
     for (script, cause) in [

@@ -11,6 +11,7 @@ mod keys;
 mod limits;
 mod pools;
 mod prompts;
+mod reduction;
 mod replication;
 mod secrecy;
 mod snapshots;

@@ -1,11 +1,13 @@
 //! What datasets use and may still use, as ZFS reckons it.
 
 use super::catalog::Catalog;
+use super::settings::Settings;
 use crate::device::Volume;
 use crate::format::catalog::{Dataset, Kind};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::root::Root;
+use crate::sharing;
 use crate::space::Priority;
 use crate::txn::Txn;
 use crate::{Error, Result};
@@ -127,15 +129,24 @@ pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
 
 /// The `available` property: the bytes of files that are sure to fit, once
 /// their pointers, the commit and pending frees have had their share.
-pub(crate) fn available(lineage: &[(ObjectId, Dataset)], pool_free: u64, record_bytes: u32) -> u64 {
+pub(crate) fn available(
+    lineage: &[(ObjectId, Dataset)],
+    pool_free: u64,
+    settings: &Settings,
+    listed_blocks: u64,
+) -> u64 {
     const COMMIT_BYTES: u64 = 256 << 10;
     const BYTES_PER_POINTER: u64 = 256;
     let in_pool = pool_free.saturating_sub(reserved_by_others(lineage));
     let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
+    let in_pool = match settings.reduction.dedup {
+        true => sharing::room_for_records(in_pool, settings.record_bytes, listed_blocks),
+        false => in_pool,
+    };
     let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
     let room =
         allowances.map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8)).fold(in_pool, u64::min);
-    room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER)
+    room - room.div_ceil(u64::from(settings.record_bytes) / BYTES_PER_POINTER)
 }
 
 /// Refuses to add to a pool that is down to its reserve, or under a quota that is used up.

@@ -79,6 +79,8 @@ pub(crate) struct Listing<'a> {
     pub catalog: Catalog<'a>,
     pub unlocked: &'a Unlocked,
     pub pool_free_bytes: u64,
+    /// The size of the dedup index.
+    pub listed_blocks: u64,
 }
 
 enum Object {
@@ -310,10 +312,10 @@ impl Entry<'_> {
             Native::CompressRatio => ratio(dataset.used()),
             Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
             Native::Available => {
-                let record_bytes = Settings::of(catalog, self.lineage)?.record_bytes;
+                let settings = Settings::of(catalog, self.lineage)?;
                 let geometry = self.listing.catalog.0.volume().geometry();
-                let free = geometry.in_records_of(record_bytes, self.listing.pool_free_bytes);
-                Bytes(accounting::available(self.lineage, free, record_bytes))
+                let free = geometry.in_records_of(settings.record_bytes, self.listing.pool_free_bytes);
+                Bytes(accounting::available(self.lineage, free, &settings, self.listing.listed_blocks))
             }
             Native::Origin => dataset
                 .origin
@@ -325,7 +327,7 @@ impl Entry<'_> {
             Native::Quota => return limit(dataset.quota),
             Native::RefQuota => return limit(dataset.refquota),
             Native::Reservation => return limit(dataset.reservation),
-            Native::Compression | Native::ReadOnly | Native::RecordSize => {
+            Native::Compression | Native::Dedup | Native::ReadOnly | Native::RecordSize => {
                 let (value, levels) = settings::resolve(catalog, self.lineage, native)?;
                 let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
                 return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));

@@ -141,13 +141,11 @@ impl Pointer {
 
     /// What this reference is charged.
     pub(crate) fn usage(&self) -> Usage {
-        let stored = u64::from(self.local.placement.bytes);
+        let placement = &self.local.placement;
         let saved = self.portable.logical_bytes - self.portable.payload_bytes;
-        Usage {
-            allocated: self.local.placement.allocated_bytes(),
-            logical: stored + u64::from(saved),
-            stored,
-        }
+        let logical = u64::from(placement.bytes) + u64::from(saved);
+        let stored = logical.min(bytes_in(units_for(placement.bytes as usize).into()));
+        Usage { allocated: placement.allocated_bytes(), logical, stored }
     }
 }
 
@@ -162,7 +160,7 @@ wire_struct! {
         pub allocated: u64,
         /// One copy, before compression.
         pub logical: u64,
-        /// One copy, after compression.
+        /// One copy, after compression, which saves only whole units.
         pub stored: u64,
     }
 }

@@ -31,6 +31,14 @@ wire_struct! {
 }
 
 impl Listed {
+    pub(crate) fn ratio(&self) -> f64 {
+        if self.allocated_bytes == 0 {
+            1.0
+        } else {
+            self.referenced_bytes as f64 / self.allocated_bytes as f64
+        }
+    }
+
     /// Puts `new` in the place of `old`. The sums come from disk, so they saturate.
     pub(crate) fn replace(&mut self, old: Option<&Count>, new: Option<&Count>) {
         let terms = |count: Option<&Count>| {
@@ -177,6 +185,21 @@ wire_struct! {
     pub(crate) struct Fingerprinted {
         pub handle: Handle,
         pub voucher: Voucher,
+    }
+}
+
+impl Hint {
+    /// How a receiver lists the record. `domain` names its key and cipher, and is empty if it is plain.
+    pub(crate) fn listing(&self, domain: &[u8], stored: &[u8]) -> Listing {
+        let checksum = Checksum::of(stored);
+        match self.fingerprint.clone().filter(|it| it.voucher.portable.payload_bytes as usize == stored.len())
+        {
+            Some(Fingerprinted { handle, voucher }) => Listing { handle, checksum, voucher: Some(voucher) },
+            None => {
+                let handle = Handle::of(blake3::hash(&[domain, &checksum.0].concat()).as_bytes());
+                Listing { handle, checksum, voucher: None }
+            }
+        }
     }
 }
 

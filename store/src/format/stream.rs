@@ -4,6 +4,7 @@ use super::Cipher;
 use super::ids::{Guid, Txg};
 use super::node::{Key, Shape};
 use super::pointer::Portable;
+use super::sharing::Hint;
 use super::slot::SlotSet;
 use super::wire::{Decoded, Wire, ensure, wire_enum, wire_struct};
 
@@ -187,5 +188,7 @@ wire_enum! {
         0 => Begin { begin: Begin },
         1 => Node { node: SentNode },
         2 => End { end: End },
+        /// Describes the record in the next frame.
+        3 => Shared { hint: Hint },
     }
 }

@@ -17,6 +17,7 @@ use super::layout::Layout;
 use super::node::{Key, Shape, StoredNode, put_value, take_value};
 use super::pointer::{Codec, Extent, Local, Placement, Pointer, Portable, Usage};
 use super::root::{Root, Witness};
+use super::sharing::{Count, Handle, Hint, Listed, Listing, Releases, SharingRoot, Voucher};
 use super::slot::{Kdf, KdfCost, KeyFormat, Slot, SlotHeader, SlotSet};
 use super::spacemap::{self, Bitmap, SpaceRoot, State, Summary, Totals};
 use super::{Cipher, UNIT, Wire};
@@ -117,7 +118,11 @@ fn labels_roots_and_witnesses() {
         needs_recount: false,
         catalog: Some(pointer(100)),
         dead_lists: None,
-        sharing: Default::default(),
+        sharing: SharingRoot {
+            index: Some(pointer(200)),
+            listed: Listed { blocks: 5, allocated_bytes: 1 << 20, referenced_bytes: 1 << 30 },
+            ..Default::default()
+        },
     };
     let unit = root.to_unit().unwrap();
     assert_eq!(Root::from_unit(&unit), Ok(root.clone()));
@@ -179,6 +184,19 @@ fn pointers_and_nodes() {
         });
         fuzz_wire(shape);
     }
+}
+
+#[test]
+fn counts_and_hints() {
+    let Pointer { portable, local: Local { checksum, mut placement, .. } } = pointer(6000);
+    placement.extents.pop();
+    let voucher = Some(Voucher { portable, mac: [8; 16] });
+    let listing = Some(Listing { handle: Handle::of(&[9; 32]), checksum, voucher });
+    let count =
+        Count { references: 300, written: Txg(7), placement, source: Some(Key::new(2, 4, 9)), listing };
+    fuzz_wire(count.clone());
+    fuzz_wire(Hint::from(count));
+    fuzz_wire(Releases([5, 5, 37, 1 << 40].map(Address).into()));
 }
 
 #[test]

@@ -177,7 +177,9 @@ impl Pool {
     ) -> Result<()> {
         self.inspect(|catalog, view| {
             let (_, pool_free_bytes) = accounting::capacity(&self.store.volume, &view.root);
-            Listing { catalog, unlocked: &self.unlocked, pool_free_bytes }.visit(names, selection, &mut visit)
+            let listed_blocks = view.root.sharing.listed.blocks;
+            Listing { catalog, unlocked: &self.unlocked, pool_free_bytes, listed_blocks }
+                .visit(names, selection, &mut visit)
         })
     }
 }

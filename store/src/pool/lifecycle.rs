@@ -43,6 +43,8 @@ pub struct PoolStatus {
     pub allocated: u64,
     /// The rest of `size`.
     pub free: u64,
+    /// What deduplicated records would take if none shared a block, over what they take.
+    pub dedup_ratio: f64,
     /// Its `size` property.
     pub cap: Option<u64>,
     /// Its files.
@@ -178,6 +180,7 @@ impl Pool {
             size,
             allocated: size - free,
             free,
+            dedup_ratio: root.sharing.listed.ratio(),
             cap: root.size,
             members: volume.members().map(|member| member.path().into()).collect(),
             truncated: volume.check_length(root.space.end).err(),

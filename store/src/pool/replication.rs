@@ -8,6 +8,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::partial;
 use crate::send::{self, Plan, Receiver};
+use crate::sharing::Table;
 use crate::space::Priority;
 use crate::tree::Tree;
 use crate::txn::View;
@@ -20,6 +21,7 @@ use crate::{
 /// sees the pool as of one commit, and neither waits for writers nor holds them up.
 pub struct Outgoing {
     catalog: Tree,
+    counts: Table,
     plan: Plan,
     threads: usize,
     measured_bytes: OnceLock<u64>,
@@ -29,7 +31,7 @@ pub struct Outgoing {
 impl Outgoing {
     /// Visits each snapshot of the stream, and returns the stream's exact size. It reads only metadata.
     pub fn measure(&self, mut visit: impl FnMut(&Transfer) -> Result<()>) -> Result<u64> {
-        let bytes = send::measure(Catalog(&self.catalog), &self.plan, &mut visit)?;
+        let bytes = send::measure(Catalog(&self.catalog), &self.counts, &self.plan, &mut visit)?;
         Ok(*self.measured_bytes.get_or_init(|| bytes))
     }
 
@@ -37,7 +39,7 @@ impl Outgoing {
     /// `progress` gets a total only if the stream has been measured.
     pub fn write_to(&self, stream: &mut dyn Write, progress: &Progress) -> Result<()> {
         progress.expect_bytes(self.measured_bytes.get().copied().unwrap_or(0));
-        send::write(Catalog(&self.catalog), &self.plan, self.threads, stream, progress)
+        send::write(Catalog(&self.catalog), &self.counts, &self.plan, self.threads, stream, progress)
     }
 }
 
@@ -48,6 +50,7 @@ impl Pool {
         Ok(Outgoing {
             plan: plan(Catalog(&catalog))?,
             catalog,
+            counts: self.store.sharing_table(&view.root.sharing),
             threads: self.threads,
             measured_bytes: OnceLock::new(),
             _view: view,

@@ -157,6 +157,7 @@ pub(crate) fn health(store: &Store, root: &Root) -> Result<Health> {
         }
         read => read?,
     };
+    let addresses: BTreeSet<_> = blocks.iter().map(|block| block.address).collect();
     Ok(Health {
         damaged: if blocks.is_empty() { Vec::new() } else { holders(store, root, &blocks)? },
         unlisted_blocks: last.as_ref().map_or(0, |last| last.unlisted_blocks),
@@ -164,7 +165,7 @@ pub(crate) fn health(store: &Store, root: &Root) -> Result<Health> {
             finished: last.finished,
             scanned_bytes: last.scanned_bytes,
             repaired_bytes: last.repaired_bytes,
-            damaged_blocks: last.unlisted_blocks.saturating_add(blocks.len() as u64),
+            damaged_blocks: last.unlisted_blocks.saturating_add(addresses.len() as u64),
             decrypted: last.decrypted,
         }),
     })

@@ -8,6 +8,7 @@ mod recount;
 mod references;
 mod run;
 mod scan;
+mod sharers;
 mod survey;
 #[cfg(test)]
 mod tests;

@@ -6,6 +6,7 @@ use super::damage::{self, Damaged};
 use super::inventory::{Inventory, Owner};
 use super::recount::recount;
 use super::scan::{Found, Scan, Verifier};
+use super::sharers;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring::{Unlocked, keyrings};
 use crate::format::node::Key;
@@ -85,6 +86,7 @@ impl Scrub<'_> {
             scan.tree(tree, seal.and_then(Result::ok))
         })?;
         scan.finish()?;
+        sharers::note(&inventory, &mut found)?;
         if found.repair.repaired_bytes > 0 {
             store.volume.flush()?;
         }

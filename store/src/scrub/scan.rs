@@ -59,18 +59,22 @@ impl Found {
             Err(Error::Damaged(Damage { fault, .. })) => fault,
             Err(error) => return Err(error),
         };
+        let has_checksum = matches!(fault, Fault::Authentication | Fault::Malformed(_));
+        let (address, checksum) = (local.placement.address(), local.checksum);
+        self.list(DamagedBlock { lineage, key, address, checksum, has_checksum });
+        Ok(())
+    }
+
+    pub(super) fn list(&mut self, block: DamagedBlock) {
         let in_file = (self.damaged.len() < MAX_LISTED)
-            .then(|| self.per_file.entry((lineage, key.object)).or_default());
+            .then(|| self.per_file.entry((block.lineage, block.key.object)).or_default());
         match in_file.filter(|listed| **listed < MAX_LISTED_PER_FILE) {
             Some(listed) => {
                 *listed += 1;
-                let has_checksum = matches!(fault, Fault::Authentication | Fault::Malformed(_));
-                let (address, checksum) = (local.placement.address(), local.checksum);
-                self.damaged.push(DamagedBlock { lineage, key, address, checksum, has_checksum });
+                self.damaged.push(block);
             }
             None => self.unlisted += 1,
         }
-        Ok(())
     }
 }
 

@@ -11,9 +11,11 @@ use crate::crypto::Seal;
 use crate::format::catalog::{Piece, Received};
 use crate::format::node::{Key, StoredNode};
 use crate::format::pointer::{Pointer, Portable};
-use crate::format::stream::{End, SentNode};
+use crate::format::sharing::Hint;
+use crate::format::stream::{End, Sealing, SentNode};
 use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire, padded};
+use crate::sharing::Kinship;
 use crate::txn::Txn;
 use crate::{Error, Result};
 
@@ -26,6 +28,10 @@ pub(super) struct Builder {
     pub unchanged: usize,
     pub received: Received,
     pub base: Option<BaseTree>,
+    /// Whether every record is shared where it can be, and not only those that the sender shared.
+    pub dedup: bool,
+    /// Names the key and cipher, and is empty for a plain tree.
+    domain: Vec<u8>,
     is_plain: bool,
 }
 
@@ -39,19 +45,30 @@ fn not_in_base() -> Error {
 }
 
 impl Builder {
-    pub(super) fn new(pieces: Vec<Piece>, received: Received, is_plain: bool) -> Self {
-        Self { unchanged: pieces.len(), pieces, received, base: None, is_plain }
+    pub(super) fn new(pieces: Vec<Piece>, received: Received, sealing: Option<&Sealing>) -> Self {
+        let domain = sealing.map_or_else(Vec::new, |it| [it.slots.key.encode(), it.cipher.encode()].concat());
+        let is_plain = sealing.is_none();
+        Self { unchanged: pieces.len(), pieces, received, base: None, dedup: false, domain, is_plain }
     }
 
     pub(super) fn add_records(&mut self, txn: &Txn, records: &Records) -> Result<()> {
         check(self.pieces.len() + records.sizes.len() <= MAX_PIECES, "tree structure")?;
-        for local in txn.blocks.write_blocks(Contents::Record, txn.txg(), &records.buffer, &records.sizes)? {
+        let mut offset = 0;
+        let kinships = records.sizes.iter().zip(&records.hints).map(|(&size, hint)| {
+            let stored = &records.buffer[offset..][..size];
+            offset += padded(size);
+            let hint = hint.clone().or_else(|| self.dedup.then(Hint::default))?;
+            let relative =
+                hint.source.and_then(|key| Some((self.base.as_mut()?.record(key).ok()??.local, key)));
+            Some(Kinship { listing: hint.listing(&self.domain, stored), relative })
+        });
+        let kinships: Vec<_> = kinships.collect();
+        txn.blocks.store_received(txn.txg(), &records.buffer, &records.sizes, &kinships, &mut |local| {
             self.received.allocated_bytes =
                 self.received.allocated_bytes.saturating_add(local.placement.allocated_bytes());
             self.received.blocks += 1;
             self.pieces.push(Piece::Record { local });
-        }
-        Ok(())
+        })
     }
 
     pub(super) fn add_node(&mut self, txn: &Txn, node: &SentNode) -> Result<()> {

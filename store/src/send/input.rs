@@ -11,8 +11,9 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use super::invalid;
 use crate::block::Buffer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
+use crate::format::sharing::Hint;
 use crate::format::stream::{Chain, HEADER_BYTES, Header, MAGIC, Message, VERSION};
-use crate::format::{Wire, padded};
+use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 
 /// Records are handed over once there is this much of them, which one more can double.
@@ -24,6 +25,7 @@ const STALL: Duration = Duration::from_millis(250);
 pub(super) struct Records {
     pub buffer: Buffer,
     pub sizes: Vec<usize>,
+    pub hints: Vec<Option<Hint>>,
     filled: usize,
 }
 
@@ -48,7 +50,8 @@ impl<'a> Input<'a> {
     pub(super) fn new(stream: Box<dyn Read + Send>, progress: &'a Progress) -> Result<Self> {
         let ((sender, events), (spare, buffers)) = (bounded(QUEUED_EVENTS), unbounded());
         let stream = BufReader::with_capacity(16 << 10, stream);
-        let mut decoder = Decoder { stream, offset: 0, reported: 0, records: None, buffers, events: sender };
+        let mut decoder =
+            Decoder { stream, offset: 0, reported: 0, records: None, hint: None, buffers, events: sender };
         let decode = move || {
             let outcome = decoder.streams();
             let _ =
@@ -79,6 +82,8 @@ struct Decoder {
     offset: u64,
     reported: u64,
     records: Option<Records>,
+    /// What has been said of the record that comes next.
+    hint: Option<Hint>,
     buffers: Receiver<Buffer>,
     events: Sender<Result<(Event, u64)>>,
 }
@@ -144,10 +149,17 @@ impl Decoder {
             if Header::of(header.is_record, body) == header { Ok(()) } else { Err(damaged()) }
         };
         if !header.is_record {
-            self.flush()?;
             let mut body = vec![0; size];
             read(self, &mut body)?;
-            let message = Message::decode(&body).map_err(invalid)?;
+            let message = match Message::decode(&body).map_err(invalid)? {
+                _ if self.hint.is_some() => return Err(invalid(Malformed("order of frames"))),
+                Message::Shared { hint } => {
+                    self.hint = Some(hint);
+                    return Ok(true);
+                }
+                message => message,
+            };
+            self.flush()?;
             let is_last = matches!(&message, Message::End { end } if end.is_last);
             return self.send(Event::Message(Box::new(message))).map(|()| !is_last);
         }
@@ -156,6 +168,7 @@ impl Decoder {
         padding.fill(0);
         let outcome = read(self, body).map(|()| {
             records.sizes.push(size);
+            records.hints.push(self.hint.take());
             records.filled += padded(size);
         });
         if self.records.insert(records).filled >= BATCH_BYTES {
@@ -166,7 +179,7 @@ impl Decoder {
 
     fn empty_batch(&self) -> Result<Records> {
         let buffer = self.buffers.try_recv().or_else(|_| Buffer::new(BATCH_BYTES + MAX_LOGICAL_BYTES))?;
-        Ok(Records { buffer, sizes: Vec::new(), filled: 0 })
+        Ok(Records { buffer, sizes: Vec::new(), hints: Vec::new(), filled: 0 })
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -16,6 +16,7 @@ use crate::format::stream::{
     self, Chain, End, HEADER_BYTES, Header, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
 };
 use crate::format::{Wire, padded};
+use crate::sharing::Table;
 use crate::tree::{Flow, NodeReader, Place, Visitor, walk};
 use crate::{Error, Progress, Result};
 
@@ -41,6 +42,7 @@ impl Frame {
 struct Framer<'a> {
     base: Txg,
     skip: u64,
+    counts: &'a Table,
     emit: &'a mut dyn FnMut(Frame) -> Result<()>,
 }
 
@@ -70,6 +72,10 @@ impl Visitor for Framer<'_> {
         if pointer.birth() <= self.base || self.skips() {
             return Ok(());
         }
+        // Without its count, the record only arrives unshared.
+        if let Ok(Some(count)) = self.counts.get(pointer.local.placement.address()) {
+            self.message(&Message::Shared { hint: count.into() })?;
+        }
         // Read as a plain and uncompressed record, it comes back as it is stored.
         let mut pointer = Box::new(pointer.clone());
         pointer.portable.codec = Codec::None;
@@ -95,7 +101,12 @@ impl Visitor for Framer<'_> {
     }
 }
 
-fn frames(volume: &Arc<Volume>, step: &Step, emit: &mut dyn FnMut(Frame) -> Result<()>) -> Result<()> {
+fn frames(
+    volume: &Arc<Volume>,
+    counts: &Table,
+    step: &Step,
+    emit: &mut dyn FnMut(Frame) -> Result<()>,
+) -> Result<()> {
     let root = &step.version.root;
     let block = read_block(volume, &root.local)?;
     let StoredNode { level, entries, .. } = StoredNode::decode(&block, &root.portable)?;
@@ -107,7 +118,7 @@ fn frames(volume: &Arc<Volume>, step: &Step, emit: &mut dyn FnMut(Frame) -> Resu
         is_last: step.is_last,
     };
 
-    let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, emit };
+    let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, counts, emit };
     framer.message(&Message::Begin { begin: step.begin.clone() })?;
     walk(&NodeReader::new(volume.clone(), None), root, &mut framer)?;
     framer.message(&Message::End { end })
@@ -116,13 +127,14 @@ fn frames(volume: &Arc<Volume>, step: &Step, emit: &mut dyn FnMut(Frame) -> Resu
 /// Works out the size of each snapshot of a stream, and of the whole. It reads no record.
 pub(crate) fn measure(
     catalog: Catalog<'_>,
+    counts: &Table,
     plan: &Plan,
     visit: &mut dyn FnMut(&Transfer) -> Result<()>,
 ) -> Result<u64> {
     let mut total = 0;
     plan.for_each(catalog, |step| {
         let mut bytes = if total == 0 { PREAMBLE_BYTES as u64 } else { 0 };
-        frames(catalog.0.volume(), &step, &mut |frame| {
+        frames(catalog.0.volume(), counts, &step, &mut |frame| {
             bytes += (HEADER_BYTES + frame.body_bytes()) as u64;
             Ok(())
         })?;
@@ -231,6 +243,7 @@ impl Output<'_> {
 /// Writes a whole stream.
 pub(crate) fn write(
     catalog: Catalog<'_>,
+    counts: &Table,
     plan: &Plan,
     threads: usize,
     stream: &mut dyn Write,
@@ -248,7 +261,7 @@ pub(crate) fn write(
         spare: None,
     };
     output.write_all(&mut [IoSlice::new(&stream::preamble())])?;
-    plan.for_each(catalog, |step| frames(volume, &step, &mut |frame| output.push(frame)))?;
+    plan.for_each(catalog, |step| frames(volume, counts, &step, &mut |frame| output.push(frame)))?;
     output.submit()?;
     while output.write_next()? {}
     output.stream.flush().map_err(Error::host)

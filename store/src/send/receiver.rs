@@ -116,7 +116,7 @@ impl<'a> Session<'a> {
             Some((saved, _)) => (partial::pieces(catalog, saved.id).collect::<Result<_>>()?, saved.received),
             None => (Vec::new(), Received::default()),
         };
-        let builder = Builder::new(pieces, received, incoming.begin.sealing.is_none());
+        let builder = Builder::new(pieces, received, incoming.begin.sealing.as_ref());
         let mut session = Self { receiver, incoming, base, builder, open: None, saved };
         let open = session.enter(txn)?;
         let root = base
@@ -124,6 +124,7 @@ impl<'a> Session<'a> {
             .transpose()?
             .map(|base| base.version.root);
         session.builder.base = root.map(|root| BaseTree::new(open.txn.store().volume.clone(), root));
+        session.builder.dedup = incoming.dedups(Catalog(&open.txn.catalog), open.target)?;
         session.open = Some(open);
         Ok(session)
     }
@@ -185,7 +186,7 @@ impl<'a> Session<'a> {
                 Event::Message(message) => match *message {
                     Message::Node { node } => self.store(|builder, txn| builder.add_node(txn, &node))?,
                     Message::End { end } => return Ok(end),
-                    Message::Begin { .. } => return Err(out_of_order()),
+                    Message::Begin { .. } | Message::Shared { .. } => return Err(out_of_order()),
                 },
                 Event::Finished => return Err(out_of_order()),
             }
@@ -199,6 +200,7 @@ impl<'a> Session<'a> {
             return Err(Error::PoolFull);
         }
         add(&mut self.builder, &open.txn)?;
+        open.txn.settle()?;
         let bytes = self.builder.received.allocated_bytes;
         open.check_quota(bytes)?;
         if bytes >= open.commit_at_bytes || open.since.elapsed() >= COMMIT_INTERVAL {

@@ -101,6 +101,14 @@ impl<'a> Incoming<'a> {
         Error::refused(self.name.dataset(), reason)
     }
 
+    /// Whether `dedup` is on for the target, by `-o` or as it stands.
+    pub(super) fn dedups(&self, catalog: Catalog<'_>, target: Target) -> Result<bool> {
+        match self.options.settings.iter().find(|setting| setting.native() == Some(Native::Dedup)) {
+            Some(setting) => Ok(setting.value == "on"),
+            None => Ok(settings::Settings::of(catalog, &catalog.lineage(target.nearest)?)?.reduction.dedup),
+        }
+    }
+
     /// Whether the pool has this very snapshot, under this name.
     pub(super) fn is_present(&self, catalog: Catalog<'_>) -> Result<bool> {
         match catalog.find_snapshot(&self.name) {

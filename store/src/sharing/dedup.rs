@@ -50,7 +50,7 @@ impl Search {
     }
 }
 
-fn reference(count: &Count, birth: Txg) -> Option<Local> {
+pub(super) fn reference(count: &Count, birth: Txg) -> Option<Local> {
     Some(Local { birth, checksum: count.listing.as_ref()?.checksum, placement: count.placement.clone() })
 }
 

@@ -21,16 +21,19 @@
 mod backlog;
 mod dedup;
 mod index;
+mod received;
 mod table;
 
 use std::ops::Deref;
 
 use parking_lot::{RwLock, RwLockWriteGuard};
 
+pub(crate) use received::Kinship;
 pub(crate) use table::Table;
 
 use crate::Result;
 use crate::block::{BlockWriter, Contents, Encoding};
+use crate::format::UNIT;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::pointer::{Local, Placement, Pointer};
@@ -54,6 +57,16 @@ impl Deref for Blocks {
 /// Whether a block is a record, and so may be shared. Every other kind has more copies.
 pub(crate) fn is_record(placement: &Placement) -> bool {
     placement.copies().count() == Contents::Record.copies()
+}
+
+/// How much of `free_bytes` is left for new records, once they are in a table that lists `listed_blocks`.
+pub(crate) fn room_for_records(free_bytes: u64, record_bytes: u32, listed_blocks: u64) -> u64 {
+    // Generous shares of a count's three copies and of an index entry's two.
+    const COUNT_BYTES: u64 = 1024;
+    const KEY_BYTES: u64 = 128;
+    let records = free_bytes / (u64::from(record_bytes) + COUNT_BYTES);
+    let rewritten = listed_blocks.saturating_mul(KEY_BYTES).min(records.saturating_mul(4 * UNIT as u64));
+    (records * u64::from(record_bytes)).saturating_sub(rewritten)
 }
 
 impl Blocks {

@@ -203,6 +203,12 @@ impl Table {
         self.is_suspended = is_suspended;
     }
 
+    /// The counts and the index, for tests to forge.
+    #[cfg(test)]
+    pub(crate) fn trees(&mut self) -> [&mut Tree; 2] {
+        [&mut self.counts, &mut self.index.tree]
+    }
+
     pub(super) fn note_leak(&mut self) {
         self.has_leaked = true;
     }

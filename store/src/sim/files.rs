@@ -21,6 +21,7 @@ impl fmt::Debug for Bytes {
 
 impl Bytes {
     /// Runs of noise, of one byte and of zeros, so that records are stored in every way.
+    /// Some records are from a small stock, so that they recur.
     fn random(rng: &mut Rng, most: usize) -> Self {
         let mut bytes = vec![0; random_length(rng, most)];
         for run in bytes.chunks_mut(rng.usize(2000..12_000)) {
@@ -28,6 +29,12 @@ impl Bytes {
                 0 => {}
                 1 => run.fill(rng.u8(..)),
                 _ => rng.fill(run),
+            }
+        }
+        let stocked = rng.u32(..4);
+        for record in bytes.chunks_mut(4096) {
+            if rng.u32(..4) < stocked {
+                Rng::with_seed(rng.u64(..6)).fill(record);
             }
         }
         Self(Rc::new(bytes))

@@ -79,7 +79,9 @@ fn forge_trees(world: &mut World) -> Result<()> {
     let name = datasets[rng.usize(..datasets.len())].parse()?;
     let id = Catalog(&txn.catalog).find(&name)?;
     let mut dataset = Catalog(&txn.catalog).dataset(id)?;
-    match rng.u32(..12) {
+    match rng.u32(..14) {
+        12 => forge_item(rng, txn.blocks.table().trees()[0])?,
+        13 => forge_item(rng, txn.blocks.table().trees()[1])?,
         0..3 => forge_item(rng, &mut txn.catalog)?,
         3 => forge_item(rng, &mut txn.dead_lists)?,
         4 => {

@@ -8,7 +8,8 @@ use crate::{Error, Name, Pool, Property, PropertyValue, Reader, Result, Secret, 
 pub(super) const ROOT: &str = "tank";
 
 /// The properties whose local values are compared.
-const PROPERTIES: [&str; 6] = ["sim:note", "compression", "readonly", "quota", "refquota", "reservation"];
+const PROPERTIES: [&str; 7] =
+    ["sim:note", "compression", "dedup", "readonly", "quota", "refquota", "reservation"];
 
 /// The secret of every encryption root.
 pub(super) fn secret() -> Secret {

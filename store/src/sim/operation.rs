@@ -86,12 +86,13 @@ pub(super) const BOOKMARK: &str = "mark";
 
 fn random_setting(rng: &mut Rng) -> (&'static str, Option<String>) {
     let size = rng.u64(64 << 10..600 << 10).to_string();
-    let (property, value) = match rng.u32(..9) {
+    let (property, value) = match rng.u32(..12) {
         0..2 => ("sim:note", (0..rng.usize(1..700)).map(|_| rng.alphabetic()).collect()),
         2..5 => ("compression", ["off", "lz4", "zstd-1"][rng.usize(..3)].into()),
         5 => ("readonly", ["on", "off", "off"][rng.usize(..3)].into()),
         6 => ("quota", size),
         7 => ("refquota", size),
+        8..11 => ("dedup", ["on", "off"][rng.usize(..2)].into()),
         _ => ("reservation", size),
     };
     (property, Some(value).filter(|_| rng.u32(..3) > 0))

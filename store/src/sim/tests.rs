@@ -54,11 +54,15 @@ fn every_crash_leaves_a_legal_state() {
         total.operations += tally.operations;
         total.injected_failures += tally.injected_failures;
         total.out_of_space += tally.out_of_space;
+        total.sharing += tally.sharing;
         println!("after seed {seed}: {total:?}");
         seed += 1;
     }
     assert!(
-        total.crash_states >= total.examined_states && total.injected_failures > 0 && total.out_of_space > 0,
+        total.crash_states >= total.examined_states
+            && total.injected_failures > 0
+            && total.out_of_space > 0
+            && total.sharing > 0,
         "{total:?}"
     );
 }

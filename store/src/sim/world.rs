@@ -54,6 +54,8 @@ pub(super) struct Tally {
     pub operations: u64,
     pub injected_failures: u64,
     pub out_of_space: u64,
+    /// Operations after which some record was shared.
+    pub sharing: u64,
 }
 
 pub(super) struct World {
@@ -108,7 +110,12 @@ impl World {
         };
 
         let disk = Disk::new(Image::default());
-        let options = PoolOptions { settings: vec!["recordsize=4K".parse()?], ..Default::default() };
+        let mut options = PoolOptions { settings: vec!["recordsize=4K".parse()?], ..Default::default() };
+        let mut root = Object::default();
+        if rng.bool() {
+            options.settings.push("dedup=on".parse()?);
+            root.properties.insert("dedup".into(), "on".into());
+        }
         let pool = Pool::create_on(|| Ok(disk.share()), geometry, limits, &ROOT.parse()?, &options, None)?;
         let room = rng.u64(40..200);
         // Smaller than a user may ask for, so that the pool fills within a few operations.
@@ -121,7 +128,7 @@ impl World {
         disk.state().host_units = (shortage == Shortage::Host).then_some(held + room);
         disk.take_points();
 
-        let model = Model { objects: [(ROOT.into(), Object::default())].into(), snapshots: Vec::new() };
+        let model = Model { objects: [(ROOT.into(), root)].into(), snapshots: Vec::new() };
         Ok(Self {
             pool: open(&disk, limits)?,
             durable: vec![(&model).into()],
@@ -215,6 +222,8 @@ impl World {
             println!("    {result:?}");
         }
         self.tally.operations += 1;
+        self.tally.sharing +=
+            u64::from(self.pool.store.view().is_ok_and(|it| it.root.sharing.listed.ratio() > 1.0));
         self.tally.injected_failures += u64::from(struck.is_some());
         if struck.is_some_and(|failure| failure.call != Call::Read) {
             if self.pool.change(Priority::Destroy, "retry", |_| Ok(())).is_ok() {

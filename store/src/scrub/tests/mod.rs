@@ -4,6 +4,7 @@ mod books;
 mod limited;
 mod loss;
 mod repair;
+mod sharing;
 mod tampering;
 
 use std::io::{Read, Write};

@@ -4,6 +4,7 @@ mod bad_streams;
 mod changes;
 mod keys;
 mod resuming;
+mod sharing;
 mod transfers;
 
 use std::collections::BTreeMap;

@@ -1,0 +1,86 @@
+//! Storing a stream's records so that what the sender shared is shared here, without a key.
+
+use super::Blocks;
+use super::dedup::reference;
+use crate::Result;
+use crate::block::{Contents, read_block};
+use crate::format::ids::Txg;
+use crate::format::node::Key;
+use crate::format::padded;
+use crate::format::pointer::Local;
+use crate::format::sharing::Listing;
+
+/// What is known of a record that the pool may have already.
+pub(crate) struct Kinship {
+    /// How it is listed if it does, and is to be listed if not.
+    pub listing: Listing,
+    /// A live reference that may be to the same bytes, and where that hangs.
+    pub relative: Option<(Local, Key)>,
+}
+
+impl Blocks {
+    /// Stores sealed records, which lie in `buffer` each at the next unit boundary, and hands
+    /// over a reference to each in order. After a failure, only those handed over are held.
+    pub(crate) fn store_received(
+        &self,
+        birth: Txg,
+        buffer: &[u8],
+        sizes: &[usize],
+        kinships: &[Option<Kinship>],
+        hand_over: &mut dyn FnMut(Local),
+    ) -> Result<()> {
+        // New records go out in runs, each one write. `start` is the first that has not.
+        let mut start = (0, 0);
+        let mut write_up_to = |start: &mut (usize, usize), end: (usize, usize), then: Option<&Local>| {
+            let (bytes, sizes) = (&buffer[start.1..end.1], &sizes[start.0..end.0]);
+            let locals = self.write_blocks(Contents::Record, birth, bytes, sizes)?;
+            for (local, kinship) in locals.into_iter().zip(&kinships[start.0..]) {
+                kinship.iter().for_each(|kinship| self.table().list(&local, kinship.listing.clone()));
+                hand_over(local);
+            }
+            then.cloned().into_iter().for_each(&mut *hand_over);
+            *start = end;
+            Ok::<_, crate::Error>(())
+        };
+        let mut offset = 0;
+        for (at, (&size, kinship)) in sizes.iter().zip(kinships).enumerate() {
+            let (here, record) = ((at, offset), &buffer[offset..][..size]);
+            offset += padded(size);
+            let Some(kinship) = kinship else { continue };
+            if kinships[start.0..at].iter().flatten().any(|earlier| earlier.listing == kinship.listing) {
+                write_up_to(&mut start, here, None)?;
+            }
+            if let Some(shared) = self.share_equal(record, kinship, birth) {
+                if let Err(error) = write_up_to(&mut start, here, Some(&shared)) {
+                    return self.free(&shared.placement, birth).and(Err(error));
+                }
+                start = (at + 1, offset);
+            }
+        }
+        write_up_to(&mut start, (sizes.len(), offset), None)
+    }
+
+    /// A new reference to a block that reads back as `record`, if there is one.
+    fn share_equal(
+        &self,
+        record: &[u8],
+        Kinship { listing, relative }: &Kinship,
+        birth: Txg,
+    ) -> Option<Local> {
+        let is_equal = |local: &Local| {
+            local.checksum == listing.checksum
+                && read_block(self.volume(), local).is_ok_and(|it| it == record)
+        };
+        let counts: Vec<_> = self.table.read().find(listing.handle).collect();
+        let listed =
+            counts.iter().filter(|count| count.listing.as_ref() == Some(listing)).find_map(|count| {
+                reference(count, birth).filter(|local| is_equal(local) && self.table().acquire(count))
+            });
+        listed.or_else(|| {
+            let (local, key) = relative.as_ref().filter(|(local, _)| is_equal(local))?;
+            let shared = self.share(local, Some(*key), birth).ok()?;
+            self.table().list(local, listing.clone());
+            Some(shared)
+        })
+    }
+}
