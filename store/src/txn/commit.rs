@@ -14,6 +14,7 @@ use crate::format::pointer::Pointer;
 use crate::format::root::Root;
 use crate::format::sharing::SharingRoot;
 use crate::format::spacemap::SpaceRoot;
+use crate::format::wire::ensure;
 use crate::sharing::Blocks;
 use crate::space::{Allocator, Priority};
 use crate::tree::Tree;
@@ -80,6 +81,8 @@ impl Txn {
         volume.check_usable()?;
         let (base, standing) = ring::newest(&volume)?;
         volume.check_length(base.space.end)?;
+        // Rebuilding the map takes memory for each region, so the members must have them all.
+        ensure(volume.geometry().join(base.space.regions - 1, 0) < base.space.end, "space map")?;
         match standing {
             Standing::Witnessed => {}
             // Its writer may have died, or seen its flush fail. Nothing may be
