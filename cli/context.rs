@@ -98,6 +98,7 @@ impl Context {
     /// Opens the pool in a file, with the global options applied.
     pub fn open_file(&self, file: &Path) -> Result<Pool> {
         let mut pool = Pool::open(file)?;
+        pool.use_keyring(crate::keys::keyring()?);
         if let Some(threads) = self.threads {
             pool.set_threads(threads.get());
         }

@@ -1,17 +1,20 @@
-//! Obtaining secrets: from `--key-file`, from a dataset's `keylocation`, or by asking.
+//! Obtaining secrets: from `--key-file`, the kernel, a dataset's `keylocation`, or by asking.
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::BTreeSet;
 use std::fs::File;
-use std::io::{self, IsTerminal};
+use std::io::{self, IsTerminal, Read};
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cenote_store::{DatasetName, Error, KeyFormat, KeyLocation, KeyRequest, Pool, Secret};
+use cenote_store::{DatasetName, Error, KernelKeyring, KeyFormat, KeyLocation, KeyRequest, Pool, Secret};
+use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::failure::{Exit, Failure, Result};
 use crate::terminal::{Terminal, read_line};
+use crate::text::warn;
 
 const TRIES: usize = 3;
 
@@ -22,6 +25,7 @@ pub struct Keys {
     stdin_has_data: Cell<bool>,
     unlock_time: Cell<Duration>,
     tried: RefCell<BTreeSet<DatasetName>>,
+    warned_of: RefCell<BTreeSet<PathBuf>>,
 }
 
 /// Where the answer to `keylocation=prompt` comes from.
@@ -34,6 +38,22 @@ fn missing(cause: impl std::fmt::Display) -> Failure {
     Failure::new(Exit::Key, cause)
 }
 
+/// The keyring that `CENOTE_KEYRING` chooses for loaded keys.
+pub fn keyring() -> Result<KernelKeyring> {
+    match std::env::var_os("CENOTE_KEYRING").unwrap_or_default().to_str() {
+        Some("" | "user") => Ok(KernelKeyring::User),
+        Some("session") => Ok(KernelKeyring::Session),
+        _ => Err(Failure::new(Exit::Usage, "CENOTE_KEYRING must be 'user' or 'session'")),
+    }
+}
+
+/// A dump would hold cleartext, and keys that were passing through the stack. The limit
+/// alone does not stop one that is piped to a handler.
+pub fn forbid_core_dumps() {
+    let _ = setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) });
+    let _ = set_dumpable_behavior(DumpableBehavior::NotDumpable);
+}
+
 /// Standard input without a buffer, which would keep a copy of a secret and swallow what follows it.
 pub fn unbuffered_stdin() -> io::Result<File> {
     io::stdin().as_fd().try_clone_to_owned().map(File::from)
@@ -43,18 +63,34 @@ fn noun(format: KeyFormat) -> &'static str {
     match format {
         KeyFormat::Passphrase => "passphrase",
         KeyFormat::Hex => "hex key",
+        KeyFormat::Recovery => "recovery key",
         _ => "raw key",
     }
 }
 
-fn read_piped(mut pipe: File, request: &KeyRequest) -> Result<Secret> {
-    if request.format == KeyFormat::Raw {
-        return Ok(Secret::from_reader(pipe)?);
+/// The first of a request's formats that is a line of text.
+fn typed_format(request: &KeyRequest) -> Option<KeyFormat> {
+    request.accepted.iter().copied().find(|&format| format != KeyFormat::Raw)
+}
+
+/// Takes a line from a pipe, and all of the pipe only if a raw key would do and the line does not.
+fn read_piped<T>(
+    mut pipe: File,
+    request: &KeyRequest,
+    attempt: impl Fn(&Secret) -> Result<T, Error>,
+) -> Result<T> {
+    let Some(format) = typed_format(request) else { return Ok(attempt(&Secret::from_reader(pipe)?)?) };
+    let absent =
+        || missing(format_args!("no {} on standard input; pipe one in, or use --key-file", noun(format)));
+    let line = read_line(&mut pipe)?.ok_or_else(absent)?;
+    match attempt(&Secret::new(line.as_slice())) {
+        Err(Error::WrongKey { .. } | Error::InvalidSecret { .. })
+            if request.accepted.contains(&KeyFormat::Raw) =>
+        {
+            Ok(attempt(&Secret::from_reader(line.as_slice().chain(pipe))?)?)
+        }
+        outcome => Ok(outcome?),
     }
-    let absent = || {
-        missing(format_args!("no {} on standard input; pipe one in, or use --key-file", noun(request.format)))
-    };
-    Ok(Secret::new(read_line(&mut pipe)?.ok_or_else(absent)?.as_slice()))
 }
 
 /// Repeats an exchange at the terminal for as long as it may have been a slip of the fingers.
@@ -78,6 +114,7 @@ impl Keys {
             stdin_has_data: Cell::new(false),
             unlock_time: Cell::default(),
             tried: RefCell::default(),
+            warned_of: RefCell::default(),
         }
     }
 
@@ -91,9 +128,19 @@ impl Keys {
         self.unlock_time.get()
     }
 
+    fn warn_if_exposed(&self, path: &Path) {
+        if path.metadata().is_ok_and(|file| file.is_file() && file.mode() & 0o044 != 0)
+            && self.warned_of.borrow_mut().insert(path.into())
+        {
+            warn(format_args!("key file '{}' can be read by other users; use chmod 600", path.display()));
+        }
+    }
+
     fn read_file(&self, path: &Path) -> Result<Secret> {
         if !["-", "/dev/stdin", "/dev/fd/0"].iter().any(|stdin| path == Path::new(stdin)) {
-            Ok(Secret::from_file(path)?)
+            let secret = Secret::from_file(path)?;
+            self.warn_if_exposed(path);
+            Ok(secret)
         } else if self.stdin_has_data.get() {
             Err(missing("standard input carries the data, so --key-file must name something else"))
         } else {
@@ -113,7 +160,7 @@ impl Keys {
         if !self.stdin_has_data.get() && !io::stdin().is_terminal() {
             return Ok(Prompt::Pipe(unbuffered_stdin()?));
         }
-        if request.format == KeyFormat::Raw {
+        if typed_format(request).is_none() {
             return Err(missing("a raw key cannot be typed; use --key-file or keylocation=file:///path"));
         }
         let none =
@@ -123,37 +170,60 @@ impl Keys {
 
     /// Unlocks a dataset, if it is encrypted. It is an error to give a key for one that is not.
     pub fn unlock(&self, pool: &Pool, name: &DatasetName) -> Result {
-        if pool.is_unlocked(name)? {
+        let needs_no_secret =
+            || Ok::<_, Error>(pool.encryption_root(name)?.is_none() || pool.unlock_with_loaded_key(name)?);
+        if pool.is_unlocked(name)? || (self.file.is_none() && needs_no_secret()?) {
             return Ok(());
         }
+        self.obtain(pool, name, None, |secret| pool.unlock(name, secret))
+    }
+
+    /// Gives `attempt` a dataset's current secret: from `--key-file`, else from `location` or its own
+    /// `keylocation`. A loaded key is no secret, and is not used.
+    pub fn obtain<T>(
+        &self,
+        pool: &Pool,
+        name: &DatasetName,
+        location: Option<&KeyLocation>,
+        attempt: impl Fn(&Secret) -> Result<T, Error>,
+    ) -> Result<T> {
         let attempt = |secret: &Secret| {
             let start = Instant::now();
-            let outcome = pool.unlock(name, secret);
+            let outcome = attempt(secret);
             self.unlock_time.set(self.unlock_time.get() + start.elapsed());
             outcome
         };
-        if let Some(secret) = self.given()? {
-            return Ok(attempt(secret)?);
-        }
-        let Some(request) = pool.key_request(name)? else { return Ok(()) };
-        if let KeyLocation::File(path) = &request.location {
-            return Ok(attempt(&self.read_file(path)?)?);
-        }
-        match self.prompt(&request)? {
-            Prompt::Pipe(pipe) => Ok(attempt(&read_piped(pipe, &request)?)?),
-            Prompt::Terminal(terminal) => with_retries(&terminal, || {
-                let typed =
-                    terminal.ask(&format!("Enter {} for '{}': ", noun(request.format), request.root))?;
-                Ok(attempt(&Secret::new(typed.as_slice())))
-            }),
-        }
+        let obtained = || {
+            if let Some(secret) = self.given()? {
+                return Ok(attempt(secret)?);
+            }
+            let request = pool.key_request(name)?.ok_or_else(|| Failure::other("it is not encrypted"))?;
+            if let KeyLocation::File(path) = location.unwrap_or(&request.location) {
+                return Ok(attempt(&self.read_file(path)?)?);
+            }
+            match self.prompt(&request)? {
+                Prompt::Pipe(pipe) => read_piped(pipe, &request, attempt),
+                Prompt::Terminal(terminal) => with_retries(&terminal, || {
+                    let noun = noun(typed_format(&request).unwrap_or(request.format));
+                    let typed = terminal.ask(&format!("Enter {noun} for '{}': ", request.root))?;
+                    Ok(attempt(&Secret::new(typed.as_slice())))
+                }),
+            }
+        };
+        obtained().map_err(|failure| match failure.exit() {
+            Exit::Damage => {
+                failure.with_hint("if its key slots are lost, restore-key brings them back from a backup")
+            }
+            _ => failure,
+        })
     }
 
-    /// Unlocks a dataset if `--key-file` or its `keylocation` file will, and never asks.
+    /// Unlocks a dataset if a loaded key, `--key-file` or its `keylocation` file will, and never asks.
     /// Each encryption root is tried once. True if the dataset is then unlocked.
     pub fn unlock_unasked(&self, pool: &Pool, name: &DatasetName) -> bool {
         let is_unlocked = || pool.is_unlocked(name).unwrap_or(false);
         if !is_unlocked()
+            && !pool.unlock_with_loaded_key(name).unwrap_or(false)
             && let Ok(Some(request)) = pool.key_request(name)
             && self.tried.borrow_mut().insert(request.root)
             && !matches!(self.given(), Ok(Some(secret)) if pool.unlock(name, secret).is_ok())
@@ -173,7 +243,7 @@ impl Keys {
             return Ok(checked(self.read_file(path)?)?);
         }
         match self.prompt(request)? {
-            Prompt::Pipe(pipe) => Ok(checked(read_piped(pipe, request)?)?),
+            Prompt::Pipe(pipe) => read_piped(pipe, request, |secret| checked(secret.clone())),
             Prompt::Terminal(terminal) => with_retries(&terminal, || {
                 let noun = noun(request.format);
                 let typed = terminal.ask(&format!("Enter new {noun} for '{}': ", request.root))?;

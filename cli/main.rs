@@ -49,6 +49,7 @@ fn raise_open_file_limit() {
 }
 
 fn main() -> ExitCode {
+    keys::forbid_core_dumps();
     let Cli { command, globals } = Cli::parse();
     raise_open_file_limit();
     signals::survive_file_size_limit();

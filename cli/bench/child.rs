@@ -38,7 +38,7 @@ impl Target {
     /// Makes a pool with one encrypted dataset. Its key is raw, so that no KDF hides in the figures.
     pub fn create(scratch: &Scratch, name: &str, dataset: &str, threads: Option<usize>) -> io::Result<Self> {
         let target = Self::create_empty(scratch, name, threads)?;
-        std::fs::write(target.key_file(), std::array::from_fn::<u8, 32, _>(|_| fastrand::u8(..)))?;
+        write_key(&target.key_file())?;
         let mut location = OsString::from("keylocation=");
         location.push(target.key_file());
         let create = target.command(["create", "-o", "encryption=on", "-o", "keyformat=raw", "-o"]);
@@ -117,4 +117,12 @@ fn reap(child: Child) -> io::Result<(ExitStatus, libc::rusage)> {
     }
     // SAFETY: `rusage` is a struct of integers, and was zeroed.
     Ok((ExitStatus::from_raw(status), unsafe { usage.assume_init() }))
+}
+
+/// Makes a raw key file that only its owner can read.
+pub fn write_key(path: &std::path::Path) -> std::io::Result<()> {
+    use std::io::Write;
+    use std::os::unix::fs::OpenOptionsExt;
+    let mut file = std::fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(path)?;
+    file.write_all(&std::array::from_fn::<u8, 32, _>(|_| fastrand::u8(..)))
 }

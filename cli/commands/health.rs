@@ -4,9 +4,7 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
-use cenote_store::{
-    Damaged, Health, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, Selection, format_size,
-};
+use cenote_store::{Damaged, Health, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, format_size};
 use clap::Args;
 use serde_json::json;
 
@@ -102,13 +100,9 @@ impl Scrub {
 
 /// Unlocks every encryption root that it can, and says why not for the others.
 fn unlock_all(context: &Context, pool: &Pool) -> Result<Vec<Failure>> {
-    let selection = Selection { depth: usize::MAX, datasets: true, snapshots: false, bookmarks: false };
-    let mut roots = std::collections::BTreeSet::new();
-    pool.list(&[pool.name().clone().into()], &selection, |entry| {
-        // Lost key slots are for the scrub to report.
-        roots.extend(pool.key_request(entry.name().dataset()).ok().flatten().map(|request| request.root));
-        Ok(())
-    })?;
+    let mut roots = super::keys::roots_within(pool, pool.name())?;
+    // Lost key slots are for the scrub to report.
+    roots.retain(|root| pool.key_request(root).is_ok());
     let unlock = |root| match context.keys.unlock_unasked(pool, root) {
         true => None,
         false => context.keys.unlock(pool, root).about("unlock", root).err(),

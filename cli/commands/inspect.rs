@@ -2,6 +2,7 @@
 
 use std::ffi::OsString;
 
+use cenote_store::DatasetName;
 use clap::Subcommand;
 
 use crate::context::Context;
@@ -18,14 +19,46 @@ pub enum Command {
         #[arg(value_name = "DATASET[@SNAPSHOT]:/PATH")]
         file: OsString,
     },
+    /// Show a row for each copy of each slot of a dataset's key, in bytes
+    Slots {
+        #[command(flatten)]
+        style: Style,
+        dataset: String,
+    },
 }
 
 impl Command {
     pub fn run(self, context: &Context) -> Result {
-        let Self::Blocks { style, file } = self;
-        let file = Location::find(context, &file)?;
-        blocks(context, &file, style).about("inspect", &file)
+        match self {
+            Self::Blocks { style, file } => {
+                let file = Location::find(context, &file)?;
+                blocks(context, &file, style).about("inspect", &file)
+            }
+            Self::Slots { style, dataset } => slots(context, &dataset, style).about("inspect", &dataset),
+        }
     }
+}
+
+fn slots(context: &Context, name: &str, style: Style) -> Result {
+    let name: DatasetName = name.parse()?;
+    let copies = context.pool(&name)?.slot_copies(&name)?;
+    let columns = [
+        Column::right("slot"),
+        Column::left("member"),
+        Column::right("member_offset"),
+        Column::right("stored"),
+    ];
+    let mut table = Table::new(style, columns);
+    for copy in copies {
+        let slot = copy.slot.map_or(Cell::Absent, |number| Cell::Number(number.into()));
+        table.row(&[
+            slot,
+            text(copy.member.display()),
+            Cell::Number(copy.member_offset),
+            Cell::Number(copy.stored),
+        ])?;
+    }
+    Ok(table.finish()?)
 }
 
 fn blocks(context: &Context, file: &Location, style: Style) -> Result {

@@ -6,6 +6,7 @@ mod diff;
 mod files;
 mod health;
 mod inspect;
+mod keys;
 mod list;
 mod ls;
 mod pool;
@@ -43,6 +44,8 @@ pub enum Command {
     Diff(diff::Command),
     #[command(flatten)]
     Replication(replication::Command),
+    #[command(flatten)]
+    Keys(keys::Command),
     /// Show where things are stored in the pool's file
     #[command(subcommand)]
     Inspect(inspect::Command),
@@ -62,6 +65,7 @@ impl Command {
             Self::Snapshot(command) => command.run(context),
             Self::Diff(command) => command.run(context),
             Self::Replication(command) => command.run(context),
+            Self::Keys(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
         }

@@ -96,7 +96,7 @@ impl Command {
                 Ok(())
             }
             Self::Export { names } => {
-                context.for_each("export", &names, |name| export(name));
+                context.for_each("export", &names, |name| export(context, name));
                 Ok(())
             }
             Self::Destroy { name } => destroy(context, &name).about("destroy", &name),
@@ -147,7 +147,11 @@ fn import(context: &Context, file: &Path) -> Result {
     }
 }
 
-fn export(name: &str) -> Result {
+fn export(context: &Context, name: &str) -> Result {
+    // A pool whose file has gone can be exported too.
+    if let Ok(pool) = context.pool_named(name) {
+        pool.unload_all_keys()?;
+    }
     match registry::remove(parse_pool_name(name)?.as_str())? {
         true => Ok(()),
         false => Err(Failure::other("no such pool").about("open", name)),

@@ -82,6 +82,8 @@ pub enum Error {
     KeyFile { path: PathBuf, source: io::Error },
     #[error("a key was supplied, but '{dataset}' is not encrypted")]
     NotEncrypted { dataset: String },
+    #[error("the kernel keyring cannot be used: {reason}; give each command --key-file instead")]
+    NoKeyring { reason: String },
 
     #[error("no such file or directory")]
     NotFound,

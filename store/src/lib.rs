@@ -63,8 +63,8 @@ mod pool;
 mod sim;
 
 pub use copy::{Copy, Notice};
-pub use crypto::Secret;
 pub use crypto::speed::{CipherSpeed, measure_ciphers};
+pub use crypto::{KernelKeyring, Secret};
 pub use dataset::create::{CreatePlan, DatasetOptions};
 pub use dataset::destroy::{DestroyOptions, Destroyed, SnapshotSelector};
 pub use dataset::keyring::{KeyLocation, KeyRequest};
@@ -79,6 +79,7 @@ pub use pool::{
     Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Metadata, Outgoing, Pool,
     PoolOptions, PoolStatus, Reader, Writer,
 };
+pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use progress::Progress;
 pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
 pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};

@@ -11,7 +11,7 @@ fn the_first_five_minutes() {
         $ cenote pool create v0123_db ./db.pool
         $ cenote dataset create v0123_db/plain
         $ echo 'correct horse' | cenote dataset create -o encryption=on v0123_db/encr
-        $ head -c 32 /dev/urandom > key
+        $ head -c 32 /dev/urandom > key && chmod 600 key
         $ cenote dataset create -o encryption=aes-256-ccm -o keyformat=raw -o keylocation=file://$PWD/key v0123_db/encr256
         $ cenote get encryption v0123_db/plain v0123_db/encr v0123_db/encr256
         NAME              PROPERTY    VALUE        SOURCE

@@ -114,6 +114,47 @@ fn a_new_secret_is_typed_twice_and_never_shown() {
 }
 
 #[test]
+fn change_key_asks_for_the_old_secret_and_twice_for_the_new() {
+    let sandbox = with_passphrase();
+    let mut session = Session::start(&sandbox, "exec cenote change-key t/e");
+    let screen =
+        "Enter passphrase for 't/e': \nEnter new passphrase for 't/e': \nRe-enter new passphrase: \n";
+    assert_eq!(
+        session.answer("open sesame\n").answer("open barley\n").answer("open barley\n").finish(),
+        (0, screen)
+    );
+    sandbox.run("printf 'open barley' | cenote ls t/e");
+}
+
+#[test]
+fn a_mismatched_confirmation_or_ctrl_c_changes_no_key() {
+    let sandbox = with_passphrase();
+    let before = sandbox.read("t.pool");
+    for command in ["exec cenote change-key t/e", "exec cenote add-key t/e"] {
+        let mut session = Session::start(&sandbox, command);
+        session.answer("open sesame\n");
+        for _ in 0..3 {
+            session.answer("open barley\n").answer("open barely\n");
+        }
+        let (status, screen) = session.finish();
+        assert!(status == 3 && screen.ends_with("'t/e': the passphrases do not match\n"), "{screen}");
+        let mut session = Session::start(&sandbox, command);
+        assert_eq!(session.answer("open sesame\n").answer("open barley\n").answer("\x03").finish().0, 130);
+    }
+    assert!(sandbox.read("t.pool") == before);
+}
+
+#[test]
+fn a_recovery_key_is_shown_once_and_can_be_typed_where_the_key_file_is_lost() {
+    let sandbox = Sandbox::with_pool();
+    let mut session = Session::start(&sandbox, "exec cenote add-key --recovery tank/vault");
+    let (advice, key) = session.finish().1.split_once('\n').unwrap();
+    assert!(advice.contains("Write it down"), "{advice}");
+    let mut session = Session::start(&sandbox, "rm key; exec cenote load-key -n -L prompt tank/vault");
+    assert_eq!(session.answer(key).finish(), (0, "Enter recovery key for 'tank/vault': \n"));
+}
+
+#[test]
 fn there_are_three_tries() {
     let sandbox = with_passphrase();
     for (last, status) in [("open sesame\n", 0), ("open barley\n", 3)] {

@@ -1,5 +1,7 @@
 //! A directory with its own registry, and ways to run the binary in it.
 
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
@@ -50,8 +52,11 @@ impl Sandbox {
         self.root.join(name)
     }
 
+    /// A new file is private, as a key file should be.
     pub fn write(&self, name: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
-        fs::write(self.path(name), contents).unwrap();
+        let file =
+            fs::File::options().write(true).create(true).truncate(true).mode(0o600).open(self.path(name));
+        file.unwrap().write_all(contents.as_ref()).unwrap();
     }
 
     pub fn read(&self, name: impl AsRef<Path>) -> Vec<u8> {
@@ -70,6 +75,7 @@ impl Sandbox {
             .stdin(Stdio::null())
             .env_clear();
         command.env("PATH", env::join_paths(path).unwrap()).env("CENOTE_HOME", self.path("home"));
+        command.env("CENOTE_KEYRING", "session");
         command.envs([("TZ", "UTC"), ("LC_ALL", "C"), ("TERM", "xterm"), ("ENCRYPTED", ENCRYPTED)]);
         command
     }

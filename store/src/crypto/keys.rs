@@ -1,6 +1,7 @@
 //! The master key, and everything that is derived from it.
 
 use std::fmt;
+use std::sync::Arc;
 
 use hkdf::Hkdf;
 use hmac::{Hmac, KeyInit, Mac};
@@ -8,6 +9,7 @@ use sha2::Sha256;
 use zeroize::Zeroizing;
 
 use super::aead::Aead;
+use super::locked::Locked;
 use super::random;
 use crate::format::Cipher;
 use crate::format::ids::{KeyId, Salt};
@@ -24,18 +26,23 @@ pub(super) fn hkdf(salt: &[u8], input: &[u8], info: &[&[u8]]) -> KeyBytes {
 }
 
 /// The key of an encryption root. It encrypts nothing itself.
-pub(crate) struct MasterKey(pub(super) KeyBytes);
+pub(crate) struct MasterKey(pub(super) Locked<[u8; 32]>);
 
 impl MasterKey {
+    /// Zeros, for the caller to fill in place.
+    pub(super) fn blank() -> Self {
+        Self(Locked::new([0; 32]))
+    }
+
     pub(crate) fn generate() -> Self {
-        let mut key = KeyBytes::default();
-        random::fill(key.as_mut());
-        Self(key)
+        let mut master = Self::blank();
+        random::fill(&mut *master.0);
+        master
     }
 
     /// A subkey for one purpose that does not depend on the cipher.
     pub(super) fn derive(&self, purpose: &str) -> KeyBytes {
-        hkdf(&[], self.0.as_ref(), &[b"cenote ", purpose.as_bytes()])
+        hkdf(&[], &*self.0, &[b"cenote ", purpose.as_bytes()])
     }
 
     pub(crate) fn id(&self) -> KeyId {
@@ -44,7 +51,7 @@ impl MasterKey {
 
     /// The cipher that seals blocks under `salt`.
     pub(super) fn block_cipher(&self, cipher: Cipher, salt: Salt) -> Aead {
-        Aead::new(cipher, &hkdf(&salt.0, self.0.as_ref(), &[b"cenote block", &[cipher.id()]]))
+        Aead::new(cipher, &hkdf(&salt.0, &*self.0, &[b"cenote block", &[cipher.id()]]))
     }
 
     /// HMAC-SHA-256 of `message` under the subkey for `purpose`.
@@ -64,18 +71,22 @@ impl fmt::Debug for MasterKey {
 
 /// Hashes names into tree keys, which are stored in clear.
 #[derive(Clone)]
-pub(crate) struct NameHasher(pub(super) KeyBytes);
+pub(crate) struct NameHasher(Option<Arc<Locked<[u8; 32]>>>);
 
 impl NameHasher {
     /// The hasher for names that are no secret: its key is all zeros.
     pub(crate) fn public() -> Self {
-        Self(KeyBytes::default())
+        Self(None)
+    }
+
+    pub(super) fn keyed(master: &MasterKey) -> Self {
+        Self(Some(Arc::new(Locked::new(*master.derive("names")))))
     }
 
     /// Keyed BLAKE3 of object, kind and name, so equal names in two places look unrelated.
     pub(crate) fn hash(&self, object: u64, kind: u64, name: &[u8]) -> u64 {
         let message = [&object.to_le_bytes(), &kind.to_le_bytes(), name].concat();
-        let hash = blake3::keyed_hash(&self.0, &message);
+        let hash = blake3::keyed_hash(self.0.as_deref().map_or(&[0; 32], |key| key), &message);
         u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
     }
 }

@@ -2,7 +2,9 @@
 
 pub(crate) mod aead;
 mod fingerprint;
+mod kernel;
 mod keys;
+mod locked;
 mod random;
 mod seal;
 mod secret;
@@ -10,6 +12,8 @@ pub(crate) mod slots;
 pub(crate) mod speed;
 
 pub(crate) use fingerprint::{Domain, Fingerprint};
+pub use kernel::KernelKeyring;
+pub(crate) use kernel::Loaded;
 pub(crate) use keys::{MasterKey, NameHasher};
 #[cfg(test)]
 pub(crate) use random::SEEDED;

@@ -147,7 +147,7 @@ impl Seal {
 
     pub(crate) fn name_hasher(&self) -> NameHasher {
         match &self.0 {
-            Some(keyed) => NameHasher(keyed.master.derive("names")),
+            Some(keyed) => NameHasher::keyed(&keyed.master),
             None => NameHasher::public(),
         }
     }

@@ -4,10 +4,13 @@ use std::fmt;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
 
 use unicode_normalization::UnicodeNormalization;
 use zeroize::Zeroizing;
 
+use super::locked::LockedBytes;
+use super::random;
 use crate::format::slot::KeyFormat;
 use crate::{Error, Result};
 
@@ -16,8 +19,17 @@ const MIN_RAW_BYTES: usize = 32;
 const MIN_PASSPHRASE_BYTES: usize = 8;
 const MAX_PASSPHRASE_BYTES: usize = 512;
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
+/// Crockford's base 32, which has no two characters that look alike.
+const RECOVERY_ALPHABET: &[u8; 32] = b"0123456789ABCDEFGHJKMNPQRSTVWXYZ";
+/// 200 bits.
+const RECOVERY_CHARACTERS: usize = 40;
+const RECOVERY_GROUP: usize = 5;
 
-type Bytes = Zeroizing<Vec<u8>>;
+type Bytes = Arc<LockedBytes>;
+
+fn locked(bytes: &[u8]) -> Bytes {
+    Arc::new(LockedBytes::copy_of(bytes))
+}
 
 fn invalid<T>(reason: impl Into<String>) -> Result<T> {
     Err(Error::InvalidSecret { reason: reason.into() })
@@ -33,7 +45,17 @@ pub struct Secret(Bytes);
 impl Secret {
     /// Takes ownership of a secret.
     pub fn new(bytes: impl Into<Vec<u8>>) -> Self {
-        Self(Zeroizing::new(bytes.into()))
+        Self(locked(&Zeroizing::new(bytes.into())))
+    }
+
+    /// A new recovery key, and its text: eight groups of five characters.
+    pub fn recovery_key() -> (Self, Zeroizing<String>) {
+        let mut text = Zeroizing::new(String::with_capacity(2 * RECOVERY_CHARACTERS));
+        for (at, byte) in Zeroizing::new(random::<RECOVERY_CHARACTERS>()).iter().enumerate() {
+            text.extend((at > 0 && at % RECOVERY_GROUP == 0).then_some('-'));
+            text.push(RECOVERY_ALPHABET[usize::from(byte % 32)].into());
+        }
+        (Self(locked(text.as_bytes())), text)
     }
 
     /// Reads a key file, which may be a pipe.
@@ -45,7 +67,7 @@ impl Secret {
 
     /// Reads to the end, or to just past the longest secret that any format takes.
     pub fn from_reader(mut reader: impl Read) -> io::Result<Self> {
-        let mut bytes = Bytes::default();
+        let mut bytes = Zeroizing::new(Vec::new());
         loop {
             // A vector that grew by itself would leave unwiped copies behind.
             let room = (bytes.len() * 2).clamp(1024, MAX_RAW_BYTES + 1);
@@ -55,7 +77,7 @@ impl Secret {
             let got = reader.by_ref().take(wanted as u64).read_to_end(&mut larger)?;
             bytes = larger;
             if got < wanted || bytes.len() > MAX_RAW_BYTES {
-                return Ok(Self(bytes));
+                return Ok(Self(locked(&bytes)));
             }
         }
     }
@@ -70,6 +92,7 @@ impl Secret {
         match format {
             KeyFormat::Passphrase => self.passphrase(),
             KeyFormat::Hex => self.hex(),
+            KeyFormat::Recovery => self.recovery(),
             KeyFormat::Raw => match self.0.len() {
                 MIN_RAW_BYTES..=MAX_RAW_BYTES => Ok(self.0.clone()),
                 short @ ..MIN_RAW_BYTES => invalid(format!(
@@ -108,7 +131,7 @@ impl Secret {
         let mut normal = Zeroizing::new(String::with_capacity(4 * (MAX_PASSPHRASE_BYTES + 1)));
         normal.extend(line.nfc().take(MAX_PASSPHRASE_BYTES + 1));
         match normal.len() {
-            MIN_PASSPHRASE_BYTES..=MAX_PASSPHRASE_BYTES => Ok(Zeroizing::new(normal.as_bytes().to_vec())),
+            MIN_PASSPHRASE_BYTES..=MAX_PASSPHRASE_BYTES => Ok(locked(normal.as_bytes())),
             ..MIN_PASSPHRASE_BYTES => {
                 invalid(format!("passphrase is too short: the minimum is {MIN_PASSPHRASE_BYTES} bytes"))
             }
@@ -125,7 +148,22 @@ impl Secret {
             return invalid(format!("hex key has {} digits, and needs 64", line.len()));
         }
         let byte = |at: usize| u8::from_str_radix(&line[2 * at..][..2], 16).expect("digits were checked");
-        Ok(Zeroizing::new((0..32).map(byte).collect()))
+        Ok(locked(&*Zeroizing::new(std::array::from_fn::<u8, 32, _>(byte))))
+    }
+
+    /// The characters in upper case, whatever separates them and however 0 and 1 were read.
+    fn recovery(&self) -> Result<Bytes> {
+        let typed = self.line("recovery key")?.bytes().filter(|byte| !b"- \t".contains(byte));
+        let mut key = Zeroizing::new(Vec::with_capacity(RECOVERY_CHARACTERS + 1));
+        key.extend(typed.take(RECOVERY_CHARACTERS + 1).map(|byte| match byte.to_ascii_uppercase() {
+            b'O' => b'0',
+            b'I' | b'L' => b'1',
+            other => other,
+        }));
+        if key.len() != RECOVERY_CHARACTERS || !key.iter().all(|byte| RECOVERY_ALPHABET.contains(byte)) {
+            return invalid("a recovery key is eight groups of five letters and digits");
+        }
+        Ok(locked(&key))
     }
 }
 

@@ -7,11 +7,11 @@ use super::property::{Native, Property, Setting};
 use super::settings;
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal, Secret, random_guid, slots};
-use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Version};
+use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Trust, Version};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::inode::{RECORD_BYTES, Timestamp};
 use crate::format::pointer::Usage;
-use crate::format::slot::{KdfCost, KeyFormat, SlotSet};
+use crate::format::slot::{Kdf, KdfCost, KeyFormat, SlotHeader, SlotSet};
 use crate::format::{Cipher, Malformed};
 use crate::fs::Fs;
 use crate::tree::Tree;
@@ -38,11 +38,11 @@ pub struct CreatePlan {
     pub new_key: Option<KeyRequest>,
 }
 
-/// The slot that a new encryption root starts with.
+/// What a new slot is to be like.
 pub(crate) struct KeyChoice {
-    format: KeyFormat,
+    pub format: KeyFormat,
     location: Option<String>,
-    cost: KdfCost,
+    pub cost: KdfCost,
 }
 
 /// How a new dataset is encrypted.
@@ -62,7 +62,8 @@ fn value_of(settings: &[Setting], native: Native) -> Option<&str> {
 }
 
 impl KeyChoice {
-    fn new(settings: &[Setting]) -> Result<Self> {
+    /// What `settings` leave open is as in the `old` slot, or else the default.
+    pub(crate) fn new(settings: &[Setting], old: Option<&SlotHeader>) -> Result<Self> {
         let value = |native| value_of(settings, native);
         let (format, location) = match value(Native::KeySource).and_then(|source| source.split_once(',')) {
             Some(_) if value(Native::KeyFormat).or(value(Native::KeyLocation)).is_some() => {
@@ -72,8 +73,12 @@ impl KeyChoice {
             Some((format, location)) => (Some(format), Some(location)),
             None => (value(Native::KeyFormat), value(Native::KeyLocation)),
         };
-        let format =
-            KeyFormat::ALL.into_iter().find(|known| Some(known.name()) == format).unwrap_or_default();
+        let format = KeyFormat::ALL.into_iter().find(|known| Some(known.name()) == format);
+        let format = format.or(old.map(|old| old.format)).unwrap_or_default();
+        let old_cost = match old.map(|old| old.kdf) {
+            Some(Kdf::Argon2id { cost }) => cost,
+            _ => KdfCost::default(),
+        };
         let costs = [Native::KdfMemory, Native::KdfPasses];
         if let Some(&cost) =
             costs.iter().find(|&&cost| value(cost).is_some() && format != KeyFormat::Passphrase)
@@ -82,10 +87,22 @@ impl KeyChoice {
         }
         let [memory, passes] = costs.map(|cost| value(cost).and_then(|value| value.parse::<u64>().ok()));
         let cost = KdfCost {
-            memory_kib: memory.map_or(KdfCost::default().memory_kib, |bytes| (bytes >> 10) as u32),
-            passes: passes.map_or(KdfCost::default().passes, |passes| passes as u32),
+            memory_kib: memory.map_or(old_cost.memory_kib, |bytes| (bytes >> 10) as u32),
+            passes: passes.map_or(old_cost.passes, |passes| passes as u32),
         };
         Ok(Self { format, location: location.map(Into::into), cost })
+    }
+
+    pub(crate) fn request(&self, root: &DatasetName) -> KeyRequest {
+        let location = KeyLocation::from_property(self.location.as_deref());
+        KeyRequest { root: root.clone(), format: self.format, accepted: vec![self.format], location }
+    }
+
+    /// Sets an encryption root's `keylocation`, if one was chosen.
+    pub(crate) fn store_location(&self, txn: &mut Txn, root: ObjectId) -> Result<()> {
+        let setting =
+            self.location.clone().map(|value| Setting { property: Native::KeyLocation.into(), value });
+        setting.map_or(Ok(()), |setting| settings::store(txn, root, &setting))
     }
 }
 
@@ -112,18 +129,14 @@ impl Choice {
                 Ok(Self::Inherit(Encryption { cipher, is_default, ..parent }))
             }
             (Some((cipher, is_default)), ..) => {
-                Ok(Self::NewRoot { cipher, is_default, key: KeyChoice::new(settings)? })
+                Ok(Self::NewRoot { cipher, is_default, key: KeyChoice::new(settings, None)? })
             }
         }
     }
 
     pub(crate) fn key_request(&self, name: &DatasetName) -> Option<KeyRequest> {
         let Self::NewRoot { key, .. } = self else { return None };
-        Some(KeyRequest {
-            root: name.clone(),
-            format: key.format,
-            location: KeyLocation::from_property(key.location.as_deref()),
-        })
+        Some(key.request(name))
     }
 
     /// Makes and unlocks a new root's master key. This runs the KDF, so it comes before the write lock.
@@ -136,7 +149,8 @@ impl Choice {
         let Self::NewRoot { key, .. } = self else { return Ok(None) };
         let secret = secret.ok_or_else(|| Error::KeyUnavailable { root: name.to_string() })?;
         let master = MasterKey::generate();
-        let set = slots::wrap(&master, secret, key.format, key.cost)?;
+        let slot = slots::wrap(&master, secret, key.format, key.cost, "")?;
+        let set = slots::sign(&master, 1, vec![slot], Vec::new());
         unlocked.insert(master);
         Ok(Some(set))
     }
@@ -214,10 +228,8 @@ pub(crate) fn create(
         (Choice::Plain, None) => None,
         (Choice::Inherit(encryption), None) => Some(encryption),
         (Choice::NewRoot { cipher, is_default, key }, Some(set)) => {
-            keyring::add(txn, set)?;
-            if let Some(value) = key.location {
-                settings::store(txn, id, &Setting { property: Native::KeyLocation.into(), value })?;
-            }
+            keyring::add(txn, set, Trust::Verified)?;
+            key.store_location(txn, id)?;
             Some(Encryption { key: set.key, cipher, is_default, root: id })
         }
         _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),

@@ -1,24 +1,27 @@
 //! The pool's key slots: stored while a dataset uses their key, erased after.
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use super::catalog::{Catalog, names};
+use super::property::{Native, Setting};
+use super::slots::Sets;
 use crate::block::{Contents, read_block};
-use crate::crypto::{MasterKey, Seal};
+use crate::crypto::{Loaded, MasterKey, Seal};
 use crate::device::Volume;
-use crate::format::catalog::{Dataset, Keyring, Kind, POOL};
+use crate::format::catalog::{Dataset, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
-use crate::format::pointer::{Local, Placement};
-use crate::format::slot::{KeyFormat, SlotSet};
+use crate::format::pointer::{Extent, Local, Placement};
+use crate::format::slot::{KeyFormat, MAX_WAITING, SlotSet};
 use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire, padded};
 use crate::tree::Names;
-use crate::txn::Txn;
-use crate::{DatasetName, Error, Result};
+use crate::txn::{Txn, newest_catalog};
+use crate::{DatasetName, Error, Fault, Result};
 
 /// Where a secret is to be found.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,29 +43,67 @@ impl KeyLocation {
     }
 }
 
+/// Takes what `keylocation` takes.
+impl std::str::FromStr for KeyLocation {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        Ok(Self::from_property(Some(&Setting::new(Native::KeyLocation.into(), text)?.value)))
+    }
+}
+
 /// A secret that the caller must obtain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct KeyRequest {
     /// The encryption root that it belongs to.
     pub root: DatasetName,
-    /// How it is written.
+    /// How it is written; for a key with several slots, in the first.
     pub format: KeyFormat,
+    /// Every format that will do.
+    pub accepted: Vec<KeyFormat>,
     /// Where it is to be found.
     pub location: KeyLocation,
 }
 
 /// The master keys that a pool handle has unlocked.
 #[derive(Default)]
-pub(crate) struct Unlocked(Mutex<HashMap<KeyId, Arc<MasterKey>>>);
+pub(crate) struct Unlocked {
+    held: Mutex<HashMap<KeyId, Arc<MasterKey>>>,
+    /// The pool's keys in the kernel, if the handle uses a keyring.
+    pub loaded: Option<Loaded>,
+}
 
 impl Unlocked {
-    pub(crate) fn insert(&self, master: MasterKey) {
-        self.0.lock().insert(master.id(), Arc::new(master));
+    pub(crate) fn insert(&self, master: MasterKey) -> Arc<MasterKey> {
+        self.held.lock().entry(master.id()).or_insert_with(|| Arc::new(master)).clone()
     }
 
     pub(crate) fn get(&self, key: KeyId) -> Option<Arc<MasterKey>> {
-        self.0.lock().get(&key).cloned()
+        self.held.lock().get(&key).cloned()
+    }
+
+    pub(crate) fn remove(&self, key: KeyId) {
+        self.held.lock().remove(&key);
+    }
+
+    /// Whether a key can be used without its secret. This is `keystatus`.
+    pub(crate) fn is_at_hand(&self, key: KeyId) -> bool {
+        self.get(key).is_some() || self.loaded.is_some_and(|loaded| loaded.get(key).is_some())
+    }
+
+    /// Has the kernel forget the keys whose slots are gone.
+    pub(crate) fn unload_unused(&self, catalog: Catalog<'_>) -> Result<()> {
+        self.unload_unless(|key| exists(catalog, key))
+    }
+
+    /// Has the kernel forget the pool's keys, except those that are wanted.
+    pub(crate) fn unload_unless(&self, is_wanted: impl Fn(KeyId) -> Result<bool>) -> Result<()> {
+        let Some(loaded) = self.loaded else { return Ok(()) };
+        loaded
+            .ids()
+            .into_iter()
+            .try_for_each(|key| if is_wanted(key)? { Ok(()) } else { loaded.remove(key).map(drop) })
     }
 
     /// How a dataset's blocks are sealed.
@@ -79,8 +120,9 @@ impl Unlocked {
 }
 
 impl Keyring {
+    /// The block of the pool's own set, and then those of the waiting ones.
     pub(crate) fn blocks(&self) -> impl Iterator<Item = &Local> {
-        self.waiting.iter().chain([&self.slots])
+        [&self.slots].into_iter().chain(&self.waiting)
     }
 }
 
@@ -88,23 +130,67 @@ pub(crate) fn keyrings() -> Names<Keyring> {
     names(Kind::Keyring, POOL)
 }
 
-fn keyring(catalog: Catalog<'_>, key: KeyId) -> Result<Keyring> {
+pub(crate) fn exists(catalog: Catalog<'_>, key: KeyId) -> Result<bool> {
+    Ok(keyrings().get(catalog.0, &key.0)?.is_some())
+}
+
+pub(crate) fn keyring(catalog: Catalog<'_>, key: KeyId) -> Result<Keyring> {
     Ok(keyrings().get(catalog.0, &key.0)?.ok_or(Malformed("reference to a key"))?)
 }
 
-fn read_slots(catalog: Catalog<'_>, key: KeyId, block: &Local) -> Result<SlotSet> {
-    let set = SlotSet::decode(&read_block(catalog.0.volume(), block)?)?;
+fn save(txn: &mut Txn, key: KeyId, keyring: &Keyring) -> Result<()> {
+    keyrings().set(&mut txn.catalog, &key.0, keyring).map(drop)
+}
+
+pub(crate) fn read_slots(volume: &Volume, key: KeyId, block: &Local) -> Result<SlotSet> {
+    let set = SlotSet::decode(&read_block(volume, block)?)?;
     ensure(set.key == key, "key id")?;
     Ok(set)
 }
 
-pub(crate) fn slots(catalog: Catalog<'_>, key: KeyId) -> Result<SlotSet> {
-    read_slots(catalog, key, &keyring(catalog, key)?.slots)
+/// The member, offset and length of each piece of a range of bytes in one copy of a block.
+pub(crate) fn locate(volume: &Volume, copy: &[Extent], wanted: Range<u64>) -> Vec<(PathBuf, u64, u64)> {
+    let (mut pieces, mut end) = (Vec::new(), 0);
+    for (member, offset, bytes) in copy.iter().flat_map(|&extent| volume.locate(extent)) {
+        let start = end;
+        end += bytes;
+        let (from, to) = (wanted.start.max(start), wanted.end.min(end));
+        pieces.extend((from < to).then(|| (member, offset + from - start, to - from)));
+    }
+    pieces
 }
 
-/// The set that [`offer`] has put beside the pool's own.
-pub(crate) fn waiting_slots(catalog: Catalog<'_>, key: KeyId) -> Result<Option<SlotSet>> {
-    keyring(catalog, key)?.waiting.map(|block| read_slots(catalog, key, &block)).transpose()
+/// Reads what is left of a key's sets. One that the device merely fails to read is not given up as lost.
+fn read_sets(volume: &Volume, key: KeyId, keyring: &Keyring) -> Result<Sets> {
+    let read = |block| match read_slots(volume, key, block) {
+        Err(Error::Damaged(damage)) if !matches!(damage.fault, Fault::Unreadable | Fault::Truncated) => {
+            Ok(Err(damage))
+        }
+        set => set.map(Ok),
+    };
+    let waiting = keyring.waiting.iter().map(read).collect::<Result<Vec<_>>>()?;
+    let waiting = waiting.into_iter().flatten().collect();
+    Ok(Sets { key, own: read(&keyring.slots)?, trust: keyring.trust, waiting })
+}
+
+/// A key's sets, for the holder of the write lock.
+pub(crate) fn sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
+    read_sets(catalog.0.volume(), key, &keyring(catalog, key)?)
+}
+
+/// A key's sets, for a reader. Replaced slots are erased whatever readers pin, so these may be newer than `catalog`.
+pub(crate) fn current_sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
+    let (volume, mut record) = (catalog.0.volume(), keyring(catalog, key)?);
+    loop {
+        let sets = read_sets(volume, key, &record)?;
+        if sets.all().count() == record.blocks().count() {
+            return Ok(sets);
+        }
+        match keyrings().get(&newest_catalog(volume)?, &key.0)? {
+            Some(newer) if newer != record => record = newer,
+            _ => return Ok(sets),
+        }
+    }
 }
 
 fn write_slots(txn: &Txn, set: &SlotSet) -> Result<Local> {
@@ -119,34 +205,56 @@ fn disown(txn: &mut Txn, block: &Local) -> Result<()> {
 }
 
 /// Stores the slots of a key that the pool does not have, with no dataset using it yet.
-pub(crate) fn add(txn: &mut Txn, set: &SlotSet) -> Result<()> {
-    let keyring = Keyring { datasets: 0, slots: write_slots(txn, set)?, waiting: None };
-    keyrings().set(&mut txn.catalog, &set.key.0, &keyring).map(drop)
+pub(crate) fn add(txn: &mut Txn, set: &SlotSet, trust: Trust) -> Result<()> {
+    let keyring = Keyring { datasets: 0, slots: write_slots(txn, set)?, trust, waiting: Vec::new() };
+    save(txn, set.key, &keyring)
 }
 
-/// Keeps a stream's slots beside the pool's own, which they never replace. Slots
-/// that claim to be older are kept only for a new dataset, whose owner may know no others.
-pub(crate) fn offer(txn: &mut Txn, set: &SlotSet, is_for_new_dataset: bool) -> Result<()> {
-    let catalog = Catalog(&txn.catalog);
-    let (own, waiting) = (slots(catalog, set.key)?, waiting_slots(catalog, set.key)?);
-    if own == *set
-        || waiting.as_ref() == Some(set)
-        || (set.generation < own.generation && !is_for_new_dataset)
-    {
+/// Keeps a set from a stream beside those that the pool has. It displaces none of
+/// them, since any one may be the only one that is authentic and that the owner can open.
+pub(crate) fn offer(txn: &mut Txn, set: &SlotSet) -> Result<()> {
+    let mut keyring = keyring(Catalog(&txn.catalog), set.key)?;
+    if !read_sets(&txn.store().volume, set.key, &keyring)?.lacks(set) {
         return Ok(());
     }
-    let mut keyring = keyring(catalog, set.key)?;
-    if let Some(replaced) = keyring.waiting.replace(write_slots(txn, set)?) {
-        disown(txn, &replaced)?;
-    }
-    keyrings().set(&mut txn.catalog, &set.key.0, &keyring).map(drop)
+    keyring.waiting.push(write_slots(txn, set)?);
+    check_waiting(keyring.waiting.len())?;
+    save(txn, set.key, &keyring)
+}
+
+fn check_waiting(sets: usize) -> Result<()> {
+    let what = "the number of key changes that wait for an unlock ('load-key -n' is one)";
+    if sets > MAX_WAITING { Err(Error::Limit { what, limit: "256" }) } else { Ok(()) }
+}
+
+/// Makes the first of `sets` the pool's own and the others wait. All that were there are due for erasure.
+fn store(txn: &mut Txn, sets: &[SlotSet], trust: Trust) -> Result<()> {
+    let (own, waiting) = sets.split_first().ok_or(Malformed("key slots"))?;
+    check_waiting(waiting.len())?;
+    let old = keyring(Catalog(&txn.catalog), own.key)?;
+    old.blocks().try_for_each(|block| disown(txn, block))?;
+    let waiting = waiting.iter().map(|set| write_slots(txn, set)).collect::<Result<_>>()?;
+    let keyring = Keyring { datasets: old.datasets, slots: write_slots(txn, own)?, trust, waiting };
+    save(txn, own.key, &keyring)
+}
+
+/// Puts sets that were signed here in the place of all that their key has.
+pub(crate) fn replace(txn: &mut Txn, sets: &[SlotSet]) -> Result<()> {
+    store(txn, sets, Trust::Verified)
+}
+
+/// Puts the sets of a backup first. Whatever can still be read waits, so nothing is lost.
+pub(crate) fn restore(txn: &mut Txn, backup: &[SlotSet]) -> Result<()> {
+    let present = sets(Catalog(&txn.catalog), backup[0].key)?;
+    let others = present.all().filter(|set| !backup.contains(set));
+    store(txn, &backup.iter().chain(others).cloned().collect::<Vec<_>>(), Trust::Restored)
 }
 
 /// Counts one more dataset under `key`.
 pub(crate) fn retain(txn: &mut Txn, key: KeyId) -> Result<()> {
     let mut keyring = keyring(Catalog(&txn.catalog), key)?;
     keyring.datasets = keyring.datasets.saturating_add(1);
-    keyrings().set(&mut txn.catalog, &key.0, &keyring).map(drop)
+    save(txn, key, &keyring)
 }
 
 /// Counts one dataset fewer under `key`. With the last, its slots are due for erasure.
@@ -154,7 +262,7 @@ pub(crate) fn release(txn: &mut Txn, key: KeyId) -> Result<()> {
     let mut keyring = keyring(Catalog(&txn.catalog), key)?;
     keyring.datasets = keyring.datasets.saturating_sub(1);
     if keyring.datasets > 0 {
-        return keyrings().set(&mut txn.catalog, &key.0, &keyring).map(drop);
+        return save(txn, key, &keyring);
     }
     keyrings().remove(&mut txn.catalog, &key.0)?;
     keyring.blocks().try_for_each(|block| disown(txn, block))

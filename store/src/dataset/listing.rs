@@ -8,7 +8,6 @@ use super::catalog::{Catalog, names};
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
 use super::settings::{self, Settings};
-use crate::format::Malformed;
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
@@ -368,14 +367,8 @@ impl Entry<'_> {
                 _ => ABSENT,
             });
         };
-        let slots = || keyring::slots(catalog, encryption.key).map(|set| set.slots);
-        let first_slot = || {
-            slots()?
-                .into_iter()
-                .next()
-                .map(|slot| slot.header)
-                .ok_or(crate::Error::from(Malformed("key slots")))
-        };
+        let sets = || keyring::current_sets(catalog, encryption.key);
+        let first_slot = || Ok::<_, crate::Error>(sets()?.slots()?[0].header.clone());
         let cost = |header: SlotHeader| match header.kdf {
             Kdf::Argon2id { cost } => Some(cost),
             Kdf::HkdfSha256 => None,
@@ -394,16 +387,18 @@ impl Entry<'_> {
             }
             Native::Cipher => Some(text(encryption.cipher)),
             Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
-            Native::KeyStatus => {
-                Some(text(self.listing.unlocked.get(encryption.key).map_or("unavailable", |_| "available")))
-            }
+            Native::KeyStatus => Some(text(if self.listing.unlocked.is_at_hand(encryption.key) {
+                "available"
+            } else {
+                "unavailable"
+            })),
             Native::KeyFormat => Some(text(first_slot()?.format)),
             Native::KdfMemory => {
                 cost(first_slot()?).map(|cost| PropertyValue::Bytes(u64::from(cost.memory_kib) << 10))
             }
             Native::KdfPasses => cost(first_slot()?).map(|cost| PropertyValue::Number(cost.passes.into())),
             Native::KeyChangeDate => {
-                slots()?.iter().map(|slot| slot.header.created).max().map(PropertyValue::Time)
+                sets()?.slots()?.iter().map(|slot| slot.header.created).max().map(PropertyValue::Time)
             }
             _ => None,
         };

@@ -15,4 +15,5 @@ pub(crate) mod property;
 pub(crate) mod reclaim;
 pub(crate) mod rename;
 pub(crate) mod settings;
+pub(crate) mod slots;
 pub(crate) mod snapshots;

@@ -187,7 +187,8 @@ impl Property {
             let access = match access {
                 Access::ReadOnly => "read-only",
                 Access::Inherited(..) => "inherited",
-                Access::Key(_) if *native != Native::KeyLocation => "at creation",
+                Access::Key(_) if *native == Native::Encryption => "recrypt",
+                Access::Key(_) if *native != Native::KeyLocation => "change-key",
                 Access::Limit | Access::Key(_) => "local",
             };
             format!("  {name:<21}{access:<13}{values}\n")

@@ -4,6 +4,7 @@ use super::Cipher;
 use super::ids::{Address, Guid, KeyId, ListId, ObjectId, Txg};
 use super::node::Key;
 use super::pointer::{Local, Placement, Pointer, Usage};
+use super::slot::MAX_WAITING;
 use super::stream::Position;
 use super::wire::{wire_enum, wire_struct};
 
@@ -160,6 +161,19 @@ wire_struct! {
     }
 }
 
+wire_enum! {
+    /// What is known, without the key, of a pool's own slot set.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) enum Trust {
+        /// It was made here.
+        0 => Verified,
+        /// It came in a stream.
+        1 => Unverified,
+        /// It came from a backup, and its slots are wanted even if they have been retired since.
+        2 => Restored,
+    }
+}
+
 wire_struct! {
     /// The pool's record of one master key.
     #[derive(Clone, Debug, PartialEq, Eq)]
@@ -168,9 +182,11 @@ wire_struct! {
         pub datasets: u64,
         /// The block that holds its slot set.
         pub slots: Local,
-        /// A different set that came in a stream. Only an unlock can tell whether it is authentic.
-        pub waiting: Option<Local>,
+        pub trust: Trust,
+        /// Other sets, oldest first. Only an unlock can tell which are authentic.
+        pub waiting: Vec<Local>,
     }
+    valid = |k| k.waiting.len() <= MAX_WAITING;
 }
 
 wire_enum! {

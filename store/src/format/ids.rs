@@ -77,6 +77,10 @@ opaque! {
     KeyId, 16
 }
 opaque! {
+    /// Names a key slot, in whichever pool it is.
+    SlotId, 8
+}
+opaque! {
     /// Selects one subkey of a master key.
     Salt, 8
 }

@@ -22,7 +22,7 @@ pub(super) fn frame(magic: &[u8; 8], body: &impl Wire) -> Option<Vec<u8>> {
 }
 
 /// The version and body of a framed unit.
-fn unframe<'a>(magic: &[u8; 8], mut unit: &'a [u8]) -> Decoded<(u32, &'a [u8])> {
+pub(super) fn unframe<'a>(magic: &[u8; 8], mut unit: &'a [u8]) -> Decoded<(u32, &'a [u8])> {
     ensure(<[u8; 8]>::take(&mut unit)? == *magic, "magic")?;
     let crc = u32::from_le_bytes(Wire::take(&mut unit)?);
     ensure(crc == crc32fast::hash(unit), "checksum")?;

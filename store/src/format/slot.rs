@@ -1,12 +1,20 @@
 //! Key slots: a master key wrapped under each of its secrets.
 
 use std::fmt;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
-use super::ids::KeyId;
-use super::wire::{wire_enum, wire_struct};
+use super::VERSION;
+use super::ids::{KeyId, SlotId};
+use super::label::unframe;
+use super::wire::{Wire, wire_enum, wire_struct};
 
 pub(crate) const MAX_SLOTS: usize = 8;
+pub(crate) const MAX_LABEL_BYTES: usize = 255;
+/// How many retired slots a set remembers.
+pub(crate) const MAX_RETIRED: usize = 256;
+/// How many sets of one key may wait for an unlock.
+pub(crate) const MAX_WAITING: usize = 256;
+const BACKUP_MAGIC: &[u8; 8] = b"CENOTE\0K";
 pub(crate) const KDF_MEMORY_KIB: RangeInclusive<u32> = 8 << 10..=4 << 20;
 pub(crate) const KDF_PASSES: RangeInclusive<u32> = 1..=64;
 
@@ -22,10 +30,13 @@ wire_enum! {
         1 => Hex,
         /// The bytes of a whole file.
         2 => Raw,
+        /// A line that cenote generated, to be typed back from paper.
+        3 => Recovery,
     }
 }
 
 impl KeyFormat {
+    /// Those that `keyformat` may be set to.
     pub(crate) const ALL: [Self; 3] = [Self::Passphrase, Self::Hex, Self::Raw];
 
     pub(crate) fn name(self) -> &'static str {
@@ -33,6 +44,7 @@ impl KeyFormat {
             Self::Passphrase => "passphrase",
             Self::Hex => "hex",
             Self::Raw => "raw",
+            Self::Recovery => "recovery",
         }
     }
 }
@@ -72,7 +84,6 @@ wire_struct! {
     /// The part of a slot that its wrapping authenticates.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct SlotHeader {
-        pub number: u32,
         pub format: KeyFormat,
         pub kdf: Kdf,
         pub salt: [u8; 32],
@@ -80,17 +91,29 @@ wire_struct! {
         pub created: i64,
         pub label: String,
     }
-    valid = |h| (h.number as usize) < MAX_SLOTS && h.label.len() <= 255;
+    valid = |h| h.label.len() <= MAX_LABEL_BYTES;
 }
 
 wire_struct! {
     /// The master key under AES-256-GCM, with the key id and header as associated data.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Slot {
+        /// This and the number are outside the wrapping, so that a merge can change them without the secret.
+        pub id: SlotId,
+        pub number: u32,
         pub header: SlotHeader,
         pub nonce: [u8; 12],
         pub wrapped: [u8; 32],
         pub tag: [u8; 16],
+    }
+    valid = |s| (s.number as usize) < MAX_SLOTS;
+}
+
+impl Slot {
+    /// Whether two slots are one wrapping, whatever their ids and numbers.
+    pub(crate) fn is_same(&self, other: &Self) -> bool {
+        (self.tag, self.wrapped, self.nonce) == (other.tag, other.wrapped, other.nonce)
+            && self.header == other.header
     }
 }
 
@@ -99,11 +122,56 @@ wire_struct! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct SlotSet {
         pub key: KeyId,
-        /// Rises with every change, so the newer of two sets is known.
+        /// Rises with every change.
         pub generation: u64,
         pub slots: Vec<Slot>,
+        /// The slots that were replaced or removed, oldest first.
+        pub retired: Vec<SlotId>,
         /// Covers the fields above, under the master key.
         pub mac: [u8; 32],
     }
-    valid = |s| (1..=MAX_SLOTS).contains(&s.slots.len());
+    valid = |s| (1..=MAX_SLOTS).contains(&s.slots.len()) && s.retired.len() <= MAX_RETIRED;
+}
+
+impl SlotSet {
+    pub(crate) fn has(&self, id: SlotId) -> bool {
+        self.slots.iter().any(|slot| slot.id == id)
+    }
+
+    /// Each slot's number, and where its bytes are in the set's encoding.
+    pub(crate) fn slot_ranges(&self) -> impl Iterator<Item = (u32, Range<u64>)> {
+        let before = [self.key.encode(), self.generation.encode(), (self.slots.len() as u64).encode()];
+        self.slots.iter().scan(before.concat().len() as u64, |end, slot| {
+            let start = std::mem::replace(end, *end + slot.encode().len() as u64);
+            Some((slot.number, start..*end))
+        })
+    }
+}
+
+wire_struct! {
+    /// What `backup-key` saves: a pool's own set, and those that wait.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Backup {
+        pub sets: Vec<SlotSet>,
+    }
+    valid = |b| (1..=1 + MAX_WAITING).contains(&b.sets.len()) && b.sets.iter().all(|set| set.key == b.sets[0].key);
+}
+
+impl Backup {
+    /// Framed as a label is, without the padding.
+    pub(crate) fn to_file(&self) -> Vec<u8> {
+        let checked = [&VERSION.to_le_bytes()[..], &self.encode()].concat();
+        [&BACKUP_MAGIC[..], &crc32fast::hash(&checked).to_le_bytes(), &checked].concat()
+    }
+
+    /// The error says what is wrong with the file.
+    pub(crate) fn from_file(file: &[u8]) -> Result<Self, &'static str> {
+        const DAMAGED: &str = "the key backup is damaged";
+        match unframe(BACKUP_MAGIC, file) {
+            Ok((VERSION, body)) => Self::decode(body).map_err(|_| DAMAGED),
+            Ok(_) => Err("the key backup has another format version; use a newer cenote"),
+            Err(_) if file.starts_with(BACKUP_MAGIC) => Err(DAMAGED),
+            Err(_) => Err("the file is not a key backup"),
+        }
+    }
 }

@@ -5,7 +5,7 @@ use super::ids::{Guid, Txg};
 use super::node::{Key, Shape};
 use super::pointer::Portable;
 use super::sharing::Hint;
-use super::slot::SlotSet;
+use super::slot::{MAX_WAITING, SlotSet};
 use super::wire::{Decoded, Wire, ensure, wire_enum, wire_struct};
 
 pub(crate) const MAGIC: [u8; 8] = *b"\x89cenote\n";
@@ -121,7 +121,10 @@ wire_struct! {
         pub cipher: Cipher,
         pub is_default: bool,
         pub slots: SlotSet,
+        /// The sets that wait in the sender's pool. The newest secret may be in these alone.
+        pub waiting: Vec<SlotSet>,
     }
+    valid = |s| s.waiting.len() <= MAX_WAITING && s.waiting.iter().all(|set| set.key == s.slots.key);
 }
 
 wire_struct! {

@@ -202,14 +202,19 @@ fn counts_and_hints() {
 #[test]
 fn key_slots() {
     let slot = |number, format, kdf| Slot {
-        header: SlotHeader { number, format, kdf, salt: [1; 32], created: -5, label: "spare".into() },
+        id: super::ids::SlotId([8; 8]),
+        number,
+        header: SlotHeader { format, kdf, salt: [1; 32], created: -5, label: "spare".into() },
         nonce: [2; 12],
         wrapped: [3; 32],
         tag: [4; 16],
     };
     let argon2 = Kdf::Argon2id { cost: KdfCost::default() };
     let slots = vec![slot(0, KeyFormat::Passphrase, argon2), slot(7, KeyFormat::Raw, Kdf::HkdfSha256)];
-    fuzz_wire(SlotSet { key: KeyId([5; 16]), generation: 3, slots, mac: [6; 32] });
+    let retired = vec![super::ids::SlotId([9; 8])];
+    let set = SlotSet { key: KeyId([5; 16]), generation: 3, slots, retired, mac: [6; 32] };
+    fuzz_wire(super::slot::Backup { sets: vec![set.clone(), set.clone()] });
+    fuzz_wire(set);
 }
 
 #[test]
@@ -251,7 +256,12 @@ fn catalog_records() {
     });
     fuzz_wire(Snapshot { dataset: id, name, guid, created, version, previous: None, dead, unique_bytes: 1 });
     fuzz_wire(Bookmark { guid, txg: Txg(41), created });
-    fuzz_wire(Keyring { datasets: 2, slots: pointer(100).local, waiting: None });
+    fuzz_wire(Keyring {
+        datasets: 2,
+        slots: pointer(100).local,
+        trust: super::catalog::Trust::Restored,
+        waiting: vec![pointer(200).local],
+    });
     fuzz_wire(HistoryEntry { time: created, command: "cenote snapshot tank@été".into() });
     let (address, checksum) = (Address(600), Checksum([4; 16]));
     fuzz_wire(DamagedBlock { lineage: Some(guid), key: Key::MIN, address, checksum, has_checksum: true });

@@ -1,66 +1,16 @@
-//! Administering datasets: keys, creation, properties and listing.
+//! Administering datasets: creation, properties and listing.
 
 use super::Pool;
 use super::lifecycle::spell;
-use crate::crypto::slots;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::listing::Listing;
-use crate::dataset::property::Native;
-use crate::dataset::{accounting, create, keyring, rename, settings};
+use crate::dataset::{accounting, create, rename, settings};
 use crate::space::Priority;
 use crate::{
-    CreatePlan, DatasetName, DatasetOptions, Entry, Error, KeyLocation, KeyRequest, Name, Property, Result,
-    Secret, Selection, Setting,
+    CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret, Selection, Setting,
 };
 
 impl Pool {
-    /// The secret that unlocks a dataset, or `None` if it is not encrypted.
-    pub fn key_request(&self, name: &DatasetName) -> Result<Option<KeyRequest>> {
-        self.inspect(|catalog, _| {
-            let id = catalog.find(name)?;
-            let dataset = catalog.dataset(id)?;
-            let (Some(encryption), Some(root)) = (dataset.encryption, catalog.encryption_root(id, &dataset)?)
-            else {
-                return Ok(None);
-            };
-            let location = catalog.local_property(root, Native::KeyLocation.definition().name)?;
-            Ok(Some(KeyRequest {
-                root: catalog.name_of(root)?,
-                format: keyring::slots(catalog, encryption.key)?.slots[0].header.format,
-                location: KeyLocation::from_property(location.as_deref()),
-            }))
-        })
-    }
-
-    /// Unlocks a dataset, and all that share its key, for the life of this handle.
-    ///
-    /// A dataset that is not encrypted is an error: whoever can write the pool
-    /// file could have put it in the place of one that was.
-    pub fn unlock(&self, name: &DatasetName, secret: &Secret) -> Result<()> {
-        let (set, waiting, root) = self.inspect(|catalog, _| {
-            let id = catalog.find(name)?;
-            let dataset = catalog.dataset(id)?;
-            let encryption =
-                dataset.encryption.ok_or_else(|| Error::NotEncrypted { dataset: name.to_string() })?;
-            Ok((
-                keyring::slots(catalog, encryption.key)?,
-                keyring::waiting_slots(catalog, encryption.key)?,
-                catalog.name_of(catalog.encryption_root(id, &dataset)?.unwrap_or(id))?,
-            ))
-        })?;
-        self.unlocked.insert(
-            slots::unwrap_either(&set, waiting.as_ref(), secret)?
-                .ok_or_else(|| Error::WrongKey { root: root.to_string() })?,
-        );
-        Ok(())
-    }
-
-    /// Whether this handle holds the key of an encrypted dataset.
-    pub fn is_unlocked(&self, name: &DatasetName) -> Result<bool> {
-        let encryption = self.inspect(|catalog, _| Ok(catalog.dataset(catalog.find(name)?)?.encryption))?;
-        Ok(encryption.is_some_and(|encryption| self.unlocked.get(encryption.key).is_some()))
-    }
-
     /// Whether a dataset is in clear although its parent is encrypted.
     pub fn is_plain_under_encrypted(&self, name: &DatasetName) -> Result<bool> {
         let lineage = self.inspect(|catalog, _| catalog.lineage(catalog.find(name)?))?;

@@ -221,10 +221,11 @@ impl Pool {
         let keyrings =
             self.inspect(|catalog, _| Ok(keyring::keyrings().all(catalog.0).flatten().collect::<Vec<_>>()));
         volume.wipe_labels()?;
-        for keyring in keyrings.unwrap_or_default() {
-            keyring::overwrite(volume, &keyring.value.slots.placement)?;
+        for slots in keyrings.unwrap_or_default().iter().flat_map(|keyring| keyring.value.blocks()) {
+            keyring::overwrite(volume, &slots.placement)?;
         }
         volume.flush()?;
+        self.unload_all_keys()?;
         let mut files = volume.members().filter(|member| member.fixed_length().is_none());
         files.try_for_each(|file| {
             file.path().canonicalize().and_then(std::fs::remove_file).map_err(device_error(file.path()))

@@ -4,9 +4,11 @@ mod changes;
 mod datasets;
 mod file;
 mod health;
+mod keys;
 mod lifecycle;
 mod reader;
 mod replication;
+mod slots;
 mod snapshots;
 #[cfg(test)]
 mod tests;
@@ -20,6 +22,7 @@ pub use file::{File, FileWriter};
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;
+pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use snapshots::Hold;
 pub use writer::Writer;
 
@@ -129,7 +132,8 @@ impl Pool {
         let is_finished = reclaim::work(&mut txn)? && is_tidy(&txn)?;
         txn.commit()?;
         if !is_finished {
-            self.begin(Priority::Destroy)?;
+            let txn = self.begin(Priority::Destroy)?;
+            self.unlocked.unload_unused(Catalog(&txn.catalog))?;
         }
         scrub::recount_if_due(&self.store);
         Ok(())

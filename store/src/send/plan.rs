@@ -235,8 +235,14 @@ impl Plan {
             }
         }
         let sealing = dataset.encryption.map(|encryption| {
-            let slots = keyring::slots(catalog, encryption.key)?;
-            Ok::<_, Error>(Sealing { cipher: encryption.cipher, is_default: encryption.is_default, slots })
+            let sets = keyring::current_sets(catalog, encryption.key)?;
+            let (slots, waiting) = (sets.own()?.clone(), sets.waiting);
+            Ok::<_, Error>(Sealing {
+                cipher: encryption.cipher,
+                is_default: encryption.is_default,
+                slots,
+                waiting,
+            })
         });
         let (base, from) = base.unzip();
         let begin = Begin {

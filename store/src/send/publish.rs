@@ -6,7 +6,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::head::Ledger;
 use crate::dataset::property::Native;
 use crate::dataset::{accounting, create, history, keyring, partial, reclaim, settings, snapshots};
-use crate::format::catalog::{Encryption, Kind, Version};
+use crate::format::catalog::{Encryption, Kind, Trust, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::{Pointer, Usage};
 use crate::tree::{NodeReader, Side, diff};
@@ -42,7 +42,7 @@ pub(super) fn publish(
         _ => start_afresh(txn, incoming, id, target.base, is_new)?,
     }
     if let Some(sealing) = incoming.begin.sealing.as_ref() {
-        keyring::offer(txn, &sealing.slots, is_new)?;
+        [&sealing.slots].into_iter().chain(&sealing.waiting).try_for_each(|set| keyring::offer(txn, set))?;
     }
 
     let mut ledger = Ledger::open(Catalog(&txn.catalog), id)?;
@@ -127,8 +127,8 @@ fn start_afresh(
         dataset.encryption_is_local = origin.is_none() && suite(dataset.encryption) != suite(above);
     }
     if let Some(sealing) = &incoming.begin.sealing {
-        if keyring::keyrings().get(&txn.catalog, &sealing.slots.key.0)?.is_none() {
-            keyring::add(txn, &sealing.slots)?;
+        if !keyring::exists(Catalog(&txn.catalog), sealing.slots.key)? {
+            keyring::add(txn, &sealing.slots, Trust::Unverified)?;
         }
         keyring::retain(txn, sealing.slots.key)?;
     }

@@ -8,6 +8,7 @@ mod disk;
 mod files;
 mod hostile;
 mod image;
+mod keys;
 mod memory;
 mod model;
 mod operation;

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::files::{Files, is_within, read_all};
+use super::keys::{Secrets, try_secrets};
 use crate::{Error, Name, Pool, Property, PropertyValue, Reader, Result, Secret, Selection, Source};
 
 pub(super) const ROOT: &str = "tank";
@@ -11,7 +12,7 @@ pub(super) const ROOT: &str = "tank";
 const PROPERTIES: [&str; 7] =
     ["sim:note", "compression", "dedup", "readonly", "quota", "refquota", "reservation"];
 
-/// The secret of every encryption root.
+/// The first secret of every encryption root.
 pub(super) fn secret() -> Secret {
     Secret::new([7; 32])
 }
@@ -22,6 +23,7 @@ pub(super) struct Object {
     pub files: Files,
     pub properties: BTreeMap<String, String>,
     pub is_encrypted: bool,
+    pub secrets: Secrets,
     pub origin: Option<String>,
     pub holds: BTreeSet<String>,
     pub bookmarks: BTreeSet<String>,
@@ -56,9 +58,7 @@ pub(super) fn dataset_of(name: &str) -> &str {
 /// Opens a reader, and unlocks its dataset if need be.
 pub(super) fn open_reader(pool: &Pool, name: &Name) -> Result<Reader> {
     match pool.read(name) {
-        Err(Error::KeyUnavailable { .. }) => {
-            pool.unlock(name.dataset(), &secret()).and_then(|()| pool.read(name))
-        }
+        Err(Error::KeyUnavailable { .. }) => try_secrets(pool, name.dataset()).and_then(|_| pool.read(name)),
         reader => reader,
     }
 }
@@ -102,6 +102,8 @@ impl Model {
                         object.origin = Some(name);
                     }
                     object.is_encrypted = entry.get(&cipher)?.0 != PropertyValue::Absent;
+                    let secrets = object.is_encrypted.then(|| try_secrets(pool, entry.name().dataset()));
+                    object.secrets = Secrets(secrets.transpose()?);
                 }
             }
             object.files = read_all(&open_reader(pool, entry.name())?)?;

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::files::Edit;
+use super::keys::KeyChange;
 use super::model::{Model, ROOT, dataset_of, secret};
 use super::replication::Delivery;
 use crate::{
@@ -74,6 +75,8 @@ pub(super) enum Operation {
         is_placed: bool,
     },
     Scrub,
+    /// This takes a look at the pool's keys, so `keys.rs` chooses it.
+    Key(KeyChange),
     /// These two take a second pool, so `replication.rs` chooses them.
     Receive(Box<Delivery>),
     AbortReceive {
@@ -167,6 +170,7 @@ impl Operation {
         match self {
             Self::Edit { edits, .. } => edits.iter().all(Edit::is_removal),
             Self::AbortReceive { .. } => true,
+            Self::Key(change) => change.must_fit(),
             Self::Hold { is_placed, .. } | Self::Bookmark { is_placed, .. } => !is_placed,
             _ => matches!(self, Self::Destroy { .. } | Self::DestroySnapshots { .. } | Self::Rollback { .. }),
         }
@@ -178,6 +182,7 @@ impl Operation {
             (Self::Set { property, value, .. }, Error::InvalidProperty { .. }) => {
                 is_limit(property) && value.is_some()
             }
+            (Self::Key(_), _) => KeyChange::may_fail_with(error),
             (Self::Receive(delivery), _) => delivery.may_fail_with(error),
             (Self::Rename { .. }, Error::Refused { reason, .. }) => reason.contains("encryption root"),
             _ => false,
@@ -234,6 +239,7 @@ impl Operation {
                 report if report.has_damage() => Err(Fault::Checksum.into()),
                 report => report.unsaved.map_or(Ok(()), Err),
             },
+            Self::Key(change) => change.run(pool),
             Self::Receive(delivery) => delivery.run(pool),
             Self::AbortReceive { name } => pool.abort_receive(&name.parse()?),
             Self::Promote { name } => pool.promote(&name.parse()?),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::files::{Edit, is_within, parent};
+use super::keys::Secrets;
 use super::model::{Legal, Model, Moment, Object, ROOT, dataset_of};
 use super::operation::{BOOKMARK, HOLD_TAG, Operation};
 
@@ -33,11 +34,16 @@ impl Model {
     fn apply(&mut self, operation: &Operation, steps: &mut Vec<Legal>) -> Option<()> {
         match operation {
             Operation::Receive(delivery) => delivery.apply(self, steps),
+            Operation::Key(change) => change.apply(self),
             Operation::AbortReceive { .. } => Some(()),
             Operation::Create { name, encryption } => {
-                let inherited = self.objects.get(parent(name))?.is_encrypted;
-                let is_encrypted = encryption.map_or(inherited, |value| value != "off");
-                self.add(name, Object { is_encrypted, ..Object::default() })
+                let above = self.objects.get(parent(name))?;
+                let (is_encrypted, secrets) = match encryption {
+                    None => (above.is_encrypted, above.secrets.clone()),
+                    Some("off") => (false, Secrets::default()),
+                    Some(_) => (true, Secrets::first()),
+                };
+                self.add(name, Object { is_encrypted, secrets, ..Object::default() })
             }
             Operation::Destroy { name, options } => {
                 let (datasets, snapshots) = (self.subtree(name, true), self.snapshots_of(name));
@@ -105,10 +111,16 @@ impl Model {
             }
             Operation::Clone { origin, name } => {
                 let files = self.objects.get(origin)?.files.clone();
-                let is_encrypted = self.objects[dataset_of(origin)].is_encrypted;
+                let Object { is_encrypted, secrets, .. } = self.objects[dataset_of(origin)].clone();
                 self.add(
                     name,
-                    Object { files, is_encrypted, origin: Some(origin.clone()), ..Object::default() },
+                    Object {
+                        files,
+                        is_encrypted,
+                        secrets,
+                        origin: Some(origin.clone()),
+                        ..Object::default()
+                    },
                 )
             }
             Operation::Scrub => Some(()),

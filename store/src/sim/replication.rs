@@ -69,6 +69,7 @@ impl Delivery {
         } else if model.objects.insert(dataset.into(), self.contents.clone()).is_some() {
             return None;
         }
+        model.objects.values_mut().for_each(|object| object.secrets.0 = None);
         model.snapshots.push(self.name.clone());
         model.objects.insert(self.name.clone(), Object { files, ..Object::default() });
         Some(())
@@ -95,9 +96,9 @@ fn token(world: &World, dataset: &str) -> Result<Option<String>> {
 
 /// What has come about in a run.
 #[derive(Debug, Default)]
-struct Counts {
-    full: u32,
-    incremental: u32,
+pub(super) struct Counts {
+    pub full: u32,
+    pub incremental: u32,
     resumed: u32,
     failed: u32,
 }
@@ -115,7 +116,8 @@ fn deliver(to: &mut World, delivery: &Delivery, outgoing: &Outgoing, rng: &mut R
 }
 
 /// Sends a snapshot: as an increment where the pools have an earlier one in common, else in full.
-fn replicate(from: &World, to: &mut World, rng: &mut Rng, counts: &mut Counts) -> Verdict<()> {
+/// True if it has arrived.
+pub(super) fn replicate(from: &World, to: &mut World, rng: &mut Rng, counts: &mut Counts) -> Verdict<bool> {
     let (own, theirs) = (values(&from.pool, "guid")?, values(&to.pool, "guid")?);
     let mut increments = Vec::new();
     for snapshot in &from.model.snapshots {
@@ -128,13 +130,13 @@ fn replicate(from: &World, to: &mut World, rng: &mut Rng, counts: &mut Counts) -
     }
     let full = rng.choice(&from.model.snapshots).filter(|_| to.model.datasets().count() < MAX_DATASETS);
     let Some((snapshot, bases)) = rng.choice(increments).or(full.map(|snapshot| (snapshot, None))) else {
-        return Ok(());
+        return Ok(false);
     };
     let (earlier, base) = bases.unzip();
     let dataset =
         base.as_ref().map_or(format!("{ROOT}/{}", rng.char('p'..='w')), |base| dataset_of(base).into());
     if token(to, &dataset)?.is_some() {
-        return to.step_with(|_| Operation::AbortReceive { name: dataset });
+        return to.step_with(|_| Operation::AbortReceive { name: dataset }).map(|()| false);
     }
 
     let is_encrypted = from.model.objects[dataset_of(snapshot)].is_encrypted;
@@ -166,7 +168,7 @@ fn replicate(from: &World, to: &mut World, rng: &mut Rng, counts: &mut Counts) -
         (true, Some(_)) => &mut counts.incremental,
         (false, _) => &mut counts.failed,
     } += 1;
-    Ok(())
+    Ok(has_arrived)
 }
 
 #[test]

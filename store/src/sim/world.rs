@@ -9,6 +9,7 @@ use super::crash::{Judge, identify};
 use super::disk::{Call, Disk, Failure};
 use super::files::{Files, read_all};
 use super::image::Image;
+use super::keys::KeyChange;
 use super::model::{Legal, Model, Object, ROOT, open_reader};
 use super::operation::{Operation, Scale};
 use crate::format::geometry::Geometry;
@@ -164,7 +165,11 @@ impl World {
     }
 
     pub(super) fn random_operation(&mut self) -> Operation {
-        Operation::random(&mut self.rng, &self.model, &self.scale)
+        let key_change = (self.rng.u32(..10) == 0).then(|| KeyChange::random(&mut self.rng, &self.pool));
+        match key_change.and_then(|change| change.expect("the pool has been read")) {
+            Some(change) => Operation::Key(change),
+            None => Operation::random(&mut self.rng, &self.model, &self.scale),
+        }
     }
 
     /// Performs a random operation, amid readers, failures and power cuts.

@@ -77,6 +77,21 @@ impl Store {
         Ok(lock)
     }
 
+    /// Takes the right to write, unless that means waiting.
+    pub(crate) fn try_lock(self: &Arc<Self>) -> Result<Option<WriteLock>> {
+        if !self.volume.is_writable() || std::mem::replace(&mut *self.locks.is_writing.lock(), true) {
+            return Ok(None);
+        }
+        let lock = WriteLock(self.clone());
+        let is_taken = self.volume.locks(|device| {
+            Ok(device.try_lock(TURNSTILE, Lock::Exclusive)?
+                && device.try_lock(WRITER, Lock::Exclusive)?
+                && device.try_lock(own_id(), Lock::Exclusive)?
+                && device.try_lock(TURNSTILE, Lock::Released)?)
+        })?;
+        Ok(is_taken.then_some(lock))
+    }
+
     /// Takes the right to write, if nobody is reading or writing.
     pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
         let is_written = self.volume.locks(|device| device.lowest_lock(WRITER..WRITER + 1))?.is_some();

@@ -80,7 +80,16 @@ impl Store {
 
     /// Opens one of the pool's own trees.
     pub(crate) fn pool_tree(&self, root: Option<Pointer>) -> Tree {
-        let encoding = Encoding::new(Seal::PLAIN, Compression::Lz4);
-        Tree::open(self.volume.clone(), root, encoding, Contents::PoolMetadata, self.limits)
+        pool_tree(&self.volume, root, self.limits)
     }
+}
+
+fn pool_tree(volume: &Arc<Volume>, root: Option<Pointer>, limits: Limits) -> Tree {
+    let encoding = Encoding::new(Seal::PLAIN, Compression::Lz4);
+    Tree::open(volume.clone(), root, encoding, Contents::PoolMetadata, limits)
+}
+
+/// The catalog of the newest root. The caller has a view, whose pin protects later roots too.
+pub(crate) fn newest_catalog(volume: &Arc<Volume>) -> Result<Tree> {
+    Ok(pool_tree(volume, ring::newest(volume)?.0.catalog, Limits::default()))
 }

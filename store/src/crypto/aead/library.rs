@@ -7,6 +7,7 @@ use ccm::{AeadInOut, Ccm, KeyInit};
 use ring::aead::{AES_128_GCM, AES_256_GCM, Aad, LessSafeKey, Nonce, UnboundKey};
 
 use super::{Engine, Message};
+use crate::crypto::locked::Locked;
 use crate::format::Cipher;
 
 pub(super) fn portable(cipher: Cipher, key: &[u8]) -> Box<dyn Engine> {
@@ -23,8 +24,8 @@ pub(super) fn portable(cipher: Cipher, key: &[u8]) -> Box<dyn Engine> {
 struct Portable<A>(A);
 
 impl<A: KeyInit> Portable<A> {
-    fn boxed(key: &[u8]) -> Box<Self> {
-        Box::new(Self(A::new_from_slice(key).expect("the key has the suite's length")))
+    fn boxed(key: &[u8]) -> Box<Locked<Self>> {
+        Box::new(Locked::new(Self(A::new_from_slice(key).expect("the key has the suite's length"))))
     }
 }
 
@@ -52,7 +53,7 @@ impl<A: AeadInOut<NonceSize = U12, TagSize = U16> + Send + Sync> Engine for Port
 pub(super) fn ring_gcm(key: &[u8]) -> Box<dyn Engine> {
     let algorithm = if key.len() == 16 { &AES_128_GCM } else { &AES_256_GCM };
     let key = UnboundKey::new(algorithm, key).expect("the key has the suite's length");
-    Box::new(RingGcm(LessSafeKey::new(key)))
+    Box::new(Locked::new(RingGcm(LessSafeKey::new(key))))
 }
 
 struct RingGcm(LessSafeKey);

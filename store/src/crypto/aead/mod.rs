@@ -12,6 +12,7 @@ mod tests;
 
 use std::fmt;
 
+use super::locked::Locked;
 use crate::format::Cipher;
 
 /// The number of equal-length records that fills the widest CCM kernel.
@@ -83,9 +84,17 @@ trait Engine: Send + Sync {
     fn open(&self, batch: &mut [Message<'_>]) -> Vec<bool>;
 }
 
-/// A cipher suite with its key.
-///
-/// Round keys are wiped on drop, except those inside `ring`, which offers no way to.
+impl<E: Engine> Engine for Locked<E> {
+    fn seal(&self, batch: &mut [Message<'_>]) {
+        E::seal(self, batch);
+    }
+
+    fn open(&self, batch: &mut [Message<'_>]) -> Vec<bool> {
+        E::open(self, batch)
+    }
+}
+
+/// A cipher suite with its key. The round keys are in locked memory, and are wiped on drop.
 pub(crate) struct Aead {
     cipher: Cipher,
     kernel: Kernel,

@@ -1,8 +1,7 @@
 //! What a stream can and cannot do to a replica's keys.
 
 use super::*;
-use crate::crypto::slots;
-use crate::format::slot::{KdfCost, KeyFormat, SlotSet};
+use crate::format::slot::SlotSet;
 use crate::format::stream::{Begin, SentProperty};
 
 fn with_begin(stream: &[u8], change: impl Fn(&mut Begin)) -> Vec<u8> {
@@ -50,6 +49,31 @@ fn forged_slots_lock_nobody_out_whether_they_come_first_or_later() {
 }
 
 #[test]
+fn forged_slots_displace_none_that_wait_and_go_at_the_next_unlock() {
+    let (source, name, new) = (Site::source(ENCRYPTED), "tank/a".parse().unwrap(), Secret::new([8; 32]));
+    let replica = Site::replica(&source.full("tank/a@1"));
+    let old = source.pool.prove(&name, &secret()).unwrap();
+    source.pool.change_key(&name, &old, &new, &Default::default()).unwrap();
+    replica.receive("safe/a", &PLAINLY, &source.send("tank/a@2", &since("tank/a@1"))).unwrap();
+    let forged = with_slots(&source.send("tank/a@3", &since("tank/a@2")), |set| {
+        set.retired.push(set.slots[0].id);
+        set.slots[0].id.0[0] ^= 1;
+        forge(set);
+    });
+    replica.receive("safe/a", &PLAINLY, &forged).unwrap();
+    let name = "safe/a".parse().unwrap();
+    assert_eq!(replica.pool.key_slots(&name).unwrap().len(), 3);
+    for _ in 0..2 {
+        replica.pool.unlock(&name, &new).unwrap();
+        assert_eq!(
+            replica.pool.key_slots(&name).unwrap(),
+            source.pool.key_slots(&"tank/a".parse().unwrap()).unwrap()
+        );
+    }
+    replica.assert_sound();
+}
+
+#[test]
 fn after_a_key_change_and_an_increment_of_the_child_alone_every_snapshot_opens() {
     let source = Site::source(ENCRYPTED);
     source.create("tank/a/child", &[]);
@@ -58,11 +82,10 @@ fn after_a_key_change_and_an_increment_of_the_child_alone_every_snapshot_opens()
     let replica =
         Site::replica(&source.send("tank/a@4", &SendOptions { replicate: true, ..Default::default() }));
     let new = Secret::new([8; 32]);
-    let rewrap = |set: &mut SlotSet| {
-        let master = source.pool.unlocked.get(set.key).unwrap();
-        *set = slots::wrap(&master, &new, KeyFormat::Raw, KdfCost::default()).unwrap();
-    };
-    let stream = with_slots(&source.send("tank/a/child@5", &since("tank/a/child@4")), rewrap);
+    let name = "tank/a".parse().unwrap();
+    let old = source.pool.prove(&name, &secret()).unwrap();
+    source.pool.change_key(&name, &old, &new, &Default::default()).unwrap();
+    let stream = source.send("tank/a/child@5", &since("tank/a/child@4"));
     replica.receive("safe/a/child", &PLAINLY, &stream).unwrap();
     for secret in [secret(), new] {
         let replica = replica.copy();

@@ -6,7 +6,7 @@
 
 use std::arch::x86_64::{__m128i, _mm_aeskeygenassist_si128, _mm_cvtsi128_si32, _mm_set1_epi32};
 
-use zeroize::Zeroize;
+use crate::crypto::locked::Locked;
 
 use super::vector::Vector;
 use super::{Block, Isa};
@@ -14,8 +14,7 @@ use super::{Block, Isa};
 const ROUND_CONSTANTS: [u32; 10] = [0x01, 0x02, 0x04, 0x08, 0x10, 0x20, 0x40, 0x80, 0x1B, 0x36];
 
 pub(super) struct RoundKeys {
-    /// Boxed, so that a move leaves no copy behind.
-    keys: Box<[Block; 15]>,
+    keys: Locked<[Block; 15]>,
     rounds: usize,
     isa: Isa,
 }
@@ -25,7 +24,7 @@ impl RoundKeys {
         assert!(matches!(key.len(), 16 | 24 | 32));
         let key_words = key.len() / 4;
         let rounds = key_words + 6;
-        let mut keys = Box::new([[0; 16]; 15]);
+        let mut keys = Locked::new([[0; 16]; 15]);
         let bytes = keys.as_flattened_mut();
         bytes[..key.len()].copy_from_slice(key);
         let (words, _) = bytes.as_chunks_mut::<4>();
@@ -56,12 +55,6 @@ impl RoundKeys {
     pub(super) fn encrypt(&self, block: Block) -> Block {
         // SAFETY: any `Isa` proves AES-NI and SSSE3.
         unsafe { encrypt(self, block) }
-    }
-}
-
-impl Drop for RoundKeys {
-    fn drop(&mut self) {
-        self.keys.zeroize();
     }
 }
 
