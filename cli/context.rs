@@ -1,16 +1,17 @@
 //! What every command is given: the global options, the open pools and the exit status so far.
 
 use std::cell::{Cell, OnceCell, RefCell};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::io::{self, IsTerminal};
 use std::num::NonZero;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::rc::Rc;
 
-use cenote_store::{DatasetName, Error, Name, Pool};
+use cenote_store::{DatasetName, Error, Members, Name, Pool};
 use clap::Args;
 
+use crate::discovery::{self, Group};
 use crate::failure::{About, Exit, Failure, Result};
 use crate::keys::Keys;
 use crate::{registry, text};
@@ -18,7 +19,7 @@ use crate::{registry, text};
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
 pub struct Globals {
-    /// Use a pool file that is not imported; may be repeated
+    /// Use a pool file that is not imported; repeat it for each member
     #[arg(long = "pool", global = true, env = "CENOTE_POOL", value_name = "FILE")]
     pool_files: Vec<std::ffi::OsString>,
     /// Read the dataset's current secret from this file or pipe
@@ -37,10 +38,11 @@ pub struct Context {
     pub threads: Option<NonZero<usize>>,
     pub quiet: bool,
     pool_files: Vec<PathBuf>,
-    /// The names of the pools in `pool_files`, once they are in `pools`.
-    given_pools: OnceCell<Vec<String>>,
+    /// The pools in `pool_files`.
+    given_pools: OnceCell<Vec<Group>>,
     /// A handle keeps the keys that it has unlocked, so each pool is opened once.
     pools: RefCell<BTreeMap<String, Rc<Pool>>>,
+    faulted: RefCell<BTreeMap<String, Members>>,
     exit: Cell<Exit>,
 }
 
@@ -58,6 +60,7 @@ impl Context {
                 .collect(),
             given_pools: OnceCell::new(),
             pools: RefCell::default(),
+            faulted: RefCell::default(),
             exit: Cell::new(Exit::Success),
         }
     }
@@ -95,9 +98,14 @@ impl Context {
         }
     }
 
-    /// Opens the pool in a file, with the global options applied.
-    pub fn open_file(&self, file: &Path) -> Result<Pool> {
-        let mut pool = Pool::open(file)?;
+    /// The pools that the command has opened by name.
+    pub fn open_pools(&self) -> Vec<Rc<Pool>> {
+        self.pools.borrow().values().cloned().collect()
+    }
+
+    /// Opens a pool from its members, with the global options applied.
+    pub fn open_files(&self, files: &[PathBuf]) -> Result<Pool> {
+        let mut pool = Pool::open_over(files)?;
         pool.use_keyring(crate::keys::keyring()?);
         if let Some(threads) = self.threads {
             pool.set_threads(threads.get());
@@ -109,44 +117,64 @@ impl Context {
             });
         }
         pool.warning().into_iter().for_each(text::warn);
+        if pool.is_redundant() || files.len() > 1 {
+            discovery::warn(&pool);
+        }
         Ok(pool)
     }
 
-    fn given_pools(&self) -> Result<&[String]> {
-        if let Some(names) = self.given_pools.get() {
-            return Ok(names);
+    fn given_pools(&self) -> Result<&[Group]> {
+        if let Some(groups) = self.given_pools.get() {
+            return Ok(groups);
         }
-        let mut given = BTreeMap::new();
-        for file in &self.pool_files {
-            let pool = self.open_file(file).about("open", file.display())?;
-            given.entry(pool.name().to_string()).or_insert(Rc::new(pool));
-        }
-        let names = given.keys().cloned().collect();
-        self.pools.borrow_mut().extend(given);
-        Ok(self.given_pools.get_or_init(|| names))
+        let groups = discovery::given(&self.pool_files)?;
+        Ok(self.given_pools.get_or_init(|| groups))
     }
 
     /// The pools that a command without operands covers: those given with `--pool`, else the imported.
     pub fn pool_names(&self) -> Result<Vec<String>> {
-        if self.pool_files.is_empty() { registry::names() } else { Ok(self.given_pools()?.to_vec()) }
+        if self.pool_files.is_empty() {
+            return registry::names();
+        }
+        let names: BTreeSet<_> = self.given_pools()?.iter().map(|group| group.name.clone()).collect();
+        Ok(names.into_iter().collect())
+    }
+
+    /// The files at hand of a pool, and whether they were given with `--pool`. None if there is no such pool.
+    fn files_of(&self, name: &str) -> Result<(Vec<PathBuf>, bool)> {
+        Ok(match self.given_pools()?.iter().find(|group| group.name == name) {
+            Some(group) => (group.files.clone(), true),
+            None => (discovery::recorded(name, registry::find(name)?), false),
+        })
+    }
+
+    /// The members of a pool that failed to open for lack of them.
+    pub fn faulted(&self, name: &str) -> Option<Members> {
+        self.faulted.borrow_mut().remove(name)
     }
 
     fn find_pool(&self, name: &str) -> Result<Option<Rc<Pool>>> {
-        self.given_pools()?;
         if let Some(pool) = self.pools.borrow().get(name) {
             return Ok(Some(pool.clone()));
         }
-        let Some(file) = registry::find(name)? else { return Ok(None) };
-        let opened = self.open_file(&file).and_then(|pool| match pool.name() {
+        let (files, is_given) = self.files_of(name)?;
+        let Some(file) = files.first() else { return Ok(None) };
+        let opened = self.open_files(&files).and_then(|pool| match pool.name() {
             found if found.as_str() == name => Ok(Rc::new(pool)),
             found => Err(Failure::other(format_args!("'{}' now holds the pool '{found}'", file.display()))),
         });
-        let hint = format_args!(
-            "if it has moved, use 'cenote pool import FILE'; to forget it, 'cenote pool export {name}'"
-        );
-        let pool = opened
-            .about("open", name)
-            .map_err(|failure| if file.exists() { failure } else { failure.with_hint(hint) })?;
+        let pool = opened.map_err(|failure| {
+            let members = Pool::examine(&files).ok().filter(|members| members.spare.is_none());
+            self.faulted.borrow_mut().extend(members.map(|members| (name.into(), members)));
+            let hint = format_args!(
+                "if it has moved, use 'cenote pool import FILE'; to forget it, 'cenote pool export {name}'"
+            );
+            match (is_given && files.len() == 1, file.exists()) {
+                (true, _) => failure.about("open", file.display()),
+                (false, true) => failure.about("open", name),
+                (false, false) => failure.about("open", name).with_hint(hint),
+            }
+        })?;
         self.pools.borrow_mut().insert(name.into(), pool.clone());
         Ok(Some(pool))
     }

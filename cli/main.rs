@@ -3,6 +3,7 @@
 mod bench;
 mod commands;
 mod context;
+mod discovery;
 mod failure;
 mod keys;
 mod location;
@@ -55,5 +56,6 @@ fn main() -> ExitCode {
     signals::survive_file_size_limit();
     let context = Context::new(globals);
     context.check(command.run(&context));
+    commands::members::finish(&context);
     context.exit().into()
 }

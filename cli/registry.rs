@@ -1,9 +1,10 @@
-//! The imported pools: a directory with a file for each name, holding that pool's absolute path.
+//! The imported pools: a directory with a file for each name, holding the absolute paths of
+//! that pool's members, with a zero byte between each two.
 //!
 //! An entry is replaced by a rename, so concurrent commands need no lock.
 
-use std::ffi::OsString;
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io, process};
 
@@ -36,23 +37,47 @@ pub fn names() -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// Where an imported pool's file was last known to be.
-pub fn find(name: &str) -> Result<Option<PathBuf>> {
-    let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(None) };
-    let path = unless_missing(fs::read(&entry)).about("read", entry.display())?;
-    Ok(path.map(|bytes| OsString::from_vec(bytes).into()))
+/// Where an imported pool's members were last known to be. Empty if there is no such pool.
+pub fn find(name: &str) -> Result<Vec<PathBuf>> {
+    let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(Vec::new()) };
+    let bytes = unless_missing(fs::read(&entry)).about("read", entry.display())?.unwrap_or_default();
+    let paths = bytes.split(|&byte| byte == 0).filter(|path| !path.is_empty());
+    Ok(paths.map(|path| OsStr::from_bytes(path).into()).collect())
 }
 
-/// Records a pool, in the place of any entry with the same name or the same file.
-pub fn add(name: &str, file: &Path) -> Result {
+/// A path as it is recorded. A block device keeps its links: /dev/disk/by-id lasts, and /dev/sdb does not.
+pub fn stable(file: &Path) -> io::Result<PathBuf> {
+    if file.is_file() { file.canonicalize() } else { std::path::absolute(file) }
+}
+
+/// Whether two paths are equal, or lead to the same file.
+pub fn is_same(one: &Path, other: &Path) -> bool {
+    one == other || one.canonicalize().is_ok_and(|one| other.canonicalize().is_ok_and(|other| one == other))
+}
+
+/// Records a pool in the place of any with the same name, and takes its `files` from
+/// any other that has them. Its `missing` members will be looked for too.
+pub fn add(name: &str, files: &[PathBuf], missing: &[PathBuf]) -> Result {
+    let mut paths = files.iter().map(|file| stable(file)).collect::<io::Result<Vec<_>>>()?;
+    forget_files(&paths, Some(name))?;
+    for path in missing {
+        if !paths.iter().any(|other| is_same(other, path)) {
+            paths.push(path.clone());
+        }
+    }
+    write(name, &paths)
+}
+
+fn write(name: &str, paths: &[PathBuf]) -> Result {
     let directory =
         directory().ok_or_else(|| Failure::other("there is no home directory; set CENOTE_HOME"))?;
-    let file = file.canonicalize()?;
-    forget_file(&file)?;
+    let paths: Vec<_> = paths.iter().map(|path| path.as_os_str().as_bytes()).collect();
     let draft = directory.join(format!(".{}", process::id()));
     fs::create_dir_all(&directory)
-        .and_then(|()| fs::write(&draft, file.as_os_str().as_bytes()))
+        .and_then(|()| fs::write(&draft, paths.join(&0)))
+        .and_then(|()| fs::File::open(&draft)?.sync_all())
         .and_then(|()| fs::rename(&draft, directory.join(name)))
+        .and_then(|()| fs::File::open(&directory)?.sync_all())
         .about("record the pool in", directory.display())
 }
 
@@ -62,11 +87,14 @@ pub fn remove(name: &str) -> Result<bool> {
     Ok(unless_missing(fs::remove_file(&entry)).about("remove", entry.display())?.is_some())
 }
 
-/// Forgets whichever pool is recorded at a canonical path.
-pub fn forget_file(file: &Path) -> Result {
-    for name in names()? {
-        if find(&name)?.is_some_and(|recorded| recorded == file) {
-            remove(&name)?;
+/// Takes `files` from whichever pools have them, but for one. A pool left with none that exists is forgotten.
+pub fn forget_files(files: &[PathBuf], except: Option<&str>) -> Result {
+    for name in names()?.iter().filter(|name| Some(name.as_str()) != except) {
+        let is_kept = |recorded: &PathBuf| !files.iter().any(|file| is_same(file, recorded));
+        match find(name)?.into_iter().partition::<Vec<_>, _>(is_kept) {
+            (_, taken) if taken.is_empty() => {}
+            (kept, _) if kept.iter().any(|file| file.exists()) => write(name, &kept)?,
+            _ => drop(remove(name)?),
         }
     }
     Ok(())

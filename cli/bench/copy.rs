@@ -196,16 +196,24 @@ impl Bench<'_> {
     }
 
     fn store_copy(&self, work: impl FnOnce(&mut Copy<'_>) -> cenote_store::Result<()>) -> io::Result<()> {
-        let mut failure = None;
-        let mut report = |notice| {
-            if let Notice::Failed { path, error } = notice {
-                failure.get_or_insert(about(&path)(error.into()));
-            }
-        };
-        let progress = self.progress;
-        work(&mut Copy { recursive: self.is_tree, no_clobber: false, progress, report: &mut report })?;
-        failure.map_or(Ok(()), Err)
+        strictly(self.is_tree, self.progress, work)
     }
+}
+
+/// Runs a copy that fails if any of its files does.
+pub fn strictly(
+    recursive: bool,
+    progress: &Progress,
+    work: impl FnOnce(&mut Copy<'_>) -> cenote_store::Result<()>,
+) -> io::Result<()> {
+    let mut failure = None;
+    let mut report = |notice| {
+        if let Notice::Failed { path, error } = notice {
+            failure.get_or_insert(about(&path)(error.into()));
+        }
+    };
+    work(&mut Copy { recursive, no_clobber: false, progress, report: &mut report })?;
+    failure.map_or(Ok(()), Err)
 }
 
 fn report(arms: &[Arm], summaries: &[[Summary; 2]], bytes: u64) -> Report {

@@ -5,6 +5,7 @@ mod ciphers;
 mod copy;
 mod corpus;
 mod data;
+mod layouts;
 mod measure;
 mod reduction;
 mod replication;
@@ -78,6 +79,14 @@ pub enum Command {
         /// The entries of the large table, each 4K of data; 0 leaves it out
         #[arg(long, default_value_t = 10_000_000, value_name = "N")]
         entries: u64,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time a large file into and out of a single file, a mirror and raidz2, also with members missing
+    Layouts {
+        /// The size of the random file
+        #[arg(long, default_value = "1G", value_name = "N", value_parser = size)]
+        size: u64,
         #[command(flatten)]
         options: Options,
     },
@@ -187,6 +196,9 @@ impl Command {
                 "reduction",
                 options.measure(context, |common| reduction::run(&corpus, size, entries, common)),
             ),
+            Self::Layouts { size, options } => {
+                ("layouts", options.measure(context, |common| layouts::run(size, common)))
+            }
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, |common| scale::run(files, size, common)))
             }

@@ -4,11 +4,14 @@ use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, Instant};
 
-use cenote_store::{Damaged, Health, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, format_size};
+use cenote_store::{
+    Damaged, Health, Members, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, format_size,
+};
 use clap::Args;
 use serde_json::json;
 
-use super::pool::for_each_pool;
+use super::members;
+use super::pool::for_each_pool_or_faulted;
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::progress::Job;
@@ -40,7 +43,10 @@ pub struct Status {
 /// A pool's `health` property.
 pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str {
     let is_damaged = !health.damaged.is_empty() || health.unlisted_blocks > 0;
-    if is_damaged || status.truncated.is_some() || pool.warning().is_some() { "DEGRADED" } else { "ONLINE" }
+    match pool.members().map(|members| members::state(&members)) {
+        Ok(state) if !is_damaged && status.truncated.is_none() && pool.warning().is_none() => state,
+        _ => "DEGRADED",
+    }
 }
 
 /// The damaged files of a dataset, if its key is at hand.
@@ -79,6 +85,7 @@ impl Scrub {
     }
 
     fn scrub(&self, context: &Context, pool: &Pool) -> Result {
+        members::catch_up(context, pool);
         let failures = if self.decrypt { unlock_all(context, pool)? } else { Vec::new() };
         failures.into_iter().for_each(|failure| context.report(failure));
         let (job, start) = (Job::with_grace(context, "scrubbing", Duration::from_secs(5))?, Instant::now());
@@ -123,7 +130,9 @@ fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
     }
     if report.unrepaired_bytes > 0 {
         let size = format_size(report.unrepaired_bytes);
-        text::say(format_args!("{size} in bad copies could be repaired if the pool's file were writable"));
+        text::say(format_args!(
+            "{size} in bad copies could be repaired if the pool's files were whole and writable"
+        ));
     }
     for name in &report.locked {
         text::warn(format_args!("'{name}' is locked, so only its checksums were verified"));
@@ -176,25 +185,61 @@ fn troubles(pool: &Pool, status: &PoolStatus, health: &Health) -> Vec<(String, &
     troubles
 }
 
+fn print_advice(out: &mut impl Write, name: &str, members: &Members) -> io::Result<()> {
+    let mut troubles = members::troubles(name, members).into_iter();
+    troubles.try_for_each(|(what, remedy)| {
+        writeln!(out, "status: {}\naction: {}", escape(&what), escape(&remedy))
+    })
+}
+
+fn member_advice(name: &str, members: &Members) -> serde_json::Value {
+    let troubles = members::troubles(name, members).into_iter();
+    troubles.map(|(what, remedy)| json!({ "status": what, "action": remedy })).collect()
+}
+
+fn faulted_object(name: &str, members: &Members) -> serde_json::Value {
+    json!({
+        "name": name, "state": members::state(members), "layout": members.layout.to_string(),
+        "members": members::to_json(members), "status": member_advice(name, members),
+    })
+}
+
 impl Status {
     pub fn run(&self, context: &Context) -> Result {
         let (mut objects, mut separator) = (Vec::new(), "");
-        for_each_pool(context, &self.names, |pool| {
-            let (status, health) = (pool.status()?, pool.health()?);
+        for_each_pool_or_faulted(context, &self.names, |name, pool| {
+            if !self.json {
+                write!(io::stdout(), "{}", std::mem::replace(&mut separator, "\n"))?;
+            }
+            let pool = match pool {
+                Ok(pool) => pool,
+                Err(members) if self.json => {
+                    objects.push(faulted_object(name, members));
+                    return Ok(());
+                }
+                Err(members) => return Ok(self.print_faulted(name, members)?),
+            };
+            let (status, health, members) = (pool.status()?, pool.health()?, pool.members()?);
             if status.truncated.is_some() {
                 context.raise(Exit::Damage);
             }
             if self.json {
-                objects.push(self.object(context, pool, &status, &health));
+                objects.push(self.object(context, pool, &status, &health, &members));
                 return Ok(());
             }
-            write!(io::stdout(), "{}", std::mem::replace(&mut separator, "\n"))?;
-            Ok(self.print(context, pool, &status, &health)?)
+            Ok(self.print(context, pool, &status, &health, &members)?)
         })?;
         if self.json {
             writeln!(io::stdout(), "{:#}", json!(objects))?;
         }
         Ok(())
+    }
+
+    fn print_faulted(&self, name: &str, members: &Members) -> io::Result<()> {
+        let mut out = io::stdout().lock();
+        writeln!(out, "  pool: {name}\n state: {}", members::state(members))?;
+        print_advice(&mut out, name, members)?;
+        members::print(&mut out, members, self.verbose)
     }
 
     fn object(
@@ -203,8 +248,8 @@ impl Status {
         pool: &Pool,
         status: &PoolStatus,
         health: &Health,
+        members: &Members,
     ) -> serde_json::Value {
-        let members: Vec<_> = status.members.iter().map(|member| member.to_string_lossy()).collect();
         let errors: Vec<_> = troubles(pool, status, health).into_iter().map(|(trouble, _)| trouble).collect();
         let scrub = health.last_scrub.as_ref().map(|scrub| {
             json!({
@@ -218,14 +263,24 @@ impl Status {
         json!({
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
             "size": status.size, "allocated": status.allocated, "free": status.free,
-            "members": members, "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
+            "layout": members.layout.to_string(), "members": members::to_json(members),
+            "status": member_advice(pool.name().as_str(), members),
+            "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
         })
     }
 
-    fn print(&self, context: &Context, pool: &Pool, status: &PoolStatus, health: &Health) -> io::Result<()> {
+    fn print(
+        &self,
+        context: &Context,
+        pool: &Pool,
+        status: &PoolStatus,
+        health: &Health,
+        members: &Members,
+    ) -> io::Result<()> {
         let mut out = io::stdout().lock();
         writeln!(out, "  pool: {}", pool.name())?;
         writeln!(out, " state: {}", state(pool, status, health))?;
+        print_advice(&mut out, pool.name().as_str(), members)?;
         if self.verbose {
             writeln!(out, "  guid: {}", status.guid)?;
         }
@@ -235,9 +290,7 @@ impl Status {
             format_size(status.allocated),
             format_size(status.free)
         )?;
-        for member in &status.members {
-            writeln!(out, "  file: {}", escape(&member.to_string_lossy()))?;
-        }
+        members::print(&mut out, members, self.verbose)?;
         writeln!(out, " scrub: {}", health.last_scrub.as_ref().map_or("never".into(), describe))?;
         let troubles = troubles(pool, status, health);
         if troubles.is_empty() {

@@ -9,6 +9,7 @@ mod inspect;
 mod keys;
 mod list;
 mod ls;
+pub mod members;
 mod pool;
 mod pool_properties;
 mod properties;

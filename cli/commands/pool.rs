@@ -1,33 +1,36 @@
 //! `cenote pool`: making, finding and destroying pools.
 
 use std::io::{self, Write};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use cenote_store::{Pool, PoolOptions};
+use cenote_store::{Error, Layout, MemberState, Members, Pool, PoolOptions};
 use clap::{Args, Subcommand};
 
 use super::pool_properties::{self, parse_size_setting};
-use super::{health, parse_settings};
+use super::{health, members, parse_settings};
 use crate::context::{Context, parse_pool_name};
-use crate::failure::{About, Failure, Result};
+use crate::discovery::{Group, Sorted, quoted};
+use crate::failure::{About, Exit, Failure, Result};
 use crate::registry;
 use crate::text::{escape, local_time};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a pool in a file or on a block device
+    /// Make a pool in a file or on a block device, or over several
     Create(Create),
     /// List pools with their size and health
     List(pool_properties::List),
-    /// Show a pool's files, state and known damage
+    /// Show a pool's members, state and known damage
     Status(health::Status),
-    /// Verify every block without a key, and repair from second copies
+    /// Verify every block without a key, and repair from copies and parity
     Scrub(health::Scrub),
     /// Recompute allocation and accounting, and compare them with what is stored
     Check {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
+    #[command(flatten)]
+    Members(members::Command),
     /// Show properties of pools
     Get(pool_properties::Get),
     /// Change the size that a pool may grow to
@@ -37,7 +40,7 @@ pub enum Command {
         setting: String,
         name: String,
     },
-    /// Record pool files, so that commands find them by name
+    /// Record where a pool's members are, so that commands find it by name
     Import {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
@@ -47,7 +50,7 @@ pub enum Command {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
-    /// Wipe a pool's keys and remove its file
+    /// Wipe a pool's keys and remove its files
     Destroy { name: String },
     /// Show the commands that changed a pool's datasets
     History {
@@ -62,15 +65,16 @@ pub struct Create {
     /// Overwrite a file that is not empty
     #[arg(short)]
     force: bool,
-    /// Limit the size that the file may grow to
+    /// Limit the size that each file may grow to
     #[arg(short = 'o', value_name = "size=N")]
     pool_settings: Vec<String>,
     /// Set a property of the root dataset
     #[arg(short = 'O', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
     name: String,
-    /// The pool's file [default: NAME.pool]
-    file: Option<PathBuf>,
+    /// The pool's file [default: NAME.pool]; or mirror, raidz1, raidz2 or raidz3, and then its members
+    #[arg(value_name = "[LAYOUT] FILE")]
+    files: Vec<PathBuf>,
 }
 
 impl Command {
@@ -84,14 +88,20 @@ impl Command {
                 context.for_each("check", &names, |name| health::check(context, &*context.pool_named(name)?));
                 Ok(())
             }
+            Self::Members(command) => command.run(context),
             Self::Get(get) => get.run(context),
             Self::Set { setting, name } => {
                 let size = parse_size_setting(&setting).about("set property for", &name)?;
                 context.pool_named(&name)?.set_size(size).about("set property for", &name)
             }
             Self::Import { files } => {
-                for file in &files {
-                    context.check(import(context, file).about("import", file.display()));
+                let sorted = Sorted::new(&files);
+                sorted.check_unmixed("import")?;
+                for (file, failure) in sorted.unusable {
+                    context.report(failure.about("import", file.display()));
+                }
+                for group in &sorted.groups {
+                    context.check(import(context, group).about("import", group.files[0].display()));
                 }
                 Ok(())
             }
@@ -112,39 +122,76 @@ pub fn for_each_pool(context: &Context, names: &[String], mut visit: impl FnMut(
     Ok(())
 }
 
-/// The file, other than `file`, in which an imported pool of this name is still to be found.
-fn namesake(name: &str, file: &Path) -> Result<Option<PathBuf>> {
-    let is_other = |recorded: &PathBuf| file.canonicalize().ok().as_ref() != Some(recorded);
-    let is_there = |recorded: &PathBuf| Pool::open(recorded).is_ok_and(|pool| pool.name().as_str() == name);
-    Ok(registry::find(name)?.filter(is_other).filter(is_there))
+/// As [`for_each_pool`], and a pool that lacks the members to be opened is visited as those.
+pub fn for_each_pool_or_faulted(
+    context: &Context,
+    names: &[String],
+    mut visit: impl FnMut(&str, Result<&Pool, &Members>) -> Result,
+) -> Result {
+    let names = if names.is_empty() { &context.pool_names()? } else { names };
+    context.for_each("read", names, |name| match context.pool_named(name) {
+        Ok(pool) => visit(name, Ok(&pool)),
+        Err(failure) => {
+            let members = context.faulted(name).ok_or(failure)?;
+            context.raise(Exit::Failure);
+            visit(name, Err(&members))
+        }
+    });
+    Ok(())
+}
+
+/// The files, other than `files`, in which an imported pool of this name is still to be found.
+fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+    let mut recorded = registry::find(name)?;
+    recorded.retain(|recorded| {
+        !files.iter().any(|file| registry::is_same(file, recorded))
+            && Pool::identify(recorded).is_ok_and(|label| label.name == name)
+    });
+    Ok(recorded)
 }
 
 impl Create {
+    fn layout_and_files(&self) -> Result<(Layout, Vec<PathBuf>)> {
+        let layout = |word: &PathBuf| word.to_str()?.parse::<Layout>().ok();
+        if self.files.iter().skip(1).any(|word| layout(word).is_some()) {
+            return Err(Failure::other("a pool has one layout, which comes before all its members"));
+        }
+        Ok(match self.files.first().map(layout) {
+            None => (Layout::Single, vec![format!("{}.pool", self.name).into()]),
+            Some(None) => (Layout::Single, self.files.clone()),
+            Some(Some(layout)) => (layout, self.files[1..].into()),
+        })
+    }
+
     fn run(&self, context: &Context) -> Result {
-        let name = parse_pool_name(&self.name)?;
-        let file = self.file.clone().unwrap_or_else(|| format!("{name}.pool").into());
+        let (name, (layout, files)) = (parse_pool_name(&self.name)?, self.layout_and_files()?);
         let size = self.pool_settings.iter().try_fold(None, |_, setting| parse_size_setting(setting))?;
         let options = PoolOptions { force: self.force, size, settings: parse_settings(&self.settings)? };
-        if let Some(other) = namesake(name.as_str(), &file)? {
-            return Err(Failure::other(format_args!("pool already exists, in '{}'", other.display())));
+        if let others @ [_, ..] = &namesakes(name.as_str(), &files)?[..] {
+            return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));
         }
         let secret =
             context.keys.choose_first(&name, Pool::key_needed(&name, &options.settings)?.as_ref())?;
-        Pool::create(&file, &name, &options, secret.as_ref())?;
-        let hint = format_args!("the pool was created, and can be used with --pool '{}'", file.display());
-        registry::add(name.as_str(), &file).map_err(|failure| failure.with_hint(hint))
+        Pool::create_over(layout, &files, &name, &options, secret.as_ref())?;
+        let hint = format_args!("the pool was created, and can be used with --pool {}", quoted(&files));
+        registry::add(name.as_str(), &files, &[]).map_err(|failure| failure.with_hint(hint))
     }
 }
 
-fn import(context: &Context, file: &Path) -> Result {
-    let name = context.open_file(file)?.name().to_string();
-    match namesake(&name, file)? {
-        None => registry::add(&name, file),
-        Some(other) => Err(Failure::other(format_args!(
-            "a pool named '{name}' is already imported from '{}'; export it first, or use --pool",
-            other.display()
-        ))),
+/// Records some members of a pool, beside those that are recorded already.
+fn import(context: &Context, Group { name, files, .. }: &Group) -> Result {
+    let others = namesakes(name, files)?;
+    let files = [files.as_slice(), &others].concat();
+    if !others.is_empty() && matches!(Pool::examine(&files), Err(Error::InvalidMember { .. })) {
+        return Err(Failure::other(format_args!(
+            "a pool named '{name}' is already imported from {}; export it first, or use --pool",
+            quoted(others)
+        )));
     }
+    let pool = context.open_files(&files)?;
+    members::record(&pool)?;
+    members::catch_up(context, &pool);
+    Ok(())
 }
 
 fn export(context: &Context, name: &str) -> Result {
@@ -160,9 +207,10 @@ fn export(context: &Context, name: &str) -> Result {
 
 fn destroy(context: &Context, name: &str) -> Result {
     let pool = context.take_pool(name)?;
-    let files: Vec<_> = pool.status()?.members.iter().flat_map(|member| member.canonicalize()).collect();
+    let here = pool.members()?.members.into_iter().filter(|member| member.state != MemberState::Missing);
+    let files: Vec<_> = here.flat_map(|member| registry::stable(&member.path)).collect();
     pool.destroy()?;
-    files.iter().try_for_each(|file| registry::forget_file(file))
+    registry::forget_files(&files, None)
 }
 
 fn history(pool: &Pool) -> Result {

@@ -4,7 +4,7 @@ use cenote_store::{Pool, PoolStatus, Source, parse_size};
 use clap::{Args, ValueEnum};
 
 use super::health::state;
-use super::pool::for_each_pool;
+use super::pool::{for_each_pool, for_each_pool_or_faulted};
 use super::properties::Fields;
 use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};
@@ -98,8 +98,18 @@ pub struct List {
 impl List {
     pub fn run(&self, context: &Context) -> Result {
         let mut table = Table::new(self.style, self.properties.iter().map(PoolProperty::column));
-        for_each_pool(context, &self.names, |pool| {
-            let status = pool.status()?;
+        for_each_pool_or_faulted(context, &self.names, |name, pool| {
+            let Ok(pool) = pool else {
+                let cell = |property: &PoolProperty| match property {
+                    PoolProperty::Name => text(name),
+                    PoolProperty::Health => text("FAULTED"),
+                    _ => Cell::Absent,
+                };
+                return Ok(table.row(&self.properties.iter().map(cell).collect::<Vec<_>>())?);
+            };
+            // The property caps each member, and the list shows what the pool can hold.
+            let (mut status, members) = (pool.status()?, pool.members()?);
+            status.cap = status.cap.map(|cap| cap.saturating_mul(members.data_members.into()));
             let cells: Vec<_> =
                 self.properties.iter().map(|property| property.value(pool, &status, self.style)).collect();
             Ok(table.row(&cells)?)

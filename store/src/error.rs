@@ -34,6 +34,20 @@ pub enum Error {
     NotEmpty { path: PathBuf },
     #[error("'{}' is truncated: it has {actual_bytes} bytes of {expected_bytes}", path.display())]
     Truncated { path: PathBuf, actual_bytes: u64, expected_bytes: u64 },
+    /// A file that cannot be the member that it was given as.
+    #[error("'{}' {reason}", path.display())]
+    InvalidMember { path: PathBuf, reason: String },
+    #[error(
+        "the pool is FAULTED, as too many members are missing or stale: {}; put them back, or import them where they are",
+        lost.iter().map(|path| format!("'{}'", path.display())).collect::<Vec<_>>().join(", ")
+    )]
+    Faulted { lost: Vec<PathBuf> },
+    #[error(
+        "'{}' and '{}' have diverged: each may hold changes that the other lacks; move one aside, copy out \
+         what you need of it with --pool, and then overwrite it with 'cenote pool replace -f'",
+        newer.display(), older.display()
+    )]
+    Diverged { newer: PathBuf, older: PathBuf },
     #[error("{0}")]
     Damaged(Damage),
     #[error("the pool is read-only: {reason}")]
@@ -182,6 +196,7 @@ impl Error {
             Self::DirectoryNotEmpty => libc::ENOTEMPTY,
             Self::Interrupted => libc::ECANCELED,
             Self::InvalidName { .. }
+            | Self::InvalidMember { .. }
             | Self::InvalidPath { .. }
             | Self::InvalidProperty { .. }
             | Self::UnknownProperty { .. }

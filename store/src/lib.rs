@@ -73,11 +73,12 @@ pub use dataset::property::{Property, Setting};
 pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
 pub use format::inode::FileType;
+pub use format::members::ErrorCounts;
 pub use format::slot::KeyFormat;
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
 pub use pool::{
-    Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Metadata, Outgoing, Pool,
-    PoolOptions, PoolStatus, Reader, Writer,
+    Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Identity, Layout, MemberState,
+    MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus, Reader, ResilverReport, Writer,
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use progress::Progress;

@@ -129,3 +129,13 @@ fn an_interrupted_benchmark_leaves_nothing() {
     assert_eq!(child.wait().unwrap().code(), Some(130));
     assert_eq!(sandbox.run("ls -A"), "");
 }
+
+#[test]
+fn layouts_reports_whole_and_degraded_pools() {
+    let rows = rows(&Sandbox::new(), "layouts --size 600K");
+    assert_eq!(
+        labels(&rows, "members"),
+        ["1 of 1", "2 of 2", "6 of 6", "1 of 1", "2 of 2", "6 of 6", "1 of 2", "4 of 6"]
+    );
+    assert!(rows.iter().all(|row| is_positive(&row["vs_single"])) && is_positive(&rows[7]["vs_whole"]));
+}

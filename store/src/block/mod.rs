@@ -9,5 +9,5 @@ mod write;
 pub(crate) use buffer::Buffer;
 pub(crate) use codec::{Compression, decompress};
 pub(crate) use pipeline::Pipeline;
-pub(crate) use read::{matches_checksum, read_block, read_records, slots};
+pub(crate) use read::{matches_checksum, read_block, read_erasable_block, read_records, slots};
 pub(crate) use write::{BlockWriter, Contents, Encoding, is_zero};

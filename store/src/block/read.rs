@@ -21,9 +21,20 @@ pub(crate) fn matches_checksum(local: &Local, bytes: &[u8]) -> bool {
 
 /// A block's stored bytes, from the first good copy.
 pub(crate) fn read_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
+    read_with(local, |bytes| volume.read_block(&local.placement, bytes, &|it| matches_checksum(local, it)))
+}
+
+/// As [`read_block`], for a block that is erased whatever readers pin. Healing one could bring it back.
+pub(crate) fn read_erasable_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
+    read_with(local, |bytes| {
+        volume.find_block(&local.placement, bytes, &|it| matches_checksum(local, it)).map(drop)
+    })
+}
+
+fn read_with(local: &Local, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<u8>> {
     let length = local.placement.bytes as usize;
     let mut bytes = vec![0; padded(length)];
-    volume.read_block(&local.placement, &mut bytes, &|bytes| matches_checksum(local, bytes))?;
+    fill(&mut bytes)?;
     bytes.truncate(length);
     Ok(bytes)
 }

@@ -10,9 +10,9 @@ use parking_lot::Mutex;
 use super::catalog::{Catalog, names};
 use super::property::{Native, Setting};
 use super::slots::Sets;
-use crate::block::{Contents, read_block};
+use crate::block::{Contents, read_erasable_block};
 use crate::crypto::{Loaded, MasterKey, Seal};
-use crate::device::Volume;
+use crate::device::{Located, Volume};
 use crate::format::catalog::{Dataset, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::{Extent, Local, Placement};
@@ -143,21 +143,23 @@ fn save(txn: &mut Txn, key: KeyId, keyring: &Keyring) -> Result<()> {
 }
 
 pub(crate) fn read_slots(volume: &Volume, key: KeyId, block: &Local) -> Result<SlotSet> {
-    let set = SlotSet::decode(&read_block(volume, block)?)?;
+    let set = SlotSet::decode(&read_erasable_block(volume, block)?)?;
     ensure(set.key == key, "key id")?;
     Ok(set)
 }
 
-/// The member, offset and length of each piece of a range of bytes in one copy of a block.
+/// The member, offset and length of each piece of a range of bytes in one copy of a block, and of its parity.
 pub(crate) fn locate(volume: &Volume, copy: &[Extent], wanted: Range<u64>) -> Vec<(PathBuf, u64, u64)> {
-    let (mut pieces, mut end) = (Vec::new(), 0);
-    for (member, offset, bytes) in copy.iter().flat_map(|&extent| volume.locate(extent)) {
-        let start = end;
-        end += bytes;
-        let (from, to) = (wanted.start.max(start), wanted.end.min(end));
-        pieces.extend((from < to).then(|| (member, offset + from - start, to - from)));
-    }
-    pieces
+    let clip = |piece: Located| {
+        // Parity for the start of a block lies at the start of its own pieces.
+        let start = piece.content_offset.unwrap_or(0);
+        let (from, to) = match piece.content_offset {
+            None if wanted.end > piece.bytes => (0, piece.bytes),
+            _ => (wanted.start.max(start), wanted.end.min(start + piece.bytes)),
+        };
+        (from < to).then(|| (piece.member, piece.offset + from - start, to - from))
+    };
+    volume.locate(copy).into_iter().filter_map(clip).collect()
 }
 
 /// Reads what is left of a key's sets. One that the device merely fails to read is not given up as lost.
@@ -274,7 +276,7 @@ pub(crate) fn has_erasures(catalog: Catalog<'_>) -> Result<bool> {
 
 /// Zeroes every copy of a block of slots.
 pub(crate) fn overwrite(volume: &Volume, placement: &Placement) -> Result<()> {
-    volume.write_extents(&placement.extents, &vec![0; placement.allocated_bytes() as usize])
+    volume.erase_extents(&placement.extents)
 }
 
 /// Overwrites and frees the slots that an earlier commit has disowned. It must

@@ -2,16 +2,17 @@
 #![expect(unsafe_code, reason = "no safe wrapper offers open-file-description locks or sync_file_range")]
 
 use std::fs::{File, OpenOptions};
-use std::io::{self, ErrorKind, Seek, SeekFrom};
+use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::{Device, Lock};
+use super::{Device, Lock, read_each, write_each, write_zeros};
 
 /// The most that one system call writes. Given more, the kernel caches it in huge folios, which are
 /// slow to come by, above all in a virtual machine; a copy to ext4 then takes several times as long.
@@ -46,6 +47,12 @@ impl FileDevice {
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
         File::open(directory.unwrap_or(Path::new(".")))?.sync_all()?;
         Self::new(file, path, true)
+    }
+
+    /// Whether the kernel has it for a mounted file system, swap or the like.
+    pub(crate) fn is_claimed(&self) -> bool {
+        let claim = || OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(&self.path);
+        self.fixed_length.is_some() && claim().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy)
     }
 
     fn options() -> OpenOptions {
@@ -103,6 +110,46 @@ impl Device for FileDevice {
         pieces.try_for_each(|(piece, offset)| self.file.write_all_at(piece, offset))
     }
 
+    fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
+        let length = parts.iter().map(|part| part.len()).sum();
+        let mut slices: Vec<_> = parts.iter_mut().map(|part| IoSliceMut::new(part)).collect();
+        match rustix::io::preadv(&self.file, &mut slices, offset) {
+            Ok(read) if read == length => Ok(()),
+            // The plain call goes on after a short read, or says why it cannot.
+            _ => read_each(self, offset, parts),
+        }
+    }
+
+    fn write_vectored(&self, mut offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+        let longest = parts.iter().map(|part| part.len()).fold(1, usize::max);
+        for group in parts.chunks((WRITE_BYTES / longest).max(1)) {
+            let length: usize = group.iter().map(|part| part.len()).sum();
+            let slices: Vec<_> = group.iter().map(|part| IoSlice::new(part)).collect();
+            match (group.len() > 1).then(|| rustix::io::pwritev(&self.file, &slices, offset)) {
+                Some(Ok(written)) if written == length => {}
+                None | Some(Ok(_) | Err(Errno::INTR)) => write_each(self, offset, group)?,
+                Some(Err(error)) => return Err(error.into()),
+            }
+            offset += length as u64;
+        }
+        Ok(())
+    }
+
+    fn zero(&self, range: Range<u64>) -> io::Result<()> {
+        // On a block device too, this succeeds only if the range then reads as zeros.
+        let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+        rustix::fs::fallocate(&self.file, punch, range.start, range.end - range.start)
+            .or_else(|_| write_zeros(self, range))
+    }
+
+    fn open_peer(&self, path: &Path) -> Option<Arc<dyn Device>> {
+        Some(Arc::new(Self::open(path).ok()?))
+    }
+
+    fn is_slow_to_flush(&self) -> bool {
+        true
+    }
+
     fn flush(&self) -> io::Result<()> {
         self.file.sync_data()
     }
@@ -134,13 +181,19 @@ impl Device for FileDevice {
         self.fixed_length
     }
 
-    fn host_capacity(&self) -> Option<u64> {
+    fn host_disk(&self) -> Option<u64> {
+        self.identity().filter(|_| self.fixed_length.is_none()).map(|(disk, _)| disk)
+    }
+
+    fn host_capacity(&self, sharers: u64) -> Option<u64> {
         if self.fixed_length.is_some() {
             return None;
         }
         // Some file systems, such as an unbounded tmpfs, report no size at all.
         let host = rustix::fs::fstatvfs(&self.file).ok().filter(|host| host.f_blocks > 0)?;
-        Some(host.f_bavail.saturating_mul(host.f_frsize) + self.file.metadata().ok()?.blocks() * 512)
+        Some(
+            host.f_bavail.saturating_mul(host.f_frsize) / sharers + self.file.metadata().ok()?.blocks() * 512,
+        )
     }
 
     fn identity(&self) -> Option<(u64, u64)> {

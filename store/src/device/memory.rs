@@ -7,11 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Device, Volume};
+use super::{Device, Member, Volume};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Guid;
 use crate::format::label::Label;
 use crate::format::layout::Layout;
+use crate::format::members::Seat;
 
 #[derive(Default)]
 pub(crate) struct MemoryDevice {
@@ -61,6 +62,8 @@ impl Device for MemoryDevice {
 
 /// An empty volume with regions so small that a test fills many.
 pub(crate) fn small_volume() -> Arc<Volume> {
-    let label = Label { pool: Guid::default(), geometry: Geometry::with_units(Layout::MIRROR, 128, 16) };
-    Arc::new(Volume::new(Arc::new(MemoryDevice::default()), label))
+    let (guid, geometry) = (Guid::default(), Geometry::with_units(Layout::MIRROR, 128, 16));
+    let label = Label { pool: guid, member: guid, name: "small".into(), geometry };
+    let member = Member::new(guid, Arc::new(MemoryDevice::default()));
+    Arc::new(Volume::new(label, &[Seat::founding(guid, 0, None)], vec![member]))
 }

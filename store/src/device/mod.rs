@@ -1,18 +1,33 @@
 //! Storage: the one trait that all pool I/O passes through, and the volume over it.
 
+mod extents;
 mod file;
+mod fixed;
+mod locks;
+mod membership;
 #[cfg(test)]
 pub(crate) mod memory;
 #[allow(dead_code, reason = "the intent log is its user")]
 mod mirrored;
+mod notes;
+mod parity;
+mod repair;
+mod roster;
+#[cfg(test)]
+mod tests;
 mod volume;
 
 use std::io;
 use std::ops::Range;
 use std::path::Path;
+use std::sync::Arc;
 
+pub(crate) use extents::Located;
 pub(crate) use file::FileDevice;
-pub(crate) use volume::{Repair, Volume};
+pub(crate) use membership::Joining;
+pub(crate) use repair::Repair;
+pub(crate) use roster::{Member, read_label};
+pub(crate) use volume::Volume;
 
 /// The kinds of advisory lock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -47,6 +62,31 @@ pub(crate) trait Device: Send + Sync {
     /// What to call it in messages.
     fn path(&self) -> &Path;
 
+    /// Fills `parts`, which follow each other on the device.
+    fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
+        read_each(self, offset, parts)
+    }
+
+    /// Writes `parts`, one after the other.
+    fn write_vectored(&self, offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+        write_each(self, offset, parts)
+    }
+
+    /// Makes a range read as zeros, and leaves nothing of what it held.
+    fn zero(&self, range: Range<u64>) -> io::Result<()> {
+        write_zeros(self, range)
+    }
+
+    /// Opens another device of its kind.
+    fn open_peer(&self, _path: &Path) -> Option<Arc<dyn Device>> {
+        None
+    }
+
+    /// Whether a flush may take long enough to be worth a thread.
+    fn is_slow_to_flush(&self) -> bool {
+        false
+    }
+
     fn is_writable(&self) -> bool {
         true
     }
@@ -56,8 +96,13 @@ pub(crate) trait Device: Send + Sync {
         None
     }
 
-    /// The bytes that it could hold if it took all the host's free space.
-    fn host_capacity(&self) -> Option<u64> {
+    /// Names the host's disk that it takes its space from.
+    fn host_disk(&self) -> Option<u64> {
+        None
+    }
+
+    /// The bytes that it could hold if it took its part of the host's free space, as one of `sharers`.
+    fn host_capacity(&self, _sharers: u64) -> Option<u64> {
         None
     }
 
@@ -92,4 +137,24 @@ pub(crate) trait Device: Send + Sync {
     fn lowest_lock(&self, _numbers: Range<u64>) -> io::Result<Option<u64>> {
         Ok(None)
     }
+}
+
+fn read_each(device: &(impl Device + ?Sized), offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
+    parts
+        .iter_mut()
+        .try_fold(offset, |at, part| device.read(at, part).map(|()| at + part.len() as u64))
+        .map(drop)
+}
+
+fn write_each(device: &(impl Device + ?Sized), offset: u64, parts: &[&[u8]]) -> io::Result<()> {
+    parts
+        .iter()
+        .try_fold(offset, |at, part| device.write(at, part).map(|()| at + part.len() as u64))
+        .map(drop)
+}
+
+fn write_zeros(device: &(impl Device + ?Sized), range: Range<u64>) -> io::Result<()> {
+    let zeros = vec![0; (range.end - range.start).min(1 << 20) as usize];
+    let mut starts = range.clone().step_by(zeros.len().max(1));
+    starts.try_for_each(|at| device.write(at, &zeros[..zeros.len().min((range.end - at) as usize)]))
 }

@@ -9,6 +9,8 @@
 //! Addresses run across the layout's columns and then down its rows. A mirror
 //! has one column, which every member holds.
 
+use std::ops::Range;
+
 use super::ids::{Address, Generation};
 use super::layout::Layout;
 use super::spacemap::{self, PageId};
@@ -21,6 +23,8 @@ pub(crate) const FIXED_COPIES: usize = 2;
 pub(crate) const RING_SLOTS: u64 = 4;
 /// The units that start with a label: the label, the ring and the witness.
 pub(crate) const LABEL_AREA_UNITS: u64 = RING_SLOTS + 2;
+/// The units of notes, which follow the first label area.
+pub(crate) const NOTES_UNITS: u64 = 8;
 
 const LABEL_UNITS: [u64; FIXED_COPIES] = [0, 256];
 const FIRST_REGION_UNIT: u64 = 272;
@@ -41,6 +45,11 @@ pub(crate) fn root_offsets(generation: Generation) -> [u64; FIXED_COPIES] {
 /// The byte offset of the witness.
 pub(crate) fn witness_offset() -> u64 {
     bytes_in(1 + RING_SLOTS)
+}
+
+/// The byte offset of the notes.
+pub(crate) fn notes_offset() -> u64 {
+    bytes_in(LABEL_AREA_UNITS)
 }
 
 wire_struct! {
@@ -132,6 +141,16 @@ impl Geometry {
         let (region, unit) = self.split(address);
         let row = unit / self.layout.columns;
         self.header_offset(region).saturating_add(bytes_in(HEADER_UNITS + u64::from(row)))
+    }
+
+    /// The bytes of a column that hold its share, if it has any, of some addresses of one region.
+    pub(crate) fn bytes_of(&self, column: u32, addresses: &Range<Address>) -> Option<Range<u64>> {
+        let columns = self.layout.columns;
+        let first =
+            addresses.start.0 + u64::from((column + columns - self.column(addresses.start)) % columns);
+        let (start, rows) =
+            (self.offset(Address(first)), addresses.end.0.saturating_sub(first).div_ceil(columns.into()));
+        (rows > 0).then(|| start..start + bytes_in(rows))
     }
 
     /// The length that a member needs to hold every address below `end`.

@@ -3,19 +3,20 @@
 use super::geometry::Geometry;
 use super::ids::Guid;
 use super::wire::{Decoded, Wire, ensure, wire_struct};
-use super::{UNIT, VERSION};
+use super::{VERSION, bytes_in};
 
 const LABEL_MAGIC: &[u8; 8] = b"CENOTE\0L";
 
-/// Frames `body` as one unit: magic, CRC-32 of all that follows, format
+/// Frames `body` as whole units: magic, CRC-32 of all that follows, format
 /// version, body, zeros. `None` if the body does not fit.
-pub(super) fn frame(magic: &[u8; 8], body: &impl Wire) -> Option<Vec<u8>> {
+pub(super) fn frame(magic: &[u8; 8], body: &impl Wire, units: u64) -> Option<Vec<u8>> {
+    let length = bytes_in(units) as usize;
     let mut unit = [magic.as_slice(), &[0; 4], &VERSION.to_le_bytes()].concat();
     body.put(&mut unit);
-    if unit.len() > UNIT {
+    if unit.len() > length {
         return None;
     }
-    unit.resize(UNIT, 0);
+    unit.resize(length, 0);
     let crc = crc32fast::hash(&unit[12..]);
     unit[8..12].copy_from_slice(&crc.to_le_bytes());
     Some(unit)
@@ -41,8 +42,12 @@ wire_struct! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Label {
         pub pool: Guid,
+        pub member: Guid,
+        /// The pool's, so that it can be named when too few members are here to open it.
+        pub name: String,
         pub geometry: Geometry,
     }
+    valid = |l| l.name.len() <= 255;
 }
 
 /// What stands where a label belongs.
@@ -57,8 +62,13 @@ pub(crate) enum LabelUnit {
 }
 
 impl Label {
+    /// The label of another member of the same pool.
+    pub(crate) fn for_member(&self, member: Guid) -> Self {
+        Self { member, ..self.clone() }
+    }
+
     pub(crate) fn to_unit(&self) -> Vec<u8> {
-        frame(LABEL_MAGIC, self).expect("a label is far smaller than a unit")
+        frame(LABEL_MAGIC, self, 1).expect("a label is far smaller than a unit")
     }
 
     pub(crate) fn from_unit(unit: &[u8]) -> LabelUnit {

@@ -2,13 +2,16 @@
 
 use super::ids::{Generation, Guid, Txg};
 use super::label::{decode_framed, frame};
+use super::members::{Seat, is_valid_table};
 use super::pointer::Pointer;
 use super::sharing::SharingRoot;
 use super::spacemap::SpaceRoot;
-use super::wire::{Decoded, wire_struct};
+use super::wire::{Decoded, Wire, wire_struct};
 
 const ROOT_MAGIC: &[u8; 8] = b"CENOTE\0R";
 const WITNESS_MAGIC: &[u8; 8] = b"CENOTE\0W";
+/// How many of the roots before it a root can recognise.
+const ANCESTORS: usize = 32;
 
 wire_struct! {
     /// One committed state of the whole pool.
@@ -16,6 +19,9 @@ wire_struct! {
     pub(crate) struct Root {
         pub pool: Guid,
         pub generation: Generation,
+        /// The fingerprints of the roots before it, latest first.
+        pub ancestors: Vec<[u8; 4]>,
+        pub members: Vec<Seat>,
         /// The first txg that no committed reference or object bears.
         pub txg: Txg,
         /// The cap on each member's length, in bytes.
@@ -28,12 +34,39 @@ wire_struct! {
         pub dead_lists: Option<Pointer>,
         pub sharing: SharingRoot,
     }
+    valid = |r| r.ancestors.len() <= ANCESTORS && is_valid_table(&r.members);
 }
 
 impl Root {
+    fn fingerprint(&self) -> [u8; 4] {
+        crc32fast::hash(&self.encode()).to_le_bytes()
+    }
+
+    /// The same state, as the next generation.
+    pub(crate) fn successor(&self) -> Self {
+        let ancestors =
+            [self.fingerprint()].into_iter().chain(self.ancestors.iter().copied()).take(ANCESTORS);
+        Self { generation: self.generation.next(), ancestors: ancestors.collect(), ..self.clone() }
+    }
+
+    /// Whether `older` is one of its last few ancestors.
+    pub(crate) fn descends_from(&self, older: &Self) -> bool {
+        let steps = self.generation.0.checked_sub(older.generation.0 + 1);
+        steps.and_then(|steps| self.ancestors.get(usize::try_from(steps).ok()?)) == Some(&older.fingerprint())
+    }
+
+    pub(crate) fn seat(&self, member: Guid) -> Option<&Seat> {
+        self.members.iter().find(|seat| seat.member == member)
+    }
+
+    /// Whether it has `member` for current.
+    pub(crate) fn counts_on(&self, member: Guid) -> bool {
+        self.seat(member).is_some_and(Seat::is_current)
+    }
+
     /// `None` if the trees' roots lie in so many extents that the record overflows.
     pub(crate) fn to_unit(&self) -> Option<Vec<u8>> {
-        frame(ROOT_MAGIC, self)
+        frame(ROOT_MAGIC, self, 1)
     }
 
     pub(crate) fn from_unit(unit: &[u8]) -> Decoded<Self> {
@@ -53,7 +86,7 @@ wire_struct! {
 
 impl Witness {
     pub(crate) fn to_unit(&self) -> Vec<u8> {
-        frame(WITNESS_MAGIC, self).expect("a witness is far smaller than a unit")
+        frame(WITNESS_MAGIC, self, 1).expect("a witness is far smaller than a unit")
     }
 
     pub(crate) fn from_unit(unit: &[u8]) -> Decoded<Self> {

@@ -14,6 +14,7 @@ use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, Object
 use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
 use super::label::{Label, LabelUnit};
 use super::layout::Layout;
+use super::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, MAX_SEATS, Note, Notes, Seat};
 use super::node::{Key, Shape, StoredNode, put_value, take_value};
 use super::pointer::{Codec, Extent, Local, Placement, Pointer, Portable, Usage};
 use super::root::{Root, Witness};
@@ -98,7 +99,12 @@ fn summary() -> Summary {
 #[test]
 fn labels_roots_and_witnesses() {
     let (pool, generation) = (Guid([6; 8]), Generation(9));
-    let label = Label { pool, geometry: Geometry::new(Layout { columns: 7, parity: 2 }, None) };
+    let label = Label {
+        pool,
+        member: Guid([7; 8]),
+        name: "tank".into(),
+        geometry: Geometry::new(Layout { columns: 7, parity: 2 }, None),
+    };
     assert_eq!(Label::from_unit(&label.to_unit()), LabelUnit::Valid(label.clone()));
     fuzz_framed(&label.to_unit(), |unit| match Label::from_unit(unit) {
         LabelUnit::Valid(Label { geometry, .. }) => geometry.member_bytes(geometry.end_within(u64::MAX)) > 0,
@@ -109,9 +115,16 @@ fn labels_roots_and_witnesses() {
     assert_eq!(Witness::from_unit(&witness.to_unit()), Ok(witness.clone()));
     fuzz_framed(&witness.to_unit(), |unit| Witness::from_unit(unit).is_ok());
 
+    let stale = Seat {
+        lacks_from: Some(Txg(70)),
+        replaces: Some(label.member),
+        ..Seat::founding(pool, 3, Some(1 << 40))
+    };
     let root = Root {
         pool,
         generation,
+        ancestors: vec![[8; 4]; 3],
+        members: vec![Seat::founding(label.member, 3, None), stale],
         txg: Txg(80),
         size: Some(1 << 30),
         space: SpaceRoot { regions: 70, end: Address(80_000), top: summary() },
@@ -128,6 +141,15 @@ fn labels_roots_and_witnesses() {
     assert_eq!(Root::from_unit(&unit), Ok(root.clone()));
     fuzz_framed(&unit, |unit| Root::from_unit(unit).is_ok());
     fuzz_wire(root);
+}
+
+#[test]
+fn notes_of_members() {
+    let errors = ErrorCounts { read: u64::MAX, write: u64::MAX, checksum: u64::MAX };
+    let note = |length| Note { member: Guid([7; 8]), path: vec![b'/'; length].into(), errors };
+    let largest = Notes { members: vec![note(MAX_NOTED_PATH_BYTES); MAX_SEATS], ..Notes::default() };
+    assert_eq!(Notes::from_units(&largest.to_units()), Ok(largest));
+    fuzz_wire(Notes { members: vec![note(9); 2], ..Notes::default() });
 }
 
 #[test]

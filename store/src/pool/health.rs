@@ -11,9 +11,13 @@ impl Pool {
     /// Verifies every copy of every block, rewrites bad copies from good ones,
     /// and stores the outcome for [`Pool::health`]. It needs no key.
     ///
-    /// Writers are kept out only for a moment at either end, unless lost
+    /// It first brings stale members up to date. Writers are kept out only for a moment at either end, unless lost
     /// metadata calls for a recount. Damage is reported, and is not an error.
     pub fn scrub(&self, options: &ScrubOptions, progress: &Progress) -> Result<ScrubReport> {
+        // Whatever stands in the way of this, the scrub may be what mends it.
+        if let Err(error @ Error::Interrupted) = self.resilver(progress) {
+            return Err(error);
+        }
         let keys = options.decrypt.then_some(&self.unlocked);
         let command = format!("pool scrub {}{}", if options.decrypt { "--decrypt " } else { "" }, self.name);
         let scrub = Scrub { store: &self.store, keys, threads: self.threads, progress };
@@ -37,8 +41,13 @@ impl Pool {
     /// with what is stored. It needs no key and reads no file contents.
     ///
     /// It holds the write lock, and first finishes any freeing that an earlier
-    /// writer left. A pool that cannot be written is checked as it is.
+    /// writer left. A pool that cannot be written, or not without making an absent member
+    /// stale, is checked as it is.
     pub fn check(&self) -> Result<CheckReport> {
+        if self.would_leave_members_behind()? {
+            let _lock = self.store.lock().ok();
+            return scrub::check(&self.store, &self.store.view()?.root);
+        }
         let _held = match self.begin(Priority::Destroy) {
             Ok(txn) => (Some(txn), None),
             Err(error @ Error::Device { .. }) => return Err(error),

@@ -1,18 +1,18 @@
 //! Creating, opening, measuring and destroying a pool.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use super::Pool;
+use super::{Layout, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::create::{self, Choice};
 use crate::dataset::keyring::{self, Unlocked};
 use crate::dataset::{accounting, history};
-use crate::device::{Device, FileDevice, Volume};
+use crate::device::{Device, FileDevice, Member, Volume, read_label};
 use crate::format::UNIT;
 use crate::format::geometry::{Geometry, label_offsets};
 use crate::format::label::Label;
-use crate::format::layout::Layout;
+use crate::format::members::Seat;
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::{Store, Txn};
@@ -25,7 +25,7 @@ const MIN_POOL_BYTES: u64 = 8 << 20;
 pub struct PoolOptions {
     /// Overwrite a file that is not empty.
     pub force: bool,
-    /// The length that the file may grow to. Without it, the host's disk is the limit.
+    /// The length that each file may grow to. Without it, the host's disk is the limit.
     pub size: Option<u64>,
     /// The properties of its root dataset.
     pub settings: Vec<Setting>,
@@ -47,9 +47,7 @@ pub struct PoolStatus {
     pub dedup_ratio: f64,
     /// Its `size` property.
     pub cap: Option<u64>,
-    /// Its files.
-    pub members: Vec<PathBuf>,
-    /// Set if a member has lost its tail.
+    /// Set if a member that it cannot do without has lost its tail.
     pub truncated: Option<Error>,
 }
 
@@ -63,11 +61,11 @@ pub struct HistoryEntry {
     pub command: String,
 }
 
-fn device_error(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
+pub(super) fn device_error(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
     |source| Error::Device { path: path.into(), source }
 }
 
-fn check_size(size: Option<u64>) -> Result<()> {
+pub(super) fn check_size(size: Option<u64>) -> Result<()> {
     match size {
         Some(..MIN_POOL_BYTES) => {
             Err(Error::InvalidProperty { property: "size".into(), reason: "must be at least 8M".into() })
@@ -83,6 +81,56 @@ fn is_empty(device: &dyn Device) -> std::io::Result<bool> {
     }
     let mut start = vec![0; label_offsets()[1] as usize + UNIT];
     device.read(0, &mut start).map(|()| start.iter().all(|&byte| byte == 0))
+}
+
+/// Refuses to overwrite a device that holds anything.
+pub(super) fn check_empty(device: &dyn Device) -> Result<()> {
+    let path = device.path();
+    if is_empty(device).map_err(device_error(path))? {
+        return Ok(());
+    }
+    Err(read_label(device).map_or(Error::NotEmpty { path: path.into() }, |label| Error::InvalidMember {
+        path: path.into(),
+        reason: format!("is not empty: it is a member of the pool '{}'; use -f to overwrite it", label.name),
+    }))
+}
+
+/// Opens a file or block device that is to become a member, and creates the file if it is missing.
+pub(super) fn open_new_member(path: &Path) -> Result<Arc<dyn Device>> {
+    let device = FileDevice::create(path).map_err(device_error(path))?;
+    if device.is_claimed() {
+        return Err(Error::InvalidMember {
+            path: path.into(),
+            reason: "is mounted, or otherwise in use".into(),
+        });
+    }
+    Ok(Arc::new(device))
+}
+
+/// Opens the members of a new pool. It creates no file until all that exist have passed.
+fn open_new_members(paths: &[&Path], force: bool) -> Result<Vec<Arc<dyn Device>>> {
+    let mut order: Vec<_> = paths.iter().enumerate().collect();
+    order.sort_by_cached_key(|(_, path)| !path.exists());
+    let mut opened: Vec<(usize, Arc<dyn Device>)> = Vec::new();
+    for (at, &path) in order {
+        let device = open_new_member(path)?;
+        if let Some((_, twin)) = opened.iter().find(|(_, other)| other.identity() == device.identity()) {
+            let reason = format!("is the same file as '{}'; give each member once", twin.path().display());
+            return Err(Error::InvalidMember { path: path.into(), reason });
+        }
+        if !force {
+            check_empty(&*device)?;
+        }
+        opened.push((at, device));
+    }
+    opened.sort_by_key(|(at, _)| *at);
+    Ok(opened.into_iter().map(|(_, device)| device).collect())
+}
+
+pub(super) fn open_devices(paths: &[impl AsRef<Path>]) -> Result<Vec<Arc<dyn Device>>> {
+    let open =
+        |path: &Path| Ok(Arc::new(FileDevice::open(path).map_err(device_error(path))?) as Arc<dyn Device>);
+    paths.iter().map(|path| open(path.as_ref())).collect()
 }
 
 /// Settings as they would be typed after `flag`.
@@ -103,32 +151,51 @@ impl Pool {
         options: &PoolOptions,
         secret: Option<&Secret>,
     ) -> Result<Self> {
-        let path = path.as_ref();
-        let existed = path.symlink_metadata().is_ok();
-        let open = || {
-            let device = FileDevice::create(path).map_err(device_error(path))?;
-            if !options.force && !is_empty(&device).map_err(device_error(path))? {
-                return Err(Error::NotEmpty { path: path.into() });
+        Self::create_over(Layout::Single, &[path], name, options, secret)
+    }
+
+    /// Makes a pool over several files or block devices. If one is refused, none is changed.
+    pub fn create_over(
+        layout: Layout,
+        paths: &[impl AsRef<Path>],
+        name: &DatasetName,
+        options: &PoolOptions,
+        secret: Option<&Secret>,
+    ) -> Result<Self> {
+        let paths: Vec<&Path> = paths.iter().map(AsRef::as_ref).collect();
+        let geometry = Geometry::new(layout.over(paths.len(), name)?, options.size);
+        let new_files: Vec<_> = paths.iter().filter(|path| path.symlink_metadata().is_err()).collect();
+        let open = || open_new_members(&paths, options.force);
+        let created = Self::create_across(open, geometry, Limits::default(), name, options, secret);
+        // These mean that another command has made a pool there meanwhile.
+        let is_taken = |file: &Path| match &created {
+            Err(Error::NotEmpty { .. } | Error::InvalidMember { .. }) => {
+                file.metadata().is_ok_and(|it| it.len() > 0)
             }
-            Ok(Arc::new(device) as Arc<dyn Device>)
+            outcome => matches!(outcome, Ok(_) | Err(Error::Refused { .. })),
         };
-        let created = Self::create_on(
-            open,
-            Geometry::new(Layout::MIRROR, options.size),
-            Limits::default(),
-            name,
-            options,
-            secret,
-        );
-        if !existed && !matches!(created, Ok(_) | Err(Error::NotEmpty { .. } | Error::Refused { .. })) {
-            let _ = std::fs::remove_file(path);
-        }
+        new_files
+            .into_iter()
+            .filter(|file| !is_taken(file))
+            .for_each(|file| drop(std::fs::remove_file(file)));
         created
     }
 
-    /// Checks everything that it can before `open` is called and the device is touched.
+    #[cfg(test)]
     pub(crate) fn create_on(
         open: impl FnOnce() -> Result<Arc<dyn Device>>,
+        geometry: Geometry,
+        limits: Limits,
+        name: &DatasetName,
+        options: &PoolOptions,
+        secret: Option<&Secret>,
+    ) -> Result<Self> {
+        Self::create_across(|| Ok(vec![open()?]), geometry, limits, name, options, secret)
+    }
+
+    /// Checks everything that it can before `open` is called and the devices are touched.
+    pub(crate) fn create_across(
+        open: impl FnOnce() -> Result<Vec<Arc<dyn Device>>>,
         geometry: Geometry,
         limits: Limits,
         name: &DatasetName,
@@ -144,10 +211,20 @@ impl Pool {
         check_size(options.size)?;
         let unlocked = Unlocked::default();
         let new_key = Choice::new(None, &options.settings)?.make_key(name, secret, &unlocked)?;
-        let device = open()?;
-        check_size(device.fixed_length())?;
+        let members: Vec<_> = open()?.into_iter().map(|device| Member::new(random_guid(), device)).collect();
+        members.iter().try_for_each(|member| check_size(member.device.fixed_length()))?;
+        let seat = |(member, at): (&Arc<Member>, u32)| {
+            Seat::founding(member.guid, at % geometry.layout.columns, member.device.fixed_length())
+        };
+        let seats: Vec<_> = members.iter().zip(0..).map(seat).collect();
+        let paths = members.iter().map(|member| format!(" {}", member.path().display()));
+        let spelt = match Layout::of(geometry.layout, &seats) {
+            Layout::Single => String::new(),
+            layout => format!(" {layout}{}", paths.collect::<String>()),
+        };
 
-        let store = Store::new(Volume::new(device, Label { pool: random_guid(), geometry }), limits);
+        let label = Label { pool: random_guid(), member: members[0].guid, name: name.to_string(), geometry };
+        let store = Store::new(Volume::new(label, &seats, members), limits);
         let lock = store.lock_unshared(name)?;
         store.volume.format()?;
         let mut txn = Txn::create(lock, options.size)?;
@@ -155,20 +232,31 @@ impl Pool {
         let size = options.size.map(|size| format!("-o size={size} ")).unwrap_or_default();
         history::record(
             &mut txn.catalog,
-            &format!("pool create {size}{}{name}", spell("-O ", &options.settings)),
+            &format!("pool create {size}{}{name}{spelt}", spell("-O ", &options.settings)),
         )?;
         txn.commit_new_pool()?;
+        store.volume.check_none_failed()?;
         Self::from_store(store, unlocked)
     }
 
     /// Opens the pool in a file. If that cannot be written, the pool can still be read.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
-        let device = FileDevice::open(path.as_ref()).map_err(device_error(path.as_ref()))?;
-        Self::open_on(Arc::new(device), Limits::default())
+        Self::open_over(&[path])
     }
 
+    /// Opens a pool from its members, in any order. Some may be left out, up to its redundancy:
+    /// the first change then makes those stale, until [`Pool::resilver`] has them again.
+    pub fn open_over(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        Self::open_across(open_devices(paths)?, Limits::default())
+    }
+
+    #[cfg(test)]
     pub(crate) fn open_on(device: Arc<dyn Device>, limits: Limits) -> Result<Self> {
-        Self::from_store(Store::new(Volume::open(device)?, limits), Unlocked::default())
+        Self::open_across(vec![device], limits)
+    }
+
+    pub(crate) fn open_across(devices: Vec<Arc<dyn Device>>, limits: Limits) -> Result<Self> {
+        Self::from_store(Store::new(Volume::open(devices)?, limits), Unlocked::default())
     }
 
     /// The pool's size and state.
@@ -182,12 +270,11 @@ impl Pool {
             free,
             dedup_ratio: root.sharing.listed.ratio(),
             cap: root.size,
-            members: volume.members().map(|member| member.path().into()).collect(),
             truncated: volume.check_length(root.space.end).err(),
         })
     }
 
-    /// Changes the length that the file may grow to. It cannot go below the present length.
+    /// Changes the length that each file may grow to. It cannot go below the present length.
     pub fn set_size(&self, size: Option<u64>) -> Result<()> {
         check_size(size)?;
         let command =
@@ -213,7 +300,7 @@ impl Pool {
             .collect())
     }
 
-    /// Overwrites the pool's key slots and labels, and removes its file. A pool
+    /// Overwrites the pool's key slots and labels, and removes its files. A pool
     /// that is being read or written is refused.
     pub fn destroy(self) -> Result<()> {
         let (volume, _lock) = (&self.store.volume, self.store.lock_unshared(&self.name)?);

@@ -159,7 +159,8 @@ impl Reader {
         Ok(File::new(&self.fs, ino, inode))
     }
 
-    /// Visits the stored pieces of a file's records. Holes, and bytes kept in the tree, have none.
+    /// Visits the stored pieces of a file's records on every member, parity last.
+    /// Holes, and bytes kept in the tree, have none.
     pub fn blocks(&self, path: impl AsRef<Path>, mut visit: impl FnMut(Block) -> Result<()>) -> Result<()> {
         let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
         for record in self.fs.records(ino, &inode) {
@@ -167,17 +168,15 @@ impl Reader {
             let Some(placement) = record.value.pointer().map(|pointer| &pointer.local.placement) else {
                 continue;
             };
-            let mut left = u64::from(placement.bytes);
-            for (member, member_offset, bytes) in
-                placement.extents.iter().flat_map(|&extent| self.fs.tree.volume().locate(extent))
-            {
-                let stored = bytes.min(left);
-                left -= stored;
+            let (file_offset, length) = (record.offset, record.length as u64);
+            for piece in placement.copies().flat_map(|copy| self.fs.tree.volume().locate(copy)) {
+                let left = |at| u64::from(placement.bytes).saturating_sub(at);
+                let stored = piece.content_offset.map_or(piece.bytes, |at| piece.bytes.min(left(at)));
                 visit(Block {
-                    file_offset: record.offset,
-                    length: record.length as u64,
-                    member,
-                    member_offset,
+                    file_offset,
+                    length,
+                    member: piece.member,
+                    member_offset: piece.offset,
                     stored,
                 })?;
             }

@@ -6,7 +6,7 @@ use super::counts::Audit;
 use super::inventory::{Inventory, Owner};
 use super::references;
 use super::survey::{Digest, Findings, Survey};
-use crate::block::read_block;
+use crate::block::read_erasable_block;
 use crate::dataset::catalog::Catalog;
 use crate::format::root::Root;
 use crate::space::Allocator;
@@ -43,7 +43,7 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
         findings.damage.push((Owner::SpaceMap, error));
     }
     for slots in inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks()) {
-        if let Err(error) = read_block(&store.volume, slots) {
+        if let Err(error) = read_erasable_block(&store.volume, slots) {
             findings.lost(Owner::KeySlots, error)?;
         }
     }

@@ -87,6 +87,7 @@ impl Scrub<'_> {
         })?;
         scan.finish()?;
         sharers::note(&inventory, &mut found)?;
+        found.repair.repaired_bytes += store.volume.take_healed_bytes();
         if found.repair.repaired_bytes > 0 {
             store.volume.flush()?;
         }

@@ -5,11 +5,11 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::inventory::{Inventory, Stored};
-use crate::block::{Pipeline, matches_checksum, read_block, read_records};
+use crate::block::{Pipeline, matches_checksum, read_erasable_block, read_records};
 use crate::crypto::Seal;
 use crate::device::{Repair, Volume};
 use crate::format::health::DamagedBlock;
-use crate::format::ids::Guid;
+use crate::format::ids::{Guid, Txg};
 use crate::format::node::{Key, StoredNode};
 use crate::format::padded;
 use crate::format::pointer::{Extent, Local, Pointer};
@@ -91,7 +91,7 @@ impl Verifier {
     pub(super) fn block(&self, local: &Local) -> Result<Repair> {
         match self.may_repair {
             true => self.volume.repair_block(&local.placement, &|bytes| matches_checksum(local, bytes)),
-            false => read_block(&self.volume, local).map(|_| Repair::default()),
+            false => read_erasable_block(&self.volume, local).map(|_| Repair::default()),
         }
     }
 
@@ -108,6 +108,7 @@ impl Verifier {
     }
 
     fn records(&self, batch: &Batch) -> Vec<Result<Repair>> {
+        let is_redundant = self.volume.is_redundant();
         let first_look: Vec<Result<bool>> = BUFFER.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(batch.bytes), 0);
             match &batch.seal {
@@ -115,11 +116,12 @@ impl Verifier {
                     let opened = read_records(&self.volume, seal, &batch.pointers, buffer);
                     opened.into_iter().map(|outcome| outcome.map(|()| true)).collect()
                 }
+                None if is_redundant => batch.pointers.iter().map(|_| Ok(false)).collect(),
                 None => self.first_copies(&batch.pointers, buffer).into_iter().map(Ok).collect(),
             }
         });
         let finish = |(is_sound, Pointer { local, .. }): (Result<bool>, &Pointer)| {
-            if is_sound? && local.placement.copies().count() == 1 {
+            if is_sound? && !is_redundant && local.placement.copies().count() == 1 {
                 Ok(Repair::default())
             } else {
                 self.block(local)
@@ -148,6 +150,7 @@ pub(super) struct Scan<'a> {
     /// Going by what has been seen, and not by birth, still finds a shared block
     /// when the first tree that has it has lost the node above it.
     seen: Reachable,
+    born_from: Txg,
     batch: Batch,
     pipeline: Pipeline<(Batch, Vec<Result<Repair>>)>,
 }
@@ -161,7 +164,13 @@ impl<'a> Scan<'a> {
         found: &'a mut Found,
     ) -> Self {
         let seen = Reachable::new(*verifier.volume.geometry(), &inventory.root.space);
-        Self { verifier, progress, found, seen, batch: Batch::default(), pipeline: Pipeline::new(threads) }
+        let (batch, pipeline) = (Batch::default(), Pipeline::new(threads));
+        Self { verifier, progress, found, seen, born_from: Txg(0), batch, pipeline }
+    }
+
+    /// Passes over what was born before `txg`.
+    pub(super) fn born_from(self, txg: Txg) -> Self {
+        Self { born_from: txg, ..self }
     }
 
     /// Verifies what no earlier tree had. With a seal, that takes in its MAC, tags and codecs.
@@ -185,7 +194,7 @@ impl<'a> Scan<'a> {
     }
 
     fn is_new(&mut self, pointer: &Pointer) -> bool {
-        self.seen.mark(pointer.local.placement.extents[0])
+        pointer.birth() >= self.born_from && self.seen.mark(pointer.local.placement.extents[0])
     }
 
     fn note(

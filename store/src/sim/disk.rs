@@ -191,7 +191,7 @@ impl Device for Disk {
         Path::new("simulated")
     }
 
-    fn host_capacity(&self) -> Option<u64> {
+    fn host_capacity(&self, _sharers: u64) -> Option<u64> {
         self.state().host_units.map(bytes_in)
     }
 

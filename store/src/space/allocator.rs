@@ -88,7 +88,7 @@ impl Allocator {
         self.pages.root.top.totals
     }
 
-    fn reserve_end(&self) -> Address {
+    pub(super) fn reserve_end(&self) -> Address {
         Address(self.pages.volume.geometry().reserve_units.into())
     }
 
@@ -182,7 +182,7 @@ impl Allocator {
     }
 
     /// The units of `region` that lie in `range`.
-    fn units_within(&self, region: u64, range: &Range<Address>) -> Range<u32> {
+    pub(super) fn units_within(&self, region: u64, range: &Range<Address>) -> Range<u32> {
         let all = self.pages.addresses(region, self.pages.all_units());
         let clamp = |address: Address| (address.clamp(all.start, all.end).0 - all.start.0) as u32;
         clamp(range.start)..clamp(range.end)

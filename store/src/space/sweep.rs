@@ -6,7 +6,9 @@ use super::allocator::{Allocator, defer};
 use super::pages::Pages;
 use crate::Result;
 use crate::device::Repair;
-use crate::format::geometry::Geometry;
+use crate::format::bytes_in;
+use crate::format::geometry::{Geometry, HEADER_UNITS};
+use crate::format::ids::Address;
 use crate::format::pointer::Extent;
 use crate::format::spacemap::{Bitmap, PageId, SpaceRoot, State, Totals};
 
@@ -115,6 +117,24 @@ impl Allocator {
         leaked.into_iter().for_each(|run| defer(bitmap, run, generation));
         reached.runs(units, State::Used).for_each(|run| bitmap.set(run, State::Used));
         self.pages.recount(page.number)
+    }
+
+    /// Zeroes, on the members that are joining, all that a freshly opened map does not have
+    /// in use, and has the host set aside there what it has on the others.
+    pub(crate) fn clear_joining(&mut self) -> Result<()> {
+        let (volume, all) = (self.pages.volume.clone(), Address(0)..self.pages.root.end);
+        let geometry = volume.geometry();
+        for region in 0..self.pages.root.regions {
+            let mut units = self.units_within(region, &all);
+            while let Some(start) = self.pages.bitmap(region)?.find(units.clone(), State::Used, false) {
+                let used = self.pages.bitmap(region)?.find(start..units.end, State::Used, true);
+                units.start = used.unwrap_or(units.end);
+                volume.clear_joining(self.pages.addresses(region, start..units.start))?;
+            }
+            let header = geometry.header_offset(region);
+            volume.back(header..header + bytes_in(HEADER_UNITS))?;
+        }
+        volume.back(geometry.offset(Address(0))..geometry.member_bytes(self.reserve_end()))
     }
 
     /// Verifies every copy of every page of a freshly opened map, and hands over each outcome.

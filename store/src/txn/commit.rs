@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ring::{self, Standing};
+use super::ring::{self, Newest, Standing};
 use super::{Store, WriteLock};
 use crate::block::BlockWriter;
 use crate::device::Repair;
@@ -45,6 +45,8 @@ impl Txn {
         let base = Root {
             pool: volume.label().pool,
             generation: Generation(0),
+            ancestors: Vec::new(),
+            members: volume.roster().table(),
             txg: Txg(1),
             size,
             space: SpaceRoot::default(),
@@ -63,6 +65,7 @@ impl Txn {
         self.write()?;
         let volume = &self.store().volume.clone();
         (1..RING_SLOTS).try_for_each(|_| ring::republish(volume, &mut self.root))?;
+        volume.update_notes(true);
         volume.write_labels()?;
         volume.flush()
     }
@@ -79,10 +82,18 @@ impl Txn {
     pub(crate) fn begin_unreleased(lock: WriteLock, priority: Priority) -> Result<Self> {
         let volume = lock.0.volume.clone();
         volume.check_usable()?;
-        let (base, standing) = ring::newest(&volume)?;
+        let Newest { root: mut base, standing, behind } = ring::survey(&volume, true)?;
+        if volume.take_lock_gap() {
+            let store = lock.0.clone();
+            drop(lock);
+            return Self::begin_unreleased(store.lock()?, priority);
+        }
+        volume.check_quorum()?;
         volume.check_length(base.space.end)?;
         // Rebuilding the map takes memory for each region, so the members must have them all.
         ensure(volume.geometry().join(base.space.regions - 1, 0) < base.space.end, "space map")?;
+        let mut marked = base.successor();
+        let has_unsound = volume.mark_unsound(&mut marked, &behind);
         match standing {
             Standing::Witnessed => {}
             // Its writer may have died, or seen its flush fail. Nothing may be
@@ -95,6 +106,12 @@ impl Txn {
             }
         }
         ring::erase_remnants(&volume, &base)?;
+        // A member that is away may hold a newer root, whose blocks are about to be reused.
+        if volume.mark_absent(&mut marked, base.txg) || has_unsound {
+            ring::publish(&volume, &mut marked, base.txg)?;
+            base = marked;
+        }
+        volume.update_notes(true);
         // Drop whatever a killed writer left beyond the end.
         volume.fit(base.space.end)?;
         let allocator = Allocator::open(volume, base.space, base.generation.next(), base.size);
@@ -104,7 +121,7 @@ impl Txn {
     fn on(lock: WriteLock, base: Root, allocator: Allocator, priority: Priority) -> Self {
         let store = &lock.0;
         Self {
-            root: Root { generation: base.generation.next(), ..base.clone() },
+            root: base.successor(),
             blocks: blocks_on(store, &base, allocator, priority),
             catalog: store.pool_tree(base.catalog.clone()),
             dead_lists: store.pool_tree(base.dead_lists.clone()),
@@ -143,9 +160,20 @@ impl Txn {
     /// releases what that frees. Only for a transaction that has freed nothing yet.
     pub(crate) fn retire_fallback(&mut self) -> Result<()> {
         ring::republish(&self.store().volume.clone(), &mut self.base)?;
-        self.root.generation = self.base.generation.next();
-        self.blocks.allocator().set_generation(self.root.generation);
+        self.follow_base();
         self.release_unreachable()
+    }
+
+    /// Makes its root the successor of a base that has been committed again.
+    fn follow_base(&mut self) {
+        let Root { generation, ancestors, members, .. } = self.base.successor();
+        (self.root.generation, self.root.ancestors, self.root.members) = (generation, ancestors, members);
+        self.blocks.allocator().set_generation(generation);
+    }
+
+    /// The committed root that it builds on.
+    pub(crate) fn base(&self) -> &Root {
+        &self.base
     }
 
     /// Changes how much of the reserve its metadata may take.
@@ -215,7 +243,8 @@ impl Txn {
         volume.fit(self.root.space.end)?;
         volume.flush()?;
         self.is_discardable = false;
-        ring::publish(volume, &self.root)
+        self.lock.0.has_committed.store(true, Relaxed);
+        ring::publish(volume, &mut self.root, self.base.txg)
     }
 
     /// Commits, and goes on with a fresh transaction under the same lock.
@@ -251,7 +280,7 @@ impl Txn {
 
     fn restart(&mut self) {
         let (store, base) = (self.store().clone(), self.root.clone());
-        self.root.generation = base.generation.next();
+        self.root = base.successor();
         let allocator = Allocator::open(store.volume.clone(), base.space, self.root.generation, base.size);
         self.blocks = blocks_on(&store, &base, allocator, self.priority);
         (self.base, self.is_discardable) = (base, true);
@@ -281,8 +310,7 @@ impl Txn {
     /// one could pass for a lost commit. Only for a transaction that has changed nothing yet.
     pub(crate) fn refill_ring(&mut self) -> Result<Repair> {
         let repair = ring::refill(&self.store().volume.clone(), &mut self.base)?;
-        self.root.generation = self.base.generation.next();
-        self.blocks.allocator().set_generation(self.root.generation);
+        self.follow_base();
         Ok(repair)
     }
 

@@ -5,6 +5,7 @@
 //! reader has pinned are never overwritten.
 
 mod commit;
+mod election;
 mod locks;
 mod ring;
 
@@ -13,14 +14,13 @@ use std::sync::atomic::AtomicBool;
 
 pub(crate) use commit::Txn;
 pub(crate) use locks::{Claim, Pin, WriteLock};
-pub(crate) use ring::Standing;
+pub(crate) use ring::{Standing, has_history, survey};
 
 use self::locks::Locks;
 use crate::Result;
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::Seal;
 use crate::device::{Repair, Volume};
-use crate::format::geometry::label_offsets;
 use crate::format::pointer::Pointer;
 use crate::format::root::Root;
 use crate::format::sharing::SharingRoot;
@@ -35,6 +35,7 @@ pub(crate) struct Store {
     pub locks: Locks,
     /// Set when a change through this handle may have made a recount necessary, or possible.
     pub is_recount_due: AtomicBool,
+    pub has_committed: AtomicBool,
 }
 
 /// A committed state of the pool that stays readable for as long as this lives.
@@ -51,6 +52,7 @@ impl Store {
             limits,
             locks: Locks::default(),
             is_recount_due: false.into(),
+            has_committed: false.into(),
         })
     }
 
@@ -67,7 +69,7 @@ impl Store {
     /// `root`, and says how each fared. The caller must keep writers out.
     pub(crate) fn repair_fixed(&self, root: &Root) -> Vec<Result<Repair>> {
         let volume = &self.volume;
-        let mut outcomes = vec![volume.repair_fixed(&label_offsets(), &volume.label().to_unit())];
+        let mut outcomes = vec![volume.repair_labels()];
         outcomes.extend(ring::repair(volume));
         let mut map = Allocator::open(volume.clone(), root.space, root.generation.next(), root.size);
         map.repair(&mut |outcome| outcomes.push(outcome));

@@ -1,8 +1,11 @@
 //! The ring of root records.
 
-use crate::device::{Repair, Volume};
+use std::sync::Arc;
+
+use super::election::{Candidate, elect};
+use crate::device::{Member, Repair, Volume};
 use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, root_offsets, witness_offset};
-use crate::format::ids::Generation;
+use crate::format::ids::{Generation, Guid, Txg};
 use crate::format::root::{Root, Witness};
 use crate::format::{Malformed, UNIT, bytes_in};
 use crate::{Error, Result};
@@ -20,29 +23,76 @@ pub(crate) enum Standing {
     Stale,
 }
 
-/// The newest valid root in the slot that holds `generation`.
-fn read_slot(volume: &Volume, generation: Generation) -> Option<Root> {
-    let offsets = root_offsets(generation);
-    let roots = volume.read_fixed(&offsets).filter_map(|unit| Root::from_unit(&unit.ok()?).ok());
-    let own =
-        roots.filter(|root| root.pool == volume.label().pool && root_offsets(root.generation) == offsets);
-    own.max_by_key(|root| root.generation)
+/// The newest root, and how the members stand to it.
+pub(crate) struct Newest {
+    pub root: Root,
+    pub standing: Standing,
+    /// Members that it counts on, and whose own ring shows that they have missed commits.
+    pub behind: Vec<Guid>,
 }
 
-/// The newest readable root.
-pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
-    // Read before the ring, so that a commit in between cannot put it ahead.
-    let offsets = [witness_offset()];
-    let witnesses = volume.read_fixed(&offsets).filter_map(|unit| Witness::from_unit(&unit.ok()?).ok());
-    let witnessed = witnesses
-        .filter(|witness| witness.pool == volume.label().pool)
-        .map(|witness| witness.generation)
-        .max();
+/// The newest valid root among some copies of the slot that holds `generation`.
+fn newest_among(
+    volume: &Volume,
+    generation: Generation,
+    units: impl Iterator<Item = Vec<u8>>,
+) -> Option<Root> {
+    let is_own = |root: &Root| {
+        root.pool == volume.label().pool
+            && root_offsets(root.generation) == root_offsets(generation)
+            && root.members.iter().all(|seat| seat.column < volume.geometry().layout.columns)
+    };
+    units.filter_map(|unit| Root::from_unit(&unit).ok()).filter(is_own).max_by_key(|root| root.generation)
+}
 
-    let slots: Vec<_> = (0..RING_SLOTS).map(|slot| read_slot(volume, Generation(slot))).collect();
-    let root = slots.iter().flatten().max_by_key(|root| root.generation).ok_or(Malformed("root record"))?;
+/// The newest valid root that a current member has in the slot that holds `generation`.
+fn read_slot(volume: &Volume, generation: Generation) -> Option<Root> {
+    newest_among(volume, generation, volume.read_fixed(&root_offsets(generation)).flatten())
+}
+
+/// One member's ring.
+struct Ring<'a> {
+    member: &'a Arc<Member>,
+    witnessed: Option<Generation>,
+    slots: Vec<Option<Root>>,
+}
+
+impl<'a> Ring<'a> {
+    fn read(volume: &Volume, member: &'a Arc<Member>) -> Self {
+        let read = |offset| {
+            let mut unit = vec![0; UNIT];
+            member.read(offset, &mut unit).ok().map(|()| unit)
+        };
+        // Read before the ring, so that a commit in between cannot put it ahead.
+        let witness = read(witness_offset()).and_then(|unit| Witness::from_unit(&unit).ok());
+        let witnessed = witness.filter(|it| it.pool == volume.label().pool).map(|it| it.generation);
+        let slot = |slot| newest_among(volume, slot, root_offsets(slot).into_iter().filter_map(read));
+        Self { member, witnessed, slots: (0..RING_SLOTS).map(Generation).map(slot).collect() }
+    }
+
+    fn newest(&self) -> Option<&Root> {
+        self.slots.iter().flatten().max_by_key(|root| root.generation)
+    }
+}
+
+/// Whether a device's own newest root says that it holds the pool.
+pub(crate) fn has_history(volume: &Volume, member: &Arc<Member>) -> bool {
+    Ring::read(volume, member).newest().is_some_and(|root| root.counts_on(member.guid))
+}
+
+fn look(volume: &Volume) -> Result<Newest> {
+    let roster = volume.roster();
+    let mut rings: Vec<_> = roster.open.iter().map(|member| Ring::read(volume, member)).collect();
+    let candidates =
+        rings.iter().filter_map(|ring| Some(Candidate { member: ring.member, root: ring.newest()? }));
+    let root = elect(&candidates.collect::<Vec<_>>())?.ok_or(Malformed("root record"))?.clone();
+
+    rings.retain(|ring| root.counts_on(ring.member.guid));
     // Every slot is filled at creation, so an empty one may have held a newer root.
-    let is_empty = |ahead: &u64| slots[((root.generation.0 + ahead) % RING_SLOTS) as usize].is_none();
+    let is_empty = |ahead: &u64| {
+        rings.iter().all(|ring| ring.slots[((root.generation.0 + ahead) % RING_SLOTS) as usize].is_none())
+    };
+    let witnessed = rings.iter().filter_map(|ring| ring.witnessed).max();
     let standing = match witnessed.and_then(|generation| generation.0.checked_sub(root.generation.0)) {
         Some(0) => Standing::Witnessed,
         Some(1) => Standing::Fallback,
@@ -53,15 +103,60 @@ pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
             _ => Standing::Stale,
         },
     };
-    Ok((root.clone(), standing))
+    // A root that was never flushed everywhere may have missed any member.
+    let due = root.generation.0.saturating_sub(u64::from(standing != Standing::Witnessed));
+    let behind = rings.iter().filter(|ring| ring.newest().is_none_or(|own| own.generation.0 < due));
+    Ok(Newest { behind: behind.map(|ring| ring.member.guid).collect(), root, standing })
 }
 
-/// Makes `root` durable. Its blocks must be durable already.
-pub(super) fn publish(volume: &Volume, root: &Root) -> Result<()> {
-    let unit = root.to_unit().ok_or(Error::PoolFull)?;
-    write_durably(volume, &root_offsets(root.generation), &unit)?;
-    witness(volume, root);
-    Ok(())
+/// Finds the newest root, and gives the volume the members that it names. A
+/// writer `is_sure` that no commit is under way.
+pub(crate) fn survey(volume: &Volume, is_sure: bool) -> Result<Newest> {
+    let mut second_looks = 2;
+    loop {
+        let newest = look(volume);
+        // Commits between the reads of two rings make the first look as if it were left behind.
+        let is_odd = newest
+            .as_ref()
+            .map_or_else(|it| matches!(it, Error::Diverged { .. }), |it| !it.behind.is_empty());
+        if is_odd && second_looks > 0 {
+            second_looks -= 1;
+            continue;
+        }
+        let newest = newest?;
+        let has_more = volume.follow(&newest.root);
+        volume.adopt(&newest.root, is_sure);
+        if !has_more {
+            volume.allow_healing(newest.standing != Standing::Stale);
+            return Ok(newest);
+        }
+    }
+}
+
+/// The newest readable root.
+pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
+    let Newest { root, standing, .. } = survey(volume, false)?;
+    volume.check_quorum().map(|()| (root, standing))
+}
+
+/// Makes `root` durable. Its blocks must be durable already, and on every member that
+/// its predecessor counted on, those born before `txg` are.
+pub(super) fn publish(volume: &Volume, root: &mut Root, txg: Txg) -> Result<()> {
+    volume.mark_absent(root, txg);
+    loop {
+        let unit = root.to_unit().ok_or(Error::PoolFull)?;
+        volume.adopt(root, true);
+        volume.check_quorum().inspect_err(|_| volume.fail())?;
+        write_durably(volume, &root_offsets(root.generation), &unit)?;
+        // A member that failed just now does not have this root. Unless the others say so
+        // before it is acknowledged, the two sides could one day not be told apart.
+        let mut next = root.successor();
+        if !volume.mark_absent(&mut next, txg) {
+            witness(volume, root);
+            return Ok(());
+        }
+        *root = next;
+    }
 }
 
 /// Makes a root that is in the ring already durable. It may have been
@@ -86,7 +181,9 @@ pub(super) fn erase_remnants(volume: &Volume, base: &Root) -> Result<()> {
     };
     // The last slot before its own holds the fallback.
     let ahead = (1..RING_SLOTS - 1).flat_map(|ahead| root_offsets(Generation(base.generation.0 + ahead)));
-    let remnants: Vec<_> = ahead.filter(|&at| volume.read_good_fixed(&[at], is_harmless).is_err()).collect();
+    let has_remnant =
+        |&at: &u64| !volume.read_fixed(&[at]).all(|unit| unit.is_ok_and(|unit| is_harmless(&unit)));
+    let remnants: Vec<_> = ahead.filter(has_remnant).collect();
     if remnants.is_empty() { Ok(()) } else { write_durably(volume, &remnants, &ERASED) }
 }
 
@@ -103,8 +200,8 @@ fn witness(volume: &Volume, root: &Root) {
 /// Publishes the same state as the next generation, so that the old fallback's
 /// blocks can be reused.
 pub(super) fn republish(volume: &Volume, root: &mut Root) -> Result<()> {
-    root.generation = root.generation.next();
-    publish(volume, root)
+    *root = root.successor();
+    publish(volume, root, root.txg)
 }
 
 /// Rewrites the bad copies of every slot that has a good one.

@@ -1,0 +1,261 @@
+//! Writing and reading extents: cutting them into pieces, and giving each member its own.
+
+use std::cell::RefCell;
+use std::io;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::parity::{Mask, Shape};
+use super::roster::{Member, Roster};
+use super::{Device, Volume};
+use crate::format::geometry::Geometry;
+use crate::format::ids::Address;
+use crate::format::pointer::Extent;
+use crate::format::{UNIT, bytes_in};
+use crate::{Damage, Error, Fault, Result};
+
+/// Writes at least this long, over all columns, have their space allocated in one
+/// step, and are sent on their way at once, to keep the disks busy.
+const BULK_BYTES: usize = 256 << 10;
+
+thread_local! {
+    static PARITY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// Bytes that lie in a row in one column.
+pub(super) struct Piece<B> {
+    pub column: u32,
+    pub offset: u64,
+    pub bytes: B,
+}
+
+impl<B: AsRef<[u8]>> Piece<B> {
+    pub(super) fn at(geometry: &Geometry, address: Address, bytes: B) -> Self {
+        Self { column: geometry.column(address), offset: geometry.offset(address), bytes }
+    }
+
+    fn adjoins(&self, next: &Self) -> bool {
+        self.column == next.column && self.offset + self.bytes.as_ref().len() as u64 == next.offset
+    }
+}
+
+/// A buffer, shared or not, that can be cut up.
+pub(super) trait Bytes: AsRef<[u8]> + Sized {
+    fn cut(&mut self, length: usize) -> Self;
+}
+
+impl Bytes for &[u8] {
+    fn cut(&mut self, length: usize) -> Self {
+        self.split_off(..length).expect("the buffer holds the extents")
+    }
+}
+
+impl Bytes for &mut [u8] {
+    fn cut(&mut self, length: usize) -> Self {
+        self.split_off_mut(..length).expect("the buffer holds the extents")
+    }
+}
+
+/// One stored piece of a block, for those who ask where it is.
+pub(crate) struct Located {
+    pub member: PathBuf,
+    pub offset: u64,
+    pub bytes: u64,
+    /// Where in the block it starts. `None` for parity.
+    pub content_offset: Option<u64>,
+}
+
+/// Some extents that are known to lie within the pool.
+#[derive(Clone, Copy)]
+pub(super) struct Stripes<'a> {
+    geometry: &'a Geometry,
+    extents: &'a [Extent],
+}
+
+impl<'a> Stripes<'a> {
+    pub(super) fn new(geometry: &'a Geometry, extents: &'a [Extent]) -> Result<Self> {
+        let end = geometry.end_within(u64::MAX);
+        let is_inside = |extent: &Extent| {
+            geometry.split(extent.address).1 + geometry.span(extent.units) <= geometry.region_units
+                && extent.address < end
+        };
+        extents
+            .iter()
+            .all(is_inside)
+            .then_some(Self { geometry, extents })
+            .ok_or(Fault::Malformed("address").into())
+    }
+
+    fn shapes(self) -> impl Iterator<Item = (Address, Shape)> {
+        self.extents
+            .iter()
+            .map(|&Extent { address, units }| (address, Shape { layout: self.geometry.layout, units }))
+    }
+
+    pub(super) fn parity_bytes(self) -> usize {
+        self.shapes().map(|(_, shape)| shape.parity_bytes()).sum()
+    }
+
+    /// The shards of a stripe that are not read when the `lost` columns are not.
+    fn unused(self, first: Address, shape: Shape, lost: Mask) -> Option<Mask> {
+        let is_lost = |shard: &u64| lost & 1 << self.geometry.column(Address(first.0 + shard)) != 0;
+        shape.unused((0..shape.shards() as u64).filter(is_lost).fold(0, |mask, shard| mask | 1 << shard))
+    }
+
+    /// Cuts content and parity into shards. Given the `lost` columns, it keeps only
+    /// those that a read needs.
+    pub(super) fn pieces<B: Bytes>(self, mut content: B, mut parity: B, lost: Option<Mask>) -> Vec<Piece<B>> {
+        let mut pieces = Vec::new();
+        if self.geometry.layout.parity == 0 {
+            let adjoin = |a: &Extent, b: &Extent| {
+                self.geometry.offset(a.address) + bytes_in(a.units.into()) == self.geometry.offset(b.address)
+            };
+            for run in self.extents.chunk_by(adjoin) {
+                let bytes = content.cut(run.iter().map(|extent| extent.units as usize * UNIT).sum());
+                pieces.push(Piece::at(self.geometry, run[0].address, bytes));
+            }
+            return pieces;
+        }
+        for (first, shape) in self.shapes() {
+            let unused = lost.map_or(0, |lost| self.unused(first, shape, lost).unwrap_or(Mask::MAX));
+            let parities = (0..shape.layout.parity).map(|_| parity.cut(shape.shard_bytes()));
+            let shards = parities.chain(shape.data_ranges().map(|range| content.cut(range.len()))).zip(0..);
+            let wanted = shards.filter(|(_, shard)| unused & 1 << shard == 0);
+            pieces.extend(
+                wanted.map(|(bytes, shard)| Piece::at(self.geometry, Address(first.0 + shard), bytes)),
+            );
+        }
+        pieces.sort_by_key(|piece| piece.column);
+        pieces
+    }
+
+    /// Hands over all the pieces that `content` is stored as, parity included.
+    pub(super) fn encode<T>(self, content: &[u8], take: impl FnOnce(&[Piece<&[u8]>]) -> T) -> T {
+        PARITY.with_borrow_mut(|parity| {
+            parity.resize(parity.len().max(self.parity_bytes()), 0);
+            let (mut data, mut computed) = (content, &mut parity[..]);
+            for (_, shape) in self.shapes().filter(|(_, shape)| shape.layout.parity > 0) {
+                shape.encode(data.cut(shape.content_bytes()), computed.cut(shape.parity_bytes()));
+            }
+            take(&self.pieces(content, &parity[..], None))
+        })
+    }
+
+    /// Rebuilds the content that lies in the `lost` columns. False if that is too much.
+    pub(super) fn rebuild(self, lost: Mask, mut content: &mut [u8], mut parity: &[u8]) -> bool {
+        self.shapes().all(|(first, shape)| {
+            let (content, parity) = (content.cut(shape.content_bytes()), parity.cut(shape.parity_bytes()));
+            self.unused(first, shape, lost).map(|unused| shape.rebuild(unused, content, parity)).is_some()
+        })
+    }
+}
+
+/// Writes those of `pieces` that lie in `column`, with one call for each run of them.
+fn write_column(
+    device: &dyn Device,
+    column: u32,
+    pieces: &[Piece<&[u8]>],
+    bulk_bytes: usize,
+) -> io::Result<()> {
+    for run in pieces.chunk_by(Piece::adjoins).filter(|run| run[0].column == column) {
+        let parts: Vec<&[u8]> = run.iter().map(|piece| piece.bytes).collect();
+        let length: usize = parts.iter().map(|part| part.len()).sum();
+        let range = run[0].offset..run[0].offset + length as u64;
+        if length >= bulk_bytes {
+            device.back(range.clone())?;
+        }
+        device.write_vectored(range.start, &parts)?;
+        if length >= bulk_bytes {
+            device.start_flush(range);
+        }
+    }
+    Ok(())
+}
+
+impl Roster {
+    /// The source to read an offset of a column from. A mirror's take turns, 64 MiB at a time.
+    fn source(&self, column: u32, offset: u64) -> Option<&Arc<Member>> {
+        let mut sources = self.sources().filter(|(seat, _)| seat.column == column);
+        let turn = (offset >> 26).checked_rem(sources.clone().count() as u64)?;
+        sources.nth(turn as usize).map(|(_, member)| member)
+    }
+}
+
+impl Volume {
+    /// The error for a fault at an offset of a column.
+    pub(super) fn damage(&self, fault: Fault, column: u32, offset: u64) -> Error {
+        let location = self.roster().candidates(column).next().map(|member| (member.path().into(), offset));
+        Error::Damaged(Damage { fault, location })
+    }
+
+    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+        let bulk_bytes = BULK_BYTES / self.geometry().layout.data_columns() as usize;
+        self.mutate(|seat, member| write_column(&*member.device, seat.column, pieces, bulk_bytes))
+    }
+
+    /// Writes `bytes`, which fill `extents` exactly, and their parity.
+    pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8]) -> Result<()> {
+        Stripes::new(self.geometry(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces))
+    }
+
+    /// Zeroes `extents` and their parity on every member that is here, stale ones too.
+    pub(crate) fn erase_extents(&self, extents: &[Extent]) -> Result<()> {
+        let zeros = vec![0; extents.iter().map(|extent| extent.units as usize * UNIT).sum()];
+        Stripes::new(self.geometry(), extents)?.encode(&zeros, |pieces| {
+            self.write_pieces(pieces)?;
+            // Should this fail, a stale member is cleared all the same before it is current again.
+            for (seat, member) in self.roster().present().filter(|(seat, _)| !seat.is_current()) {
+                let _ = write_column(&*member.device, seat.column, pieces, usize::MAX)
+                    .and_then(|()| member.device.flush());
+            }
+            Ok(())
+        })
+    }
+
+    /// Fills `buffer` from `extents` by the cheapest route, and verifies nothing.
+    pub(crate) fn read_extents(&self, extents: &[Extent], buffer: &mut [u8]) -> Result<()> {
+        let (stripes, roster) = (Stripes::new(self.geometry(), extents)?, self.roster());
+        let all: Mask = (1 << self.geometry().layout.columns) - 1;
+        let lost = roster.sources().fold(all, |lost, (seat, _)| lost & !(1 << seat.column));
+        PARITY.with_borrow_mut(|parity| {
+            parity.resize(parity.len().max(stripes.parity_bytes()), 0);
+            for run in stripes.pieces(&mut *buffer, &mut parity[..], Some(lost)).chunk_by_mut(Piece::adjoins)
+            {
+                let Piece { column, offset, .. } = run[0];
+                let member = roster.source(column, offset).ok_or(Fault::Unreadable)?;
+                let mut parts: Vec<&mut [u8]> = run.iter_mut().map(|piece| &mut *piece.bytes).collect();
+                member
+                    .device
+                    .read_vectored(offset, &mut parts)
+                    .map_err(|error| member.read_error(&error, offset))?;
+            }
+            if lost == 0 || stripes.rebuild(lost, buffer, parity) {
+                Ok(())
+            } else {
+                Err(Fault::Unreadable.into())
+            }
+        })
+    }
+
+    /// The stored pieces of one copy of a block, on the members that are current.
+    /// For each extent they are its content in order, and then its parity.
+    pub(crate) fn locate(&self, copy: &[Extent]) -> Vec<Located> {
+        let (geometry, roster, mut start, mut located) = (self.geometry(), self.roster(), 0, Vec::new());
+        for (first, shape) in (Stripes { geometry, extents: copy }).shapes() {
+            let data = shape.data_ranges().map(|range| (Some((start + range.start) as u64), range.len()));
+            let parity = (0..shape.layout.parity).map(|shard| ((None, shape.shard_bytes()), shard));
+            for ((content_offset, bytes), shard) in data.zip(shape.layout.parity..).chain(parity) {
+                let address = Address(first.0 + u64::from(shard));
+                let members = roster.sources().filter(|(seat, _)| seat.column == geometry.column(address));
+                located.extend(members.map(|(_, member)| Located {
+                    member: member.path().into(),
+                    offset: geometry.offset(address),
+                    bytes: bytes as u64,
+                    content_offset,
+                }));
+            }
+            start += shape.content_bytes();
+        }
+        located
+    }
+}

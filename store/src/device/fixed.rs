@@ -1,0 +1,55 @@
+//! Units that stand at the same offsets on every member: labels, roots and the space map.
+
+use super::roster::Member;
+use super::{Repair, Volume};
+use crate::format::UNIT;
+use crate::format::geometry::label_offsets;
+use crate::{Fault, Result};
+
+impl Volume {
+    /// Writes the same bytes at each of `offsets`, on every member.
+    pub(crate) fn write_fixed(&self, offsets: &[u64], bytes: &[u8]) -> Result<()> {
+        self.mutate(|_, member| offsets.iter().try_for_each(|&offset| member.device.write(offset, bytes)))
+    }
+
+    /// The unit at each of `offsets`, on every current member, read as they are asked for.
+    pub(crate) fn read_fixed(&self, offsets: &[u64]) -> impl Iterator<Item = Result<Vec<u8>>> {
+        let members: Vec<_> = self.roster().sources().map(|(_, member)| member.clone()).collect();
+        members.into_iter().flat_map(move |member| {
+            offsets.iter().map(move |&offset| {
+                let mut unit = vec![0; UNIT];
+                member.read(offset, &mut unit).map(|()| unit)
+            })
+        })
+    }
+
+    /// The first copy of a fixed unit that `is_good` accepts.
+    pub(crate) fn read_good_fixed(
+        &self,
+        offsets: &[u64],
+        is_good: impl Fn(&[u8]) -> bool,
+    ) -> Result<Vec<u8>> {
+        let good = self.read_fixed(offsets).flatten().find(|unit| is_good(unit));
+        good.ok_or_else(|| self.damage(Fault::Checksum, 0, offsets[0]))
+    }
+
+    /// Rewrites each copy of a fixed unit that differs from `good`.
+    pub(crate) fn repair_fixed(&self, offsets: &[u64], good: &[u8]) -> Result<Repair> {
+        self.repair_each(offsets, |_| good.to_vec())
+    }
+
+    pub(crate) fn repair_labels(&self) -> Result<Repair> {
+        self.repair_each(&label_offsets(), |member| self.label().for_member(member.guid).to_unit())
+    }
+
+    fn repair_each(&self, offsets: &[u64], good: impl Fn(&Member) -> Vec<u8>) -> Result<Repair> {
+        let (mut repair, mut scratch) = (Repair::default(), Vec::new());
+        for (_, member) in self.roster().targets() {
+            let good = good(member);
+            offsets
+                .iter()
+                .try_for_each(|&offset| self.reconcile(member, offset, &good, &mut scratch, &mut repair))?;
+        }
+        Ok(repair)
+    }
+}

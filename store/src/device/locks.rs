@@ -1,0 +1,102 @@
+//! Advisory locks that stand for the whole pool.
+//!
+//! A lock is taken on every member that the handle has open, in the order of their
+//! guids. Two processes so exclude each other if they have any member in common.
+
+use std::collections::BTreeMap;
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::roster::{Member, Roster};
+use super::{Device, Lock, Volume};
+use crate::{Error, Result};
+
+/// The locks that a handle holds, so that a member which it opens later can be given them.
+#[derive(Default)]
+pub(super) struct HeldLocks {
+    locks: BTreeMap<u64, Lock>,
+    /// Set when such a member was already locked by another process.
+    has_gap: bool,
+}
+
+impl HeldLocks {
+    pub(super) fn extend_to(&mut self, device: &dyn Device) {
+        for (&number, &lock) in &self.locks {
+            self.has_gap |= !device.try_lock(number, lock).unwrap_or(false);
+        }
+    }
+}
+
+/// The locks of all members as one.
+pub(crate) struct PoolLocks<'a>(&'a Volume);
+
+/// A file that is open for reading takes no exclusive lock, and nothing is written to it.
+fn lockable(roster: &Roster, lock: Lock) -> impl Iterator<Item = &Arc<Member>> {
+    roster.open.iter().filter(move |member| lock != Lock::Exclusive || member.device.is_writable())
+}
+
+fn release(roster: &Roster, number: u64) -> io::Result<()> {
+    let outcomes = roster.open.iter().map(|member| member.device.try_lock(number, Lock::Released));
+    outcomes.fold(Ok(()), |so_far, outcome| so_far.and(outcome.map(drop)))
+}
+
+impl PoolLocks<'_> {
+    /// As [`Device::try_lock`].
+    pub(crate) fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
+        let (mut held, roster) = (self.0.held.lock(), self.0.roster());
+        if lock == Lock::Released {
+            held.locks.remove(&number);
+            return release(&roster, number).map(|()| true);
+        }
+        for member in lockable(&roster, lock) {
+            let outcome = member.device.try_lock(number, lock);
+            if !matches!(outcome, Ok(true)) {
+                if !held.locks.contains_key(&number) {
+                    release(&roster, number)?;
+                }
+                return outcome;
+            }
+        }
+        held.locks.insert(number, lock);
+        Ok(true)
+    }
+
+    /// As [`Device::wait_lock`].
+    pub(crate) fn wait_lock(&self, number: u64) -> io::Result<()> {
+        loop {
+            let roster = self.0.roster();
+            let outcome =
+                lockable(&roster, Lock::Exclusive).try_for_each(|member| member.device.wait_lock(number));
+            let mut held = self.0.held.lock();
+            if outcome.is_ok() && Arc::ptr_eq(&roster, &self.0.roster()) {
+                held.locks.insert(number, Lock::Exclusive);
+                return Ok(());
+            }
+            release(&roster, number).and(outcome)?;
+        }
+    }
+
+    /// As [`Device::lowest_lock`].
+    pub(crate) fn lowest_lock(&self, numbers: Range<u64>) -> io::Result<Option<u64>> {
+        self.0.roster().open.iter().try_fold(None, |lowest: Option<u64>, member| {
+            Ok(member.device.lowest_lock(numbers.start..lowest.unwrap_or(numbers.end))?.or(lowest))
+        })
+    }
+}
+
+impl Volume {
+    /// Runs a call on the pool's locks.
+    pub(crate) fn locks<T>(&self, call: impl FnOnce(&PoolLocks<'_>) -> io::Result<T>) -> Result<T> {
+        call(&PoolLocks(self)).map_err(|source| {
+            let path = self.roster().open.first().map(|member| member.path().into()).unwrap_or_default();
+            Error::Device { path, source }
+        })
+    }
+
+    /// Whether a member was opened, since the last call, that another process has locked
+    /// against this one. A writer must then let go and queue again.
+    pub(crate) fn take_lock_gap(&self) -> bool {
+        std::mem::take(&mut self.held.lock().has_gap)
+    }
+}

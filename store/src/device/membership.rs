@@ -1,0 +1,236 @@
+//! Members that come, go, fall behind and catch up.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::Volume;
+use super::roster::{Member, Roster, read_label};
+use crate::error::as_path;
+use crate::format::geometry::{LABEL_AREA_UNITS, NOTES_UNITS, label_offsets, notes_offset, root_offsets};
+use crate::format::ids::{Address, Guid, Txg};
+use crate::format::members::Seat;
+use crate::format::pointer::Extent;
+use crate::format::root::Root;
+use crate::format::{UNIT, bytes_in};
+use crate::{Error, Result};
+
+/// The stale members that this handle is bringing up to date. They are written for as long as it lives.
+pub(crate) struct Joining(Vec<Arc<Member>>);
+
+impl Joining {
+    /// Those that have taken every write so far.
+    pub(crate) fn members(&self) -> impl Iterator<Item = &Arc<Member>> {
+        self.0.iter().filter(|member| !member.has_failed())
+    }
+
+    /// Fails, naming one, if any member has failed on the way.
+    pub(crate) fn check(&self) -> Result<()> {
+        check_none_failed(&self.0)
+    }
+}
+
+fn check_none_failed(members: &[Arc<Member>]) -> Result<()> {
+    let failed = members.iter().find(|member| member.has_failed());
+    failed.map_or(Ok(()), |member| Err(member.error(std::io::Error::other("writing to it has failed"))))
+}
+
+impl Drop for Joining {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|member| member.is_joining.store(false, Relaxed));
+    }
+}
+
+fn write_at_each(member: &Member, offsets: &[u64], bytes: &[u8]) -> std::io::Result<()> {
+    offsets.iter().try_for_each(|&offset| member.device.write(offset, bytes))
+}
+
+/// Zeroes a member's labels, rings and notes.
+fn wipe(member: &Member) -> std::io::Result<()> {
+    write_at_each(member, &label_offsets(), &[0; LABEL_AREA_UNITS as usize * UNIT])?;
+    member.device.write(notes_offset(), &[0; NOTES_UNITS as usize * UNIT])
+}
+
+impl Volume {
+    /// Empties the members, and backs their fixed areas. They are no pool until [`Self::write_labels`].
+    pub(crate) fn format(&self) -> Result<()> {
+        self.mutate(|_, member| member.device.resize(0).and_then(|()| wipe(member)))?;
+        self.flush()
+    }
+
+    /// Fails, naming one, if this handle has given up on any member.
+    pub(crate) fn check_none_failed(&self) -> Result<()> {
+        check_none_failed(&self.roster().open)
+    }
+
+    pub(crate) fn write_labels(&self) -> Result<()> {
+        self.mutate(|_, member| self.write_label(member))
+    }
+
+    fn write_label(&self, member: &Member) -> std::io::Result<()> {
+        write_at_each(member, &label_offsets(), &self.label().for_member(member.guid).to_unit())
+    }
+
+    /// Zeroes the labels and rings of every member that is here, stale or not, durably.
+    pub(crate) fn wipe_labels(&self) -> Result<()> {
+        let wipe = |member: &Member| wipe(member).and_then(|()| member.device.flush());
+        self.roster().present().try_for_each(|(_, member)| self.judge(member, wipe(member)))
+    }
+
+    /// Empties a device and labels it, durably. It is no member until a root gives it a seat.
+    pub(crate) fn format_member(&self, member: &Member) -> Result<()> {
+        let device = &member.device;
+        let emptied = device.resize(0).and_then(|()| wipe(member)).and_then(|()| device.flush());
+        let labelled = emptied.and_then(|()| self.write_label(member)).and_then(|()| device.flush());
+        labelled.map_err(|source| member.error(source))
+    }
+
+    /// Opens a member that has a seat, or is about to be given one.
+    pub(crate) fn welcome(&self, member: Arc<Member>) {
+        let mut held = self.held.lock();
+        held.extend_to(&*member.device);
+        let mut roster = self.roster.write();
+        let others = roster.open.iter().filter(|other| other.guid != member.guid).cloned();
+        let open = others.chain([member.clone()]).collect();
+        *roster = Arc::new(Roster::new(roster.generation, &roster.table(), open));
+    }
+
+    /// Takes the seats from a root, unless it has those of a later one. A writer
+    /// `is_sure` that there is none. Members that have no seat are closed.
+    pub(crate) fn adopt(&self, root: &Root, is_sure: bool) {
+        let _held = self.held.lock();
+        let mut roster = self.roster.write();
+        let is_same = roster.seats.iter().map(|(seat, _)| seat).eq(&root.members);
+        if is_same || (!is_sure && root.generation < roster.generation) {
+            return;
+        }
+        let (open, unseated): (Vec<_>, Vec<_>) =
+            roster.open.iter().cloned().partition(|member| root.seat(member.guid).is_some());
+        if roster.seats.is_empty() {
+            self.strangers.lock().extend(unseated.iter().map(|member| member.path().into()));
+        }
+        *roster = Arc::new(Roster::new(root.generation, &root.members, open));
+    }
+
+    /// Opens the members that another process has made current since this handle last
+    /// looked, where that process found them. True if there were any.
+    pub(crate) fn follow(&self, root: &Root) -> bool {
+        let roster = self.roster();
+        let is_known = |new: &Seat| {
+            let is_same = |old: &Seat| old.member == new.member && old.since == new.since && old.is_current();
+            roster.seats.iter().any(|(old, _)| is_same(old))
+        };
+        let news: Vec<_> = root.members.iter().filter(|seat| seat.is_current() && !is_known(seat)).collect();
+        // Only the user says which files a pool is opened from: a copy's notes lead to the original.
+        if roster.seats.is_empty() || root.generation < roster.generation || news.is_empty() {
+            return false;
+        }
+        let (notes, mut has_opened) = (self.notes(), false);
+        for &Seat { member: guid, .. } in news {
+            let found =
+                roster.open.first().and_then(|any| any.device.open_peer(as_path(&notes.of(guid).path)));
+            let found = found
+                .filter(|it| read_label(&**it).is_ok_and(|label| label == self.label().for_member(guid)));
+            match (found, roster.member(guid)) {
+                (Some(device), known) if known.is_none_or(|it| it.device.identity() != device.identity()) => {
+                    self.welcome(Member::new(guid, device));
+                    has_opened = true;
+                }
+                (_, known) => known.iter().for_each(|member| member.has_failed.store(false, Relaxed)),
+            }
+        }
+        has_opened
+    }
+
+    /// Files that were given as members, and that the pool no longer counts as such.
+    pub(crate) fn strangers(&self) -> Vec<PathBuf> {
+        self.strangers.lock().clone()
+    }
+
+    /// Fails unless the members that are here and current hold all of the pool.
+    pub(crate) fn check_quorum(&self) -> Result<()> {
+        let roster = self.roster();
+        if roster.suffices(self.geometry().layout, None) {
+            return Ok(());
+        }
+        let notes = self.notes();
+        let is_lost = |seat: &&Seat| roster.sources().all(|(source, _)| source != *seat);
+        let lost = roster.seats.iter().map(|(seat, _)| seat).filter(is_lost);
+        Err(Error::Faulted { lost: lost.map(|seat| roster.name_of(seat.member, &notes)).collect() })
+    }
+
+    /// Marks as stale, in a root about to be written, the members that are away or have failed.
+    /// They were last known to hold everything before `txg`. True if there were any.
+    pub(crate) fn mark_absent(&self, root: &mut Root, txg: Txg) -> bool {
+        let (roster, mut has_marked) = (self.roster(), false);
+        for seat in root.members.iter_mut().filter(|seat| seat.is_current()) {
+            if roster.member(seat.member).is_none_or(|member| member.has_failed()) {
+                (seat.since, seat.lacks_from, has_marked) = (root.generation, Some(txg), true);
+            }
+        }
+        has_marked
+    }
+
+    /// Marks as stale through and through, as far as the pool can do without them, the members
+    /// that are `behind` their seat's word or are too short. True if there were any.
+    pub(crate) fn mark_unsound(&self, root: &mut Root, behind: &[Guid]) -> bool {
+        let (roster, end, mut has_marked) = (self.roster(), root.space.end, false);
+        for seat in root.members.iter_mut().filter(|seat| seat.is_current()) {
+            let is_unsound =
+                |it: &&Arc<Member>| behind.contains(&it.guid) || self.check_member_length(it, end).is_err();
+            if roster.member(seat.member).filter(is_unsound).is_some_and(|member| self.do_without(member)) {
+                (seat.since, seat.lacks_from, has_marked) = (root.generation, Some(Txg(0)), true);
+            }
+        }
+        has_marked
+    }
+
+    /// Starts writing to the stale members that are here. Each is first given `root`, which
+    /// says that it is stale, as its only one: its own would name blocks that are about to change.
+    pub(crate) fn enlist(&self, root: &Root) -> Result<Joining> {
+        let (unit, mut joining) = (root.to_unit().ok_or(Error::PoolFull)?, Joining(Vec::new()));
+        let roster = self.roster();
+        for (_, member) in roster.present().filter(|(seat, _)| !seat.is_current()) {
+            member.has_failed.store(false, Relaxed);
+            let blank = [0; (LABEL_AREA_UNITS as usize - 1) * UNIT];
+            let written = write_at_each(member, &label_offsets().map(|label| label + bytes_in(1)), &blank)
+                .and_then(|()| member.device.flush())
+                .and_then(|()| write_at_each(member, &root_offsets(root.generation), &unit));
+            self.judge(member, written)?;
+            member.is_joining.store(true, Relaxed);
+            joining.0.push(member.clone());
+        }
+        Ok(joining)
+    }
+
+    /// Makes addresses of one region read as zeros, on the members that are joining.
+    pub(crate) fn clear_joining(&self, addresses: Range<Address>) -> Result<()> {
+        self.mutate(|seat, member| {
+            let range = self.geometry().bytes_of(seat.column, &addresses).filter(|_| member.is_joining());
+            range.map_or(Ok(()), |range| member.device.zero(range))
+        })
+    }
+
+    /// Strips a member that `root` no longer seats in `column` of its labels and of the `secrets`.
+    /// It gets that root too, which sends any process that has it open to the other members.
+    pub(crate) fn dismiss(
+        &self,
+        member: &Member,
+        column: u32,
+        root: &Root,
+        secrets: &[Extent],
+    ) -> Result<()> {
+        let (unit, geometry) = (root.to_unit().ok_or(Error::PoolFull)?, self.geometry());
+        let spans =
+            secrets.iter().map(|it| it.address..Address(it.address.0 + u64::from(geometry.span(it.units))));
+        let mut ranges = spans.filter_map(|span| geometry.bytes_of(column, &span));
+        let stripped = write_at_each(member, &root_offsets(root.generation), &unit)
+            .and_then(|()| write_at_each(member, &label_offsets(), &[0; UNIT]))
+            .and_then(|()| {
+                ranges
+                    .try_for_each(|it| member.device.write(it.start, &vec![0; (it.end - it.start) as usize]))
+            });
+        stripped.and_then(|()| member.device.flush()).map_err(|source| member.error(source))
+    }
+}

@@ -1,0 +1,101 @@
+//! Keeping the members' last known paths and their error counts.
+
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::roster::{Member, Roster};
+use super::{Lock, Volume};
+use crate::Result;
+use crate::error::as_path;
+use crate::format::UNIT;
+use crate::format::geometry::{NOTES_UNITS, notes_offset};
+use crate::format::ids::Guid;
+use crate::format::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, Notes};
+
+/// The lock that is held while the notes are rewritten. It is below those of transactions.
+const NOTING: u64 = 1 << 60;
+
+impl Roster {
+    /// A member's path, or the last that it was known by, or else its guid.
+    pub(crate) fn name_of(&self, guid: Guid, notes: &Notes) -> PathBuf {
+        match (self.member(guid), notes.of(guid).path) {
+            (Some(member), _) => member.path().into(),
+            (None, path) if path.is_empty() => guid.number().to_string().into(),
+            (None, path) => as_path(&path).into(),
+        }
+    }
+}
+
+impl Member {
+    /// Its errors, with those that this handle has yet to store.
+    pub(crate) fn errors(&self, notes: &Notes) -> ErrorCounts {
+        notes.of(self.guid).errors.plus(*self.errors.lock())
+    }
+}
+
+impl Volume {
+    /// The newest notes that any member has, or blank ones.
+    pub(crate) fn notes(&self) -> Notes {
+        let (roster, pool, mut units) =
+            (self.roster(), self.label().pool, vec![0; NOTES_UNITS as usize * UNIT]);
+        let read = roster.open.iter().filter_map(|member| {
+            member.read(notes_offset(), &mut units).ok().and_then(|()| Notes::from_units(&units).ok())
+        });
+        let newest = read.filter(|notes| notes.pool == pool).max_by_key(|notes| notes.revision);
+        newest.unwrap_or(Notes { pool, ..Notes::default() })
+    }
+
+    /// Stores the errors that this handle has met and, once for a writer, where it found the members.
+    /// Nothing depends on it, so it waits for nobody and reports nothing.
+    pub(crate) fn update_notes(&self, is_writer: bool) {
+        let has_errors = self.roster().present().any(|(_, member)| !member.errors.lock().is_zero());
+        let has_paths = is_writer && self.is_redundant() && !*self.noting.lock();
+        // A reader leaves a single file exactly as it is.
+        let is_welcome = is_writer || (self.is_redundant() && self.may_heal.load(Relaxed));
+        if (has_errors || has_paths) && is_welcome && self.is_writable() {
+            let _ = self.rewrite_notes(false, |errors| errors);
+        }
+    }
+
+    /// Stores the members' paths, and their error counts as `adjust` leaves them.
+    pub(crate) fn rewrite_notes(
+        &self,
+        waits: bool,
+        adjust: impl Fn(ErrorCounts) -> ErrorCounts,
+    ) -> Result<()> {
+        let mut has_paths = self.noting.lock();
+        match waits {
+            true => self.locks(|locks| locks.wait_lock(NOTING))?,
+            false if self.locks(|locks| locks.try_lock(NOTING, Lock::Exclusive))? => {}
+            false => return Ok(()),
+        }
+        let (old, roster) = (self.notes(), self.roster());
+        let members = roster.seats.iter().map(|(seat, member)| {
+            let mut note = old.of(seat.member);
+            if let Some(member) = member {
+                let path = std::path::absolute(member.path()).unwrap_or_default().into_os_string();
+                let is_wanted = roster.seats.len() > 1 && path.len() <= MAX_NOTED_PATH_BYTES;
+                note.path = if is_wanted { path.as_bytes().into() } else { Box::default() };
+                note.errors = note.errors.plus(std::mem::take(&mut member.errors.lock()));
+            }
+            note.errors = adjust(note.errors);
+            note
+        });
+        let new = Notes { revision: old.revision.next(), members: members.collect(), ..old };
+        let is_news = waits || new.members != old.members;
+        let written = if is_news { self.write_fixed(&[notes_offset()], &new.to_units()) } else { Ok(()) };
+        *has_paths = written.is_ok();
+        self.locks(|locks| locks.try_lock(NOTING, Lock::Released)).and(written)
+    }
+}
+
+/// A reader commits nothing, so this is when its repairs and its counts are made to last.
+impl Drop for Volume {
+    fn drop(&mut self) {
+        self.update_notes(false);
+        if self.healed_bytes.load(Relaxed) > 0 {
+            let _ = self.flush();
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! The volume over members in memory.
+
+use std::sync::Arc;
+
+use super::memory::MemoryDevice;
+use super::parity::subsets;
+use super::{Member, Volume};
+use crate::format::UNIT;
+use crate::format::geometry::Geometry;
+use crate::format::ids::{Address, Guid};
+use crate::format::label::Label;
+use crate::format::layout::Layout;
+use crate::format::members::Seat;
+use crate::format::pointer::{Extent, Placement};
+
+/// Two extents, the second of which starts in the middle of a row.
+const AREA: [Extent; 2] =
+    [Extent { address: Address(0), units: 9 }, Extent { address: Address(53), units: 14 }];
+
+struct Rig {
+    layout: Layout,
+    devices: Vec<Arc<MemoryDevice>>,
+}
+
+impl Rig {
+    fn all() -> impl Iterator<Item = Self> {
+        [(3, 0), (2, 1), (4, 1), (6, 2), (7, 3)].into_iter().map(|(columns, parity)| Self {
+            layout: if parity == 0 { Layout::MIRROR } else { Layout { columns, parity } },
+            devices: (0..columns).map(|_| Arc::default()).collect(),
+        })
+    }
+
+    /// Every largest set of members that may be lost.
+    fn losses(&self) -> Vec<u64> {
+        let count = self.devices.len() as u32;
+        subsets((1 << count) - 1, if self.layout.parity == 0 { count - 1 } else { self.layout.parity })
+    }
+
+    fn volume(&self, missing: u64) -> Volume {
+        let (guid, geometry) = (|at: usize| Guid([at as u8; 8]), Geometry::with_units(self.layout, 256, 0));
+        let seat = |at| Seat::founding(guid(at), at as u32 % self.layout.columns, None);
+        let here = self.devices.iter().enumerate().filter(|(at, _)| missing & 1 << at == 0);
+        let label = Label { pool: guid(0), member: guid(0), name: "rig".into(), geometry };
+        let seats: Vec<_> = (0..self.devices.len()).map(seat).collect();
+        Volume::new(label, &seats, here.map(|(at, device)| Member::new(guid(at), device.clone())).collect())
+    }
+
+    fn images(&self) -> Vec<Vec<u8>> {
+        self.devices.iter().map(|device| device.bytes.lock().clone()).collect()
+    }
+}
+
+fn noise(units: u32) -> Vec<u8> {
+    let mut bytes = vec![0; units as usize * UNIT];
+    fastrand::Rng::with_seed(units.into()).fill(&mut bytes);
+    bytes
+}
+
+#[test]
+fn a_mirrored_area_keeps_every_unit_through_any_loss() {
+    for rig in Rig::all() {
+        let volume = rig.volume(0);
+        let content = noise(volume.mirrored_units(&AREA));
+        for (part, first) in content.chunks(3 * UNIT).zip((0..).step_by(3)) {
+            volume.write_mirrored(&AREA, first, part).unwrap();
+        }
+        volume.write_mirrored(&AREA, volume.mirrored_units(&AREA), &noise(1)).unwrap_err();
+        for missing in rig.losses() {
+            let volume = rig.volume(missing);
+            let read = |copy| {
+                let mut bytes = vec![1; content.len()];
+                volume.read_mirrored(&AREA, 0, copy, &mut bytes).map(|()| bytes).ok()
+            };
+            let copies: Vec<_> = (0..volume.mirrored_copies()).filter_map(read).collect();
+            for at in (0..content.len()).step_by(UNIT) {
+                let is_there = copies.iter().any(|copy| copy[at..][..UNIT] == content[at..][..UNIT]);
+                assert!(is_there, "{:?} without {missing:b}: byte {at}", rig.layout);
+            }
+        }
+    }
+}
+
+#[test]
+fn a_block_in_pieces_is_repaired_to_the_byte_whichever_members_are_wrong() {
+    for rig in Rig::all() {
+        let (mut content, bytes) = (noise(23), 23 * UNIT - 100);
+        content[bytes..].fill(0);
+        let placement = Placement { bytes: bytes as u32, extents: AREA.into() };
+        let is_good = |found: &[u8]| found[..bytes] == content[..bytes];
+        let volume = rig.volume(0);
+        volume.write_extents(&AREA, &content).unwrap();
+        let sound = rig.images();
+        for wrong in rig.losses() {
+            let mut found = vec![0; content.len()];
+            rig.volume(wrong).read_extents(&AREA, &mut found).unwrap();
+            assert!(found == content);
+
+            for (_, device) in rig.devices.iter().enumerate().filter(|(at, _)| wrong & 1 << at != 0) {
+                let mut stored = device.bytes.lock();
+                let written = stored.chunks_mut(UNIT).filter(|unit| unit.iter().any(|&byte| byte != 0));
+                written.for_each(|unit| unit[9] ^= 1);
+            }
+            assert!(volume.repair_block(&placement, &is_good).unwrap().repaired_bytes > 0);
+            assert!(rig.images() == sound, "{:?} with {wrong:b} wrong", rig.layout);
+        }
+        volume.repair_block(&placement, &|_| false).unwrap_err();
+        assert!(rig.images() == sound, "something was rewritten on no authority");
+
+        volume.erase_extents(&AREA).unwrap();
+        assert!(rig.images().iter().flatten().all(|&byte| byte == 0));
+    }
+}

@@ -1,0 +1,228 @@
+//! A pool's layout, and the state of each of its members.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::Pool;
+use super::lifecycle::{device_error, open_devices};
+use crate::device::{FileDevice, Volume, read_label};
+use crate::format::layout::{self, MAX_MEMBERS};
+use crate::format::members::Seat;
+use crate::txn::survey;
+use crate::{DatasetName, Error, ErrorCounts, Result};
+
+/// How a pool's members share its data.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Layout {
+    /// One member.
+    Single,
+    /// Every member holds everything.
+    Mirror,
+    /// Striped, with parity that makes up for any one member.
+    Raidz1,
+    /// The same for any two.
+    Raidz2,
+    /// The same for any three.
+    Raidz3,
+}
+
+impl Layout {
+    /// The layouts by how many parity columns they have.
+    const BY_PARITY: [Self; 4] = [Self::Mirror, Self::Raidz1, Self::Raidz2, Self::Raidz3];
+
+    pub(super) fn of(layout: layout::Layout, seats: &[Seat]) -> Self {
+        if seats.len() == 1 { Self::Single } else { Self::BY_PARITY[layout.parity as usize] }
+    }
+
+    /// The columns that it makes of so many members.
+    pub(super) fn over(self, members: usize, pool: &DatasetName) -> Result<layout::Layout> {
+        let parity = Self::BY_PARITY.iter().position(|layout| *layout == self).unwrap_or(0);
+        let reason = match (self, (parity + 1).max(2)) {
+            (Self::Single, _) if members == 1 => return Ok(layout::Layout::MIRROR),
+            (Self::Single, _) => {
+                "several members need a layout: put mirror, raidz1, raidz2 or raidz3 before them".into()
+            }
+            (_, least) if members < least => {
+                format!("{self} needs at least {least} members, and was given {members}")
+            }
+            _ if members > MAX_MEMBERS => return Err(TOO_MANY_MEMBERS),
+            (Self::Mirror, _) => return Ok(layout::Layout::MIRROR),
+            _ => return Ok(layout::Layout { columns: members as u32, parity: parity as u32 }),
+        };
+        Err(Error::refused(pool, reason))
+    }
+}
+
+pub(super) const TOO_MANY_MEMBERS: Error = Error::Limit { what: "the number of members", limit: "32" };
+
+impl fmt::Display for Layout {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(&format!("{self:?}").to_lowercase())
+    }
+}
+
+/// Takes the words of `pool create`, where `raidz` is `raidz1`.
+impl FromStr for Layout {
+    type Err = Error;
+
+    fn from_str(word: &str) -> Result<Self> {
+        let spelt = if word == "raidz" { "raidz1" } else { word };
+        Self::BY_PARITY.into_iter().find(|layout| layout.to_string() == spelt).ok_or_else(|| {
+            Error::InvalidName {
+                name: word.into(),
+                reason: "a layout is mirror, raidz1, raidz2 or raidz3".into(),
+            }
+        })
+    }
+}
+
+/// What a member's label says.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Identity {
+    /// The name of its pool.
+    pub name: String,
+    /// The guid of its pool.
+    pub pool: u64,
+    /// Its own guid.
+    pub member: u64,
+}
+
+/// Whether a member does its part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MemberState {
+    /// It is here, and up to date.
+    Online,
+    /// It is here, and awaits [`Pool::resilver`].
+    Stale,
+    /// A write to it has failed, and this handle has stopped using it.
+    Failed,
+    /// It was not among the files that were opened.
+    Missing,
+}
+
+/// One member of a pool.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemberStatus {
+    /// Where it is. If it is missing, where it was last written, or else its guid as text.
+    pub path: PathBuf,
+    /// Its random identity.
+    pub guid: u64,
+    /// Whether it does its part.
+    pub state: MemberState,
+    /// Its errors since it joined, or since [`Pool::clear_errors`].
+    pub errors: ErrorCounts,
+    /// The guid of the member that it is to replace.
+    pub replaces: Option<u64>,
+}
+
+/// A pool's members.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Members {
+    /// How they share the data.
+    pub layout: Layout,
+    /// How many members' worth of room the pool has, parity and copies aside.
+    pub data_members: u32,
+    /// Each of them.
+    pub members: Vec<MemberStatus>,
+    /// How many more could be lost, whichever they were. `None` if too many are already.
+    pub spare: Option<u32>,
+    /// Files that were opened as members, and have been detached or replaced.
+    pub strangers: Vec<PathBuf>,
+}
+
+impl Members {
+    fn of(volume: &Volume) -> Result<Self> {
+        let newest = survey(volume, false)?;
+        let (roster, notes, layout) = (volume.roster(), volume.notes(), volume.geometry().layout);
+        let mut online = vec![0; layout.columns as usize];
+        let members = roster.seats.iter().map(|(seat, member)| {
+            let state = match member {
+                None => MemberState::Missing,
+                Some(member) if member.has_failed() && !member.errors(&notes).is_zero() => {
+                    MemberState::Failed
+                }
+                Some(member) if member.has_failed() || !seat.is_current() => MemberState::Stale,
+                Some(member)
+                    if (newest.behind.contains(&member.guid)
+                        || volume.check_member_length(member, newest.root.space.end).is_err())
+                        && roster.suffices(layout, Some(member.guid)) =>
+                {
+                    MemberState::Stale
+                }
+                Some(_) => MemberState::Online,
+            };
+            online[seat.column as usize] += u32::from(state == MemberState::Online);
+            MemberStatus {
+                path: roster.name_of(seat.member, &notes),
+                guid: seat.member.number(),
+                state,
+                errors: member.as_ref().map_or(notes.of(seat.member).errors, |member| member.errors(&notes)),
+                replaces: seat.replaces.map(|other| other.number()),
+            }
+        });
+        let members = members.collect();
+        // The pool is lost with one column more than its parity, and the thinnest go first.
+        online.sort_unstable();
+        let fatal: u32 = online[..=layout.parity as usize].iter().sum();
+        Ok(Self {
+            layout: Layout::of(layout, &roster.table()),
+            data_members: layout.data_columns(),
+            members,
+            spare: roster.suffices(layout, None).then(|| fatal.saturating_sub(1)),
+            strangers: volume.strangers(),
+        })
+    }
+
+    /// Those that are in `state`.
+    pub fn in_state(&self, state: MemberState) -> impl Iterator<Item = &MemberStatus> {
+        self.members.iter().filter(move |member| member.state == state)
+    }
+
+    /// Whether any is not online.
+    pub fn is_degraded(&self) -> bool {
+        self.in_state(MemberState::Online).count() < self.members.len()
+    }
+}
+
+impl Pool {
+    /// Reads the label of a file or block device.
+    pub fn identify(path: impl AsRef<Path>) -> Result<Identity> {
+        let label = read_label(&FileDevice::open(path.as_ref()).map_err(device_error(path.as_ref()))?)?;
+        Ok(Identity { name: label.name, pool: label.pool.number(), member: label.member.number() })
+    }
+
+    /// The members of the pool that these files belong to, even if they are too few to open it.
+    pub fn examine(paths: &[impl AsRef<Path>]) -> Result<Members> {
+        Members::of(&Volume::open(open_devices(paths)?)?)
+    }
+
+    /// The pool's members and their states.
+    pub fn members(&self) -> Result<Members> {
+        Members::of(&self.store.volume)
+    }
+
+    /// Whether it has several members, as of this handle's last look.
+    pub fn is_redundant(&self) -> bool {
+        self.store.volume.is_redundant()
+    }
+
+    /// Sets every member's error counts back to zero.
+    pub fn clear_errors(&self) -> Result<()> {
+        let _lock = self.store.lock()?;
+        self.store.volume.rewrite_notes(true, |_| ErrorCounts::default())?;
+        self.store.volume.flush()
+    }
+
+    /// Whether the next transaction would make a member stale.
+    pub(super) fn would_leave_members_behind(&self) -> Result<bool> {
+        let mut root = self.store.view()?.root;
+        let txg = root.txg;
+        Ok(self.store.volume.mark_absent(&mut root, txg))
+    }
+}

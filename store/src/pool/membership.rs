@@ -1,0 +1,263 @@
+//! Attaching, detaching and replacing members, and bringing them up to date. None of it needs a key.
+//!
+//! A new member is first given a seat as a stale one, so from then on it is like
+//! any that has been away, and a crash costs only the copying done so far.
+
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::lifecycle::{check_empty, check_size, device_error, open_new_member};
+use super::members::TOO_MANY_MEMBERS;
+use super::{MemberState, Pool};
+use crate::crypto::random_guid;
+use crate::dataset::history;
+use crate::dataset::keyring::keyrings;
+use crate::device::{Device, Member, read_label};
+use crate::format::ids::{Guid, ObjectId, Txg};
+use crate::format::layout::MAX_MEMBERS;
+use crate::format::members::Seat;
+use crate::scrub::{Resilver, Resilvered};
+use crate::space::Priority;
+use crate::txn::{Txn, has_history};
+use crate::{Error, Progress, Result, format_size};
+
+/// What a running resilver claims. No receive has this id.
+const RESILVER: ObjectId = ObjectId(0);
+
+/// What [`Pool::resilver`] did.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct ResilverReport {
+    /// The members that are now up to date.
+    pub resilvered: Vec<PathBuf>,
+    /// The bytes of the blocks that they were given their part of.
+    pub copied_bytes: u64,
+    /// Blocks that no member had a good version of. With any, no member is replaced.
+    pub lost_blocks: u64,
+    /// The members that have been replaced.
+    pub replaced: Vec<PathBuf>,
+}
+
+/// What a new member is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Attach,
+    Replace,
+}
+
+fn invalid(path: &Path, reason: impl Into<String>) -> Error {
+    Error::InvalidMember { path: path.into(), reason: reason.into() }
+}
+
+/// A path that may no longer exist, without the links in its directory.
+fn resolved(path: &Path) -> Option<PathBuf> {
+    let path = std::path::absolute(path).ok()?;
+    let directory = path.parent()?;
+    Some(directory.canonicalize().unwrap_or(directory.into()).join(path.file_name()?))
+}
+
+impl Pool {
+    /// Adds `new` as a copy of the member `existing`, so that a single file becomes a mirror.
+    /// It is stale until [`Pool::resilver`]. Without `force`, it must be empty or missing.
+    pub fn attach(&self, existing: impl AsRef<Path>, new: impl AsRef<Path>, force: bool) -> Result<()> {
+        self.add_file(Purpose::Attach, existing.as_ref(), new.as_ref(), force)
+    }
+
+    /// Adds `new` to take the place of `old`, which may be missing. [`Pool::resilver`]
+    /// fills it, and only then detaches `old`.
+    pub fn replace(&self, old: impl AsRef<Path>, new: impl AsRef<Path>, force: bool) -> Result<()> {
+        self.add_file(Purpose::Replace, old.as_ref(), new.as_ref(), force)
+    }
+
+    /// Removes a member of a mirror, or either side of a replacement. If it is here,
+    /// its labels and key slots are wiped. The file stays.
+    pub fn detach(&self, member: impl AsRef<Path>) -> Result<()> {
+        self.remove_member(self.find_member(member.as_ref())?)
+    }
+
+    /// Whether this handle has committed a change.
+    pub fn has_committed(&self) -> bool {
+        self.store.has_committed.load(Relaxed)
+    }
+
+    /// Brings the stale members that are here up to date, and completes replacements. It copies
+    /// only live data, and of that only what they lack. Writers are kept out only at the end.
+    pub fn resilver(&self, progress: &Progress) -> Result<ResilverReport> {
+        let (mut report, before) = (ResilverReport::default(), self.members()?);
+        let due =
+            before.members.iter().filter(|it| matches!(it.state, MemberState::Stale | MemberState::Failed));
+        report.resilvered = due.map(|member| member.path.clone()).collect();
+        if !report.resilvered.is_empty() {
+            let busy = || Error::refused(&self.name, "another command is resilvering the pool");
+            let _claim = self.store.claim(RESILVER)?.ok_or_else(busy)?;
+            let resilver = Resilver { store: &self.store, threads: self.threads, progress };
+            let Resilvered { copied_bytes, lost_blocks } = resilver.run(|| self.begin(Priority::Destroy))?;
+            (report.copied_bytes, report.lost_blocks) = (copied_bytes, lost_blocks);
+        }
+        let roster = self.store.volume.roster();
+        for old in roster.sources().filter_map(|(seat, _)| seat.replaces) {
+            report.replaced.push(roster.name_of(old, &self.store.volume.notes()));
+            self.remove_member(old)?;
+        }
+        Ok(report)
+    }
+
+    /// The member that is this file, or was last seen at this path, or has this guid.
+    fn find_member(&self, path: &Path) -> Result<Guid> {
+        self.store.view()?;
+        let (roster, notes) = (self.store.volume.roster(), self.store.volume.notes());
+        let identity = path.metadata().ok().map(|it| (it.dev(), it.ino()));
+        let here =
+            roster.present().find(|(_, member)| identity.is_some() && member.device.identity() == identity);
+        let mut guids = roster.seats.iter().map(|(seat, _)| seat.member);
+        let is_named = |guid: &Guid| {
+            path == Path::new(&guid.number().to_string())
+                || resolved(&roster.name_of(*guid, &notes)) == resolved(path)
+        };
+        let stranger =
+            || invalid(path, format!("is not a member of '{}'; 'cenote pool status' lists them", self.name));
+        here.map(|(seat, _)| seat.member).or_else(|| guids.find(is_named)).ok_or_else(stranger)
+    }
+
+    fn add_file(&self, purpose: Purpose, old: &Path, new: &Path, force: bool) -> Result<()> {
+        let (old, existed) = (self.find_member(old)?, new.symlink_metadata().is_ok());
+        if purpose == Purpose::Attach && self.store.volume.geometry().layout.parity > 0 {
+            return Err(Error::refused(
+                &self.name,
+                "a raidz pool keeps its number of members; use 'cenote pool replace'",
+            ));
+        }
+        let added = open_new_member(new).and_then(|device| self.add_member(purpose, old, device, force));
+        if added.is_err() && !existed && new.metadata().is_ok_and(|it| it.len() == 0) {
+            let _ = std::fs::remove_file(new);
+        }
+        added
+    }
+
+    pub(crate) fn add_member(
+        &self,
+        purpose: Purpose,
+        old: Guid,
+        device: Arc<dyn Device>,
+        force: bool,
+    ) -> Result<()> {
+        let (volume, mut txn) = (&self.store.volume, self.begin(Priority::Remove)?);
+        let (at, column) = self.seat_of(&txn, old).map(|(at, seat)| (at, seat.column))?;
+        if let Some(returning) = self.vet(&txn, &device, column, force)? {
+            volume.welcome(returning);
+            return Ok(());
+        }
+        let (path, seats) = (device.path().to_owned(), &txn.root.members);
+        let old_path = volume.roster().name_of(old, &volume.notes());
+        if seats
+            .iter()
+            .any(|seat| seat.replaces == Some(old) || (seat.member == old && seat.replaces.is_some()))
+        {
+            let remedy = "finish that with 'cenote pool resilver', or detach its new member";
+            return Err(invalid(&old_path, format!("is part of a replacement that is under way; {remedy}")));
+        }
+        if seats.len() >= MAX_MEMBERS + usize::from(purpose == Purpose::Replace) {
+            return Err(TOO_MANY_MEMBERS);
+        }
+
+        let member = Member::new(random_guid(), device);
+        volume.format_member(&member)?;
+        let seat = Seat {
+            since: txn.root.generation,
+            lacks_from: Some(Txg(0)),
+            replaces: (purpose == Purpose::Replace).then_some(old),
+            ..Seat::founding(member.guid, column, member.device.fixed_length())
+        };
+        let at = if purpose == Purpose::Replace { at + 1 } else { seats.len() };
+        txn.root.members.insert(at, seat);
+        volume.welcome(member);
+        let verb = if purpose == Purpose::Replace { "replace" } else { "attach" };
+        let command = format!("pool {verb} {} {} {}", self.name, old_path.display(), path.display());
+        history::record(&mut txn.catalog, &command)?;
+        txn.commit()?;
+        volume.rewrite_notes(true, |errors| errors)
+    }
+
+    fn seat_of(&self, txn: &Txn, member: Guid) -> Result<(usize, Seat)> {
+        let found = txn.root.members.iter().copied().enumerate().find(|(_, seat)| seat.member == member);
+        found.ok_or_else(|| Error::refused(&self.name, "another command has just removed that member"))
+    }
+
+    /// Refuses a device that must not be overwritten. If an earlier try at the same
+    /// change has given it a seat in `column`, returns it as that member.
+    fn vet(
+        &self,
+        txn: &Txn,
+        device: &Arc<dyn Device>,
+        column: u32,
+        force: bool,
+    ) -> Result<Option<Arc<Member>>> {
+        let (volume, path) = (&self.store.volume, device.path());
+        let roster = volume.roster();
+        let is_unfilled = |seat: &Seat| seat.column == column && !seat.is_current();
+        let is_same =
+            |member: &Member| device.identity().is_some() && member.device.identity() == device.identity();
+        if let Some((seat, member)) = roster.present().find(|(_, member)| is_same(member)) {
+            let refusal = || invalid(path, format!("is already a member of '{}'", self.name));
+            return is_unfilled(seat).then(|| Some(member.clone())).ok_or_else(refusal);
+        }
+        if device.lowest_lock(0..i64::MAX as u64).map_err(device_error(path))?.is_some() {
+            return Err(invalid(path, "is in use by another command"));
+        }
+        check_size(device.fixed_length())?;
+        let needed = volume.geometry().member_bytes(txn.root.space.end);
+        if let Some(length) = device.fixed_length().filter(|&length| length < needed) {
+            let (length, needed) = (format_size(length), format_size(needed));
+            return Err(invalid(path, format!("is too small: it has {length}, and a member needs {needed}")));
+        }
+        let Some(label) = read_label(&**device).ok().filter(|label| label.pool == volume.label().pool) else {
+            return if force { Ok(None) } else { check_empty(&**device).map(|()| None) };
+        };
+        let member = Member::new(label.member, device.clone());
+        match txn.root.seat(label.member) {
+            _ if has_history(volume, &member) && !force => Err(invalid(
+                path,
+                format!(
+                    "is not empty: it is or was a member of '{}', and may hold changes of its own; \
+                     use 'cenote pool import' to bring it back, or -f to overwrite it",
+                    label.name
+                ),
+            )),
+            Some(seat) if is_unfilled(seat) && roster.member(seat.member).is_none() && !force => {
+                Ok(Some(member))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    pub(crate) fn remove_member(&self, guid: Guid) -> Result<()> {
+        let (volume, mut txn) = (&self.store.volume, self.begin(Priority::Destroy)?);
+        let ((at, seat), roster) = (self.seat_of(&txn, guid)?, volume.roster());
+        let path = roster.name_of(guid, &volume.notes());
+        let is_peer = |other: &Seat| other.column == seat.column && other.member != guid;
+        let is_source = roster.sources().any(|(own, _)| own.member == guid);
+        if !txn.root.members.iter().any(is_peer) {
+            let what =
+                if volume.is_redundant() { "is no copy of another member" } else { "is the only member" };
+            return Err(invalid(&path, format!("{what}; use 'cenote pool replace'")));
+        } else if is_source && !roster.sources().any(|(other, _)| is_peer(other)) {
+            return Err(invalid(&path, "has no copy that is here and up to date; resilver one first"));
+        }
+        txn.root.members.remove(at);
+        txn.root
+            .members
+            .iter_mut()
+            .for_each(|other| other.replaces = other.replaces.filter(|old| *old != guid));
+        history::record(&mut txn.catalog, &format!("pool detach {} {}", self.name, path.display()))?;
+        txn.checkpoint()?;
+
+        let keyrings: Vec<_> = keyrings().all(&txn.catalog).flatten().collect();
+        let slots = keyrings.iter().flat_map(|keyring| keyring.value.blocks());
+        let secrets: Vec<_> = slots.flat_map(|block| block.placement.extents.iter().copied()).collect();
+        // It has left whether or not this works, and a member that is replaced is often a broken one.
+        let _ = roster.member(guid).map(|member| volume.dismiss(member, seat.column, txn.base(), &secrets));
+        Ok(())
+    }
+}

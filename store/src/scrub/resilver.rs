@@ -1,0 +1,128 @@
+//! Bringing stale members up to date: a scrub of what was born since they fell behind.
+//!
+//! The volume gives a joining member its part of every block that is verified.
+//! Passes run as a reader until little is new. The last holds the write lock, and
+//! takes in what is overwritten in place.
+
+use std::sync::Arc;
+
+use super::inventory::Inventory;
+use super::scan::{Found, Scan, Verifier};
+use crate::dataset::catalog::Catalog;
+use crate::dataset::partial;
+use crate::device::Joining;
+use crate::format::ids::Txg;
+use crate::format::node::Key;
+use crate::format::pointer::Local;
+use crate::format::root::Root;
+use crate::space::Allocator;
+use crate::txn::{Store, Txn};
+use crate::{Progress, Result};
+
+/// After a pass that copies less than this, the next is made under the write lock.
+const LAST_PASS_BYTES: u64 = 64 << 20;
+const MAX_OPEN_PASSES: usize = 8;
+
+/// One resilver.
+pub(crate) struct Resilver<'a> {
+    pub store: &'a Arc<Store>,
+    pub threads: usize,
+    pub progress: &'a Progress,
+}
+
+/// What a resilver has been through.
+pub(crate) struct Resilvered {
+    pub copied_bytes: u64,
+    /// Blocks that no member had a good version of.
+    pub lost_blocks: u64,
+}
+
+impl Resilver<'_> {
+    /// `begin` is to start a transaction with no freeing or erasing left to do.
+    pub(crate) fn run(&self, begin: impl Fn() -> Result<Txn>) -> Result<Resilvered> {
+        let (volume, mut found) = (&self.store.volume, Found::default());
+        let txn = begin()?;
+        let joining = volume.enlist(txn.base())?;
+        let seats = || joining.members().filter_map(|member| txn.base().seat(member.guid));
+        let mut from = seats().filter_map(|seat| seat.lacks_from).min().unwrap_or(txn.base().txg);
+        if from == Txg(0) {
+            self.progress.expect_bytes(volume.geometry().content_bytes(txn.base().space.top.totals.used));
+        }
+        drop(txn);
+
+        for _ in 0..MAX_OPEN_PASSES {
+            let (view, before) = (self.store.view()?, found.scanned_bytes);
+            self.copy_blocks(&view.root, from, &mut found)?;
+            volume.flush()?;
+            from = view.root.txg;
+            if found.scanned_bytes - before < LAST_PASS_BYTES {
+                break;
+            }
+        }
+
+        let mut txn = begin()?;
+        self.copy_blocks(txn.base(), from, &mut found)?;
+        self.copy_the_rest(txn.base(), &mut found)?;
+        volume.flush()?;
+        let lost_blocks = found.damaged.len() as u64 + found.unlisted;
+        promote(&mut txn.root, &joining, lost_blocks == 0);
+        volume.rewrite_notes(true, |errors| errors)?;
+        txn.commit()?;
+        joining.check().map(|()| Resilvered { copied_bytes: found.scanned_bytes, lost_blocks })
+    }
+
+    fn verifier(&self) -> Verifier {
+        Verifier { volume: self.store.volume.clone(), may_repair: true }
+    }
+
+    /// Copies the blocks of `root` that were born in `from` or later.
+    fn copy_blocks(&self, root: &Root, from: Txg, found: &mut Found) -> Result<()> {
+        let tree = self.store.pool_tree(root.catalog.clone());
+        let mut inventory = Inventory::read(Catalog(&tree), root);
+        let mut scan =
+            Scan::new(&inventory, self.verifier(), self.threads, self.progress, found).born_from(from);
+        inventory.for_each_tree(|tree| scan.tree(tree, None))?;
+        scan.finish()?;
+        for receive in &inventory.partials {
+            let mut outcome = Ok(());
+            partial::for_each_block(inventory.catalog, receive, &mut |local| {
+                if outcome.is_ok() && local.birth >= from {
+                    outcome = self.copy_block(local, found);
+                }
+            })?;
+            outcome?;
+        }
+        // Whole trees may be missing from the list.
+        found.unlisted += u64::from(inventory.gap.take().is_some());
+        Ok(())
+    }
+
+    fn copy_block(&self, local: &Local, found: &mut Found) -> Result<()> {
+        self.progress.check_cancelled()?;
+        self.progress.add_bytes(local.placement.allocated_bytes());
+        found.scanned_bytes += local.placement.allocated_bytes();
+        found.note(None, Key::MAX, local, self.verifier().block(local))
+    }
+
+    /// Copies what is outside the trees, and clears all that is free: a member that
+    /// was away still has the key slots, and the cleartext, that were erased meanwhile.
+    fn copy_the_rest(&self, root: &Root, found: &mut Found) -> Result<()> {
+        let volume = &self.store.volume;
+        volume.fit(root.space.end)?;
+        Allocator::open(volume.clone(), root.space, root.generation.next(), root.size).clear_joining()?;
+        self.store.repair_fixed(root).into_iter().try_for_each(|outcome| outcome.map(drop))?;
+        let tree = self.store.pool_tree(root.catalog.clone());
+        let inventory = Inventory::read(Catalog(&tree), root);
+        let mut slots = inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks());
+        slots.try_for_each(|block| self.copy_block(block, found))
+    }
+}
+
+/// Makes the members current that have taken every write. Unless the copy `is_whole`,
+/// a member that was to be replaced stays: it may yet yield what it could not today.
+fn promote(root: &mut Root, joining: &Joining, is_whole: bool) {
+    for seat in root.members.iter_mut().filter(|seat| joining.members().any(|it| it.guid == seat.member)) {
+        (seat.since, seat.lacks_from) = (root.generation, None);
+        seat.replaces = seat.replaces.filter(|_| is_whole);
+    }
+}
