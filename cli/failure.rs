@@ -58,6 +58,10 @@ impl Failure {
         Self { hint: Some(hint.to_string()), ..self }
     }
 
+    pub fn cause(&self) -> &str {
+        &self.cause
+    }
+
     pub fn exit(&self) -> Exit {
         self.exit
     }

@@ -7,6 +7,7 @@ mod discovery;
 mod failure;
 mod keys;
 mod location;
+mod mount;
 mod progress;
 mod registry;
 mod signals;

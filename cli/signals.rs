@@ -9,19 +9,22 @@ use std::time::Duration;
 use std::{io, process, thread};
 
 use cenote_store::Progress;
-use signal_hook::consts::{SIGINT, SIGTERM, SIGXFSZ};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 use crate::failure::Exit;
 
 struct State {
     is_listening: bool,
+    /// Set once [`on_termination`] has taken over.
+    is_delegated: bool,
     cleanup: Option<Box<dyn FnOnce() + Send>>,
     /// The running job, and how long it gets to stop by itself.
     job: Option<(Arc<Progress>, Duration)>,
 }
 
-static STATE: Mutex<State> = Mutex::new(State { is_listening: false, cleanup: None, job: None });
+static STATE: Mutex<State> =
+    Mutex::new(State { is_listening: false, is_delegated: false, cleanup: None, job: None });
 static INTERRUPTED: LazyLock<Arc<AtomicBool>> = LazyLock::new(Arc::default);
 
 fn state() -> MutexGuard<'static, State> {
@@ -37,6 +40,9 @@ fn quit() -> ! {
 fn respond(mut signals: Signals) {
     let mut arrivals = signals.forever();
     arrivals.next();
+    if state().is_delegated {
+        return;
+    }
     let job = state().job.clone();
     if let Some((progress, grace)) = job {
         progress.cancel();
@@ -92,6 +98,13 @@ impl Drop for Finally {
             cleanup();
         }
     }
+}
+
+/// Has each request to end, by Ctrl-C, `kill` or a hang-up, call `act` and no more.
+pub fn on_termination(act: impl Fn() + Send + 'static) -> io::Result<()> {
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP])?;
+    state().is_delegated = true;
+    thread::Builder::new().spawn(move || signals.forever().for_each(|_| act())).map(drop)
 }
 
 /// Turns a write past `ulimit -f` from a fatal signal into an error that can be reported.

@@ -47,6 +47,8 @@ pub enum Command {
     Replication(replication::Command),
     #[command(flatten)]
     Keys(keys::Command),
+    #[command(flatten)]
+    Mount(crate::mount::Command),
     /// Show where things are stored in the pool's file
     #[command(subcommand)]
     Inspect(inspect::Command),
@@ -67,6 +69,7 @@ impl Command {
             Self::Diff(command) => command.run(context),
             Self::Replication(command) => command.run(context),
             Self::Keys(command) => command.run(context),
+            Self::Mount(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
         }

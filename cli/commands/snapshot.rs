@@ -126,6 +126,20 @@ fn take(context: &Context, names: &[String], recursive: bool, settings: &[String
         return Err(Failure::other("snapshots taken together must be in the same pool")
             .about("create snapshot", stray));
     }
+    // A log that cannot be read is for the snapshot to report, if it matters to it.
+    let is_covered = |dataset: &DatasetName| {
+        let mut ancestors =
+            std::iter::successors(Some(dataset.clone()), |name| name.parent().filter(|_| recursive));
+        ancestors.any(|ancestor| names.iter().any(|name| *name.dataset() == ancestor))
+    };
+    for dataset in pool.locked_logs().unwrap_or_default().into_iter().filter(is_covered) {
+        if !context.keys.unlock_unasked(&pool, &dataset) {
+            crate::text::warn(format_args!(
+                "'{dataset}' has fsynced writes in the log of a mount that died, which the snapshot lacks; \
+                 they need the key, so mount it, or take the snapshot with --key-file"
+            ));
+        }
+    }
     pool.snapshot(&names, recursive, &parse_settings(settings)?).map_err(|error| {
         match error.subject().map(String::from) {
             Some(culprit) => Failure::from(error).about("create snapshot", culprit),

@@ -82,6 +82,10 @@ pub enum Error {
     #[error("{reason}")]
     Refused { name: String, reason: String },
 
+    /// Something else is using a dataset, most often a mount.
+    #[error("dataset is busy: {reason}")]
+    Busy { reason: String },
+
     /// A send stream that is cut, altered or foreign.
     #[error("{reason}")]
     InvalidStream { reason: String },
@@ -195,6 +199,7 @@ impl Error {
             Self::IsADirectory => libc::EISDIR,
             Self::DirectoryNotEmpty => libc::ENOTEMPTY,
             Self::Interrupted => libc::ECANCELED,
+            Self::Busy { .. } => libc::EBUSY,
             Self::InvalidName { .. }
             | Self::InvalidMember { .. }
             | Self::InvalidPath { .. }

@@ -54,8 +54,11 @@ mod txn;
 mod dataset;
 
 mod copy;
+mod live;
 mod scrub;
 mod send;
+
+mod mount;
 
 mod pool;
 
@@ -75,6 +78,7 @@ pub use format::Cipher;
 pub use format::inode::FileType;
 pub use format::members::ErrorCounts;
 pub use format::slot::KeyFormat;
+pub use mount::{Mount, MountOptions, MountPoint};
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
 pub use pool::{
     Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Identity, Layout, MemberState,

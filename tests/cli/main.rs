@@ -2,6 +2,7 @@
 
 mod bad_input;
 mod bench;
+mod beside_mounts;
 mod concurrency;
 mod copies;
 mod damage;
@@ -12,6 +13,7 @@ mod keys;
 mod limits;
 mod loaded_keys;
 mod members;
+mod mounts;
 mod pools;
 mod prompts;
 mod reduction;

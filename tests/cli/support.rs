@@ -1,13 +1,13 @@
 //! A directory with its own registry, and ways to run the binary in it.
 
-use std::io::Write;
+use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
-use cenote_store::{Pool, Progress, ScrubOptions};
+use cenote_store::{MountPoint, Pool, Progress, ScrubOptions};
 use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
@@ -40,6 +40,25 @@ impl Sandbox {
              cenote create -o encryption=on -o keyformat=raw -o keylocation=key tank/vault",
         );
         sandbox
+    }
+
+    /// As [`Self::with_pool`], with `tank/vault` mounted on `m`. Where FUSE is unavailable
+    /// it says so and is `None`, unless `CENOTE_REQUIRE_FUSE` is set.
+    pub fn with_mount() -> Option<Self> {
+        let sandbox = Self::with_pool();
+        match sandbox.outcome("mkdir m; cenote mount tank/vault m") {
+            (0, _) => Some(sandbox),
+            (_, cause)
+                if cause.contains("FUSE is not available")
+                    && env::var_os("CENOTE_REQUIRE_FUSE").is_none() =>
+            {
+                // The test harness would hide what `eprintln` prints.
+                let test = thread::current().name().unwrap_or_default().to_owned();
+                write!(io::stderr(), "skipping {test}: {cause}").unwrap();
+                None
+            }
+            (_, cause) => panic!("{cause}"),
+        }
     }
 
     /// For a test that leaves a pool damaged on purpose.
@@ -128,6 +147,11 @@ impl Sandbox {
 /// Every test ends with a check and a scrub of the pools that it leaves.
 impl Drop for Sandbox {
     fn drop(&mut self) {
+        for point in MountPoint::all().unwrap().iter().filter(|point| point.directory.starts_with(&self.root))
+        {
+            let outcome = self.outcome(&format!("cenote unmount '{}'", point.directory.display()));
+            assert!(outcome.0 == 0 || thread::panicking(), "{}", outcome.1);
+        }
         if thread::panicking() || !self.ends_sound {
             return;
         }

@@ -226,7 +226,6 @@ impl BlockWriter {
 
     /// Allocates an area of at least `units`, to be rewritten in place through
     /// [`Volume::write_mirrored`]. Its extents are marked and freed like any others.
-    #[allow(dead_code, reason = "the intent log is its user")]
     pub(crate) fn allocate_mirrored(&self, mut units: u32) -> Result<Extents> {
         let geometry = *self.volume.geometry();
         let largest = units_for(MAX_BLOCK_BYTES).min(geometry.units_in_span(geometry.region_units));

@@ -163,7 +163,7 @@ pub(crate) fn export(
         Err(Errno::NOENT) => None,
         stat => Some(
             stat.map_err(Error::from)
-                .and_then(|stat| Ok((host::file_type(&stat)?, host::identity(&stat))))?,
+                .and_then(|stat| Ok((host::file_type(stat.st_mode)?, host::identity(&stat))))?,
         ),
     };
     let is_only = |file_type| only.is_some_and(|entry| entry.file_type == file_type);
@@ -293,7 +293,7 @@ impl<'a> Exporter<'a, '_> {
             None | Some(Err(Errno::NOENT)) => {}
             Some(Ok(_)) if copy.no_clobber => return Ok(None),
             Some(Ok(stat)) if self.members.contains(&host::identity(&stat)) => return Err(ONTO_POOL),
-            Some(Ok(stat)) if host::file_type(&stat)? == FileType::Directory => {
+            Some(Ok(stat)) if host::file_type(stat.st_mode)? == FileType::Directory => {
                 return Err(Error::InvalidPath { reason: "a directory is in the way of this file" });
             }
             Some(other) => drop(other?),

@@ -41,8 +41,8 @@ pub(super) fn members(volume: &Volume) -> Vec<Identity> {
     volume.members().filter_map(|member| member.identity()).collect()
 }
 
-pub(super) fn file_type(stat: &Stat) -> Result<FileType> {
-    let known = TYPES.iter().find(|(_, host)| *host == sys::FileType::from_raw_mode(stat.st_mode));
+pub(crate) fn file_type(mode: u32) -> Result<FileType> {
+    let known = TYPES.iter().find(|(_, host)| *host == sys::FileType::from_raw_mode(mode));
     known.map(|(own, _)| *own).ok_or(Error::InvalidPath { reason: "its type of file is unknown" })
 }
 

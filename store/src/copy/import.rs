@@ -12,9 +12,10 @@ use rustix::fs::{self as sys, AtFlags, CWD, Dir, Mode, OFlags, SeekFrom, Stat};
 use rustix::io::Errno;
 
 use super::host::{self, Handle, Identity};
-use super::ingest::{Incoming, Ingest, Step};
+use super::ingest::{Ingest, ingest};
+use super::intake::{Incoming, Step};
 use super::{Copy, NEEDS_RECURSIVE, base_name, ends_in_slash};
-use crate::dataset::head::Head;
+use crate::dataset::lease::Lease;
 use crate::error::as_path;
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, FileType, Inode, MAX_TARGET_BYTES};
@@ -44,8 +45,8 @@ struct Level {
     is_read: bool,
 }
 
-struct Importer<'i, 'a, 'c> {
-    ingest: &'i mut Ingest<'a, 'c>,
+struct Importer<'s, 'i, 'a, 'c> {
+    ingest: &'s mut Ingest<'i, 'a, 'c>,
     members: Vec<Identity>,
     /// Host files that are queued, and how many more names each has.
     seen: HashMap<Identity, u64>,
@@ -54,12 +55,13 @@ struct Importer<'i, 'a, 'c> {
 }
 
 pub(crate) fn import(
-    head: &mut Head,
+    lease: &mut Lease,
     threads: usize,
     sources: &[PathBuf],
     destination: &Path,
     copy: &mut Copy<'_>,
 ) -> Result<()> {
+    let head = lease.head()?;
     let directory = match head.fs.resolve(destination, Follow::Yes) {
         Ok(entry) if entry.file_type == FileType::Directory => Some(entry.ino),
         Ok(_) if sources.len() > 1 => return Err(Error::NotADirectory),
@@ -72,7 +74,7 @@ pub(crate) fn import(
         directory.is_none().then(|| head.fs.resolve_slot(destination)).transpose()?,
     );
     let depth = destination.iter().filter(|name| *name != "/").count();
-    Ingest::run(head, threads, copy, |ingest| {
+    ingest(lease, threads, copy, |ingest| {
         let mut importer = Importer { ingest, members, seen: HashMap::new(), path: PathBuf::new() };
         let mut names = HashSet::new();
         for source in sources {
@@ -97,12 +99,13 @@ pub(crate) fn import(
 }
 
 pub(crate) fn import_stream(
-    head: &mut Head,
+    lease: &mut Lease,
     threads: usize,
     stream: &mut dyn Read,
     destination: &Path,
     copy: &mut Copy<'_>,
 ) -> Result<()> {
+    let head = lease.head()?;
     if ends_in_slash(destination) || head.fs.resolve(&destination.join(""), Follow::Yes).is_ok() {
         return Err(Error::InvalidPath {
             reason: "a stream has no name of its own; give the file's full path",
@@ -123,8 +126,8 @@ pub(crate) fn import_stream(
             (old.attributes.mode & 0o777, old.attributes.uid, old.attributes.gid);
     }
     let (ino, inode) =
-        (head.fs.allocate_ino()?, Inode::new(FileType::File, attributes, head.settings.record_bytes));
-    Ingest::run(head, threads, copy, |ingest| {
+        (head.fs.allocate_ino()?, Inode::new(FileType::File, attributes, head.books.settings.record_bytes));
+    ingest(lease, threads, copy, |ingest| {
         ingest.push(Step::Begin(Box::new(Incoming {
             path: destination.into(),
             slot,
@@ -139,7 +142,7 @@ pub(crate) fn import_stream(
     })
 }
 
-impl Importer<'_, '_, '_> {
+impl Importer<'_, '_, '_, '_> {
     fn tree(&mut self, source: &Path, target: Target, depth: usize) -> Result<()> {
         self.path = source.into();
         let mut levels = Vec::from_iter(self.entry(CWD, source.as_os_str().as_bytes(), false, target)?);
@@ -181,9 +184,13 @@ impl Importer<'_, '_, '_> {
             if let Some(entry) = entry.filter(|entry| !matches!(entry.file_name().to_bytes(), b"." | b"..")) {
                 let (name, is_regular) =
                     (entry.file_name().to_bytes(), entry.file_type() == sys::FileType::RegularFile);
-                level.names.push((self.ingest.head.fs.entry_order(level.ino, name), name.into(), is_regular));
+                level.names.push((0, name.into(), is_regular));
             }
         }
+        self.ingest.with_head(|head| {
+            level.names.iter_mut().for_each(|(order, name, _)| *order = head.fs.entry_order(level.ino, name));
+            Ok(())
+        })?;
         level.names.sort_unstable_by(|a, b| b.cmp(a));
         Ok(())
     }
@@ -199,7 +206,7 @@ impl Importer<'_, '_, '_> {
         self.ingest.between_files()?;
         let named =
             (!is_regular).then(|| sys::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)).transpose()?;
-        let fd = match named.as_ref().map_or(Ok(FileType::File), host::file_type)? {
+        let fd = match named.as_ref().map_or(Ok(FileType::File), |stat| host::file_type(stat.st_mode))? {
             FileType::Directory if !self.ingest.copy.recursive => return Err(NEEDS_RECURSIVE),
             FileType::Directory => {
                 return self.directory(host::open_directory(parent, name)?, target).map(Some);
@@ -215,7 +222,7 @@ impl Importer<'_, '_, '_> {
         };
         let Target::At(slot) = target else { return Err(Error::NotADirectory) };
         let stat = fd.as_ref().map(sys::fstat).transpose()?.or(named).ok_or(Errno::NOENT)?;
-        if host::file_type(&stat)? == FileType::Directory {
+        if host::file_type(stat.st_mode)? == FileType::Directory {
             return Err(Error::IsADirectory);
         }
         self.file(parent, name, fd, &stat, slot).map(|()| None)
@@ -223,18 +230,22 @@ impl Importer<'_, '_, '_> {
 
     fn directory(&mut self, fd: OwnedFd, target: Target) -> Result<Level> {
         let (attributes, xattrs) = (host::attributes(&sys::fstat(&fd)?), Handle::Open(fd.as_fd()).xattrs()?);
-        let head = &mut *self.ingest.head;
-        let (ino, is_new) = match target {
-            Target::Within(ino) => (ino, false),
-            Target::At(slot) => match head.fs.occupant(&slot, FileType::Directory)? {
-                Some(existing) => (existing.ino, false),
-                None => (head.create(&slot, FileType::Directory, attributes)?, true),
-            },
-        };
-        let attributes = (is_new || !self.ingest.copy.no_clobber).then_some(attributes);
-        if attributes.is_some() {
-            head.change(|fs| xattrs.iter().try_for_each(|xattr| fs.set_xattr(ino, xattr)))?;
-        }
+        let no_clobber = self.ingest.copy.no_clobber;
+        let (ino, attributes) = self.ingest.with_head(|head| {
+            let (ino, is_new) = match target {
+                Target::Within(ino) => (ino, false),
+                Target::At(slot) => match head.fs.occupant(&slot, FileType::Directory)? {
+                    Some(existing) => (existing.ino, false),
+                    None => (head.create(&slot, FileType::Directory, attributes)?, true),
+                },
+            };
+            let attributes = (is_new || !no_clobber).then_some(attributes);
+            if attributes.is_some() && !xattrs.is_empty() {
+                head.fs.named_inode(ino)?;
+                head.change(|fs| xattrs.iter().try_for_each(|xattr| fs.set_xattr(ino, xattr)))?;
+            }
+            Ok((ino, attributes))
+        })?;
         Ok(Level { directory: Dir::new(fd)?, ino, attributes, names: Vec::new(), is_read: false })
     }
 
@@ -246,7 +257,8 @@ impl Importer<'_, '_, '_> {
         stat: &Stat,
         slot: Slot,
     ) -> Result<()> {
-        let (file_type, identity, path) = (host::file_type(stat)?, host::identity(stat), self.path.clone());
+        let (file_type, identity, path) =
+            (host::file_type(stat.st_mode)?, host::identity(stat), self.path.clone());
         if file_type == FileType::File && self.members.contains(&identity) {
             if !self.ingest.copy.recursive {
                 return Err(Error::InvalidPath { reason: "it is the pool's own file" });
@@ -254,13 +266,14 @@ impl Importer<'_, '_, '_> {
             self.ingest.copy.warn(&path, "skipped: it is the pool's own file");
             return Ok(());
         }
-        let fs = &mut self.ingest.head.fs;
-        if self.ingest.copy.no_clobber && fs.lookup(slot.directory, &slot.name)?.is_some() {
+        if self.ingest.copy.no_clobber
+            && self.ingest.with_head(|head| head.fs.lookup(slot.directory, &slot.name))?.is_some()
+        {
             return Ok(());
         }
         // Finding out now spares reading a large file that cannot be given its name.
         if stat.st_size as u64 > SMALL_FILE_BYTES {
-            fs.occupant(&slot, file_type)?;
+            self.ingest.with_head(|head| head.fs.occupant(&slot, file_type))?;
         }
         if let Some(more) = self.seen.remove(&identity) {
             self.seen.extend((more > 1).then_some((identity, more - 1)));
@@ -276,11 +289,11 @@ impl Importer<'_, '_, '_> {
         if target.as_ref().is_some_and(|target| target.as_bytes().len() > MAX_TARGET_BYTES) {
             return Err(Error::Limit { what: "the link's target", limit: "4095 bytes" });
         }
-        let mut inode = Inode::new(file_type, host::attributes(stat), self.ingest.head.settings.record_bytes);
+        let mut inode = Inode::new(file_type, host::attributes(stat), self.ingest.record_bytes);
         (inode.device_major, inode.device_minor) = (sys::major(stat.st_rdev), sys::minor(stat.st_rdev));
         let links = (stat.st_nlink > 1).then(|| (identity, (stat.st_nlink - 1) as _));
         self.seen.extend(links);
-        let ino = self.ingest.head.fs.allocate_ino()?;
+        let ino = self.ingest.with_head(|head| head.fs.allocate_ino())?;
         self.ingest.push(Step::Begin(Box::new(Incoming { path, slot, ino, inode, xattrs, links })));
 
         let size = match (fd, target) {
@@ -304,7 +317,9 @@ impl Importer<'_, '_, '_> {
             let mut file = file.take(if size == 0 { u64::MAX } else { size });
             return Ok(self.ingest.add_stream(&mut file)?.map_err(Error::host));
         }
-        let (file, record) = (Arc::new(file), self.ingest.record_bytes() as u64);
+        // It may be a mount of this very pool.
+        self.ingest.reads_here |= sys::fstatfs(&file).is_ok_and(|host| host.f_type == libc::FUSE_SUPER_MAGIC);
+        let (file, record) = (Arc::new(file), u64::from(self.ingest.record_bytes));
         let is_sparse = (stat.st_blocks as u64) < size / 512;
         let mut done = 0;
         while done < size {

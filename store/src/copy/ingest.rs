@@ -1,65 +1,29 @@
-//! Carrying files' contents into a dataset, and naming each file once it is whole.
+//! Filling batches with files' contents, and sending them off to be stored.
 
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
+use std::thread;
 
-use super::host::Identity;
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use parking_lot::Mutex;
+
+use super::intake::{Intake, Step, Stored};
 use super::{Copy, WINDOW_BYTES, batch_bytes};
-use crate::block::{Buffer, Pipeline};
+use crate::Result;
+use crate::block::Buffer;
 use crate::dataset::head::Head;
-use crate::format::ids::Ino;
-use crate::format::inode::{Attributes, Inode, MAX_INLINE_BYTES};
+use crate::dataset::lease::Lease;
+use crate::format::inode::MAX_INLINE_BYTES;
 use crate::format::padded;
-use crate::format::pointer::Pointer;
-use crate::fs::{Slot, Xattr, keys_of};
-use crate::tree::Value;
-use crate::{Error, Result};
+use crate::txn::TURN;
 
 /// A batch is sent off with this many steps, however few its bytes.
 const STEPS_PER_BATCH: usize = 1024;
-/// A long copy commits, between files, after this much.
-const COMMIT_BYTES: u64 = 4 << 30;
-const COMMIT_FILES: u64 = 250_000;
-
-/// A file on its way in.
-pub(super) struct Incoming {
-    pub path: PathBuf,
-    pub slot: Slot,
-    pub ino: Ino,
-    pub inode: Inode,
-    pub xattrs: Vec<Xattr>,
-    /// Its identity on the host and how many more names it has there, if any.
-    pub links: Option<(Identity, u64)>,
-}
-
-/// A change to the tree, made in its turn once the batch's records are stored.
-pub(super) enum Step {
-    Begin(Box<Incoming>),
-    /// The batch's next `count` records belong to the current file.
-    Records {
-        first: u64,
-        count: usize,
-    },
-    Inline(Box<[u8]>),
-    /// The current file is complete at this size, or cannot be.
-    End(Result<u64>),
-    /// Another name for a file that came earlier.
-    Link {
-        path: PathBuf,
-        slot: Slot,
-        identity: Identity,
-    },
-    /// A directory's entries are all in, so its times will stay.
-    Close {
-        ino: Ino,
-        attributes: Attributes,
-    },
-}
 
 /// A read that a worker does, straight into the batch.
 struct Fetch {
@@ -78,30 +42,14 @@ struct Batch {
     steps: Vec<Step>,
 }
 
-struct Stored {
-    buffer: Buffer,
-    steps: Vec<Step>,
-    /// The steps whose read failed.
-    unread: HashMap<usize, io::Error>,
-    pointers: Result<Vec<Option<Pointer>>>,
-    lengths: Vec<usize>,
-}
-
-pub(super) struct Ingest<'a, 'c> {
-    pub head: &'a mut Head,
-    pub copy: &'a mut Copy<'c>,
-    pipeline: Pipeline<Stored>,
+pub(super) struct Ingest<'i, 'a, 'c> {
+    /// Shared with the thread that steps aside for mounts.
+    intake: &'i Mutex<Intake<'a>>,
+    pub copy: &'i mut Copy<'c>,
     batch: Batch,
-    spare: Vec<Buffer>,
-    /// The file that steps apply to, and what has gone wrong with it.
-    current: Option<(Box<Incoming>, Option<Error>)>,
-    /// Files that have more names to come.
-    linked: HashMap<Identity, (Ino, u64)>,
-    /// Whether so little room is left that batches go one at a time, so that a
-    /// file that does not fit cannot fail the ones before it.
-    is_tight: bool,
-    /// Bytes and files since the last commit.
-    uncommitted: (u64, u64),
+    pub record_bytes: u32,
+    /// Set once a source may itself be waiting for this copy, which no worker may then wait for.
+    pub reads_here: bool,
     /// Set once a batch has been lost or half applied, after which no later one may be.
     is_halted: bool,
 }
@@ -124,37 +72,56 @@ impl Batch {
     }
 }
 
-impl<'a, 'c> Ingest<'a, 'c> {
-    /// Runs `feed`, and sees all that it queued through. Whatever happens, no file is left half made.
-    pub(super) fn run(
-        head: &'a mut Head,
-        threads: usize,
-        copy: &'a mut Copy<'c>,
-        feed: impl FnOnce(&mut Self) -> Result<()>,
-    ) -> Result<()> {
-        let bytes = batch_bytes(head.settings.record_bytes);
-        let mut ingest = Self {
-            is_tight: head.room()? < 2 * WINDOW_BYTES as u64,
-            head,
-            copy,
-            pipeline: Pipeline::new(threads.min(WINDOW_BYTES / 2 / bytes)),
-            batch: Batch::new(Buffer::new(bytes)?),
-            spare: Vec::new(),
-            current: None,
-            linked: HashMap::new(),
-            uncommitted: (0, 0),
-            is_halted: false,
-        };
-        feed(&mut ingest).and_then(|()| ingest.drain()).inspect_err(|_| ingest.abandon())
+/// Runs `feed`, and sees all that it queued through. Whatever happens, no file is left half made.
+pub(super) fn ingest<'c>(
+    lease: &mut Lease,
+    threads: usize,
+    copy: &mut Copy<'c>,
+    feed: impl FnOnce(&mut Ingest<'_, '_, 'c>) -> Result<()>,
+) -> Result<()> {
+    let (store, record_bytes) = (lease.store().clone(), lease.head()?.books.settings.record_bytes);
+    let bytes = batch_bytes(record_bytes);
+    let intake = &Mutex::new(Intake::new(lease, threads.min(WINDOW_BYTES / 2 / bytes), copy.progress)?);
+    let batch = Batch::new(Buffer::new(bytes)?);
+    let mut ingest = Ingest { intake, copy, batch, record_bytes, reads_here: false, is_halted: false };
+    let fed = thread::scope(|scope| {
+        let (_running, ended) = bounded::<()>(0);
+        let _ = thread::Builder::new().spawn_scoped(scope, move || {
+            while ended.recv_timeout(TURN) == Err(RecvTimeoutError::Timeout) {
+                if store.is_mount_waiting() {
+                    intake.lock().step_aside();
+                }
+            }
+        });
+        // After a failure, what is queued must not be applied by a step aside.
+        feed(&mut ingest).and_then(|()| ingest.drain()).inspect_err(|_| intake.lock().abandon())
+    });
+    fed.and_then(|()| ingest.with_head(|_| Ok(())))
+}
+
+impl<'a> Ingest<'_, 'a, '_> {
+    /// Runs a step whose failure ends the copy.
+    fn with_intake<T>(&mut self, step: impl FnOnce(&mut Intake<'a>) -> Result<T>) -> Result<T> {
+        let mut intake = self.intake.lock();
+        let outcome = intake.failure.take().map_or_else(|| step(&mut intake), Err);
+        if outcome.is_err() {
+            self.is_halted = true;
+            intake.failure = Some(crate::Error::Aborted);
+        }
+        let notices = std::mem::take(&mut intake.notices);
+        drop(intake);
+        notices.into_iter().for_each(&mut self.copy.report);
+        outcome
+    }
+
+    /// Runs a step on the dataset. It must not touch the host's files.
+    pub(super) fn with_head<T>(&mut self, step: impl FnOnce(&mut Head) -> Result<T>) -> Result<T> {
+        self.with_intake(|intake| intake.lease.head().map(step))?
     }
 
     /// Reports one source's failure, unless the copy cannot go on.
     pub(super) fn tolerate(&mut self, path: &Path, outcome: Result<()>) -> Result<()> {
         if self.is_halted { outcome } else { self.copy.tolerate(path, outcome) }
-    }
-
-    pub(super) fn record_bytes(&self) -> usize {
-        self.head.settings.record_bytes as usize
     }
 
     pub(super) fn push(&mut self, step: Step) {
@@ -164,24 +131,21 @@ impl<'a, 'c> Ingest<'a, 'c> {
     /// Marks a point between files, where a batch may be sent off or a commit made.
     pub(super) fn between_files(&mut self) -> Result<()> {
         self.copy.progress.check_cancelled()?;
-        self.head.check_usable()?;
-        if self.is_tight {
+        if self.with_intake(|intake| intake.lease.head()?.check_usable().map(|()| intake.is_tight))? {
             self.drain()?;
         } else if self.batch.steps.len() >= STEPS_PER_BATCH {
             self.submit()?;
         }
-        let (bytes, files) = self.uncommitted;
-        if bytes >= COMMIT_BYTES || files >= COMMIT_FILES || (files > 0 && self.head.is_cramped()) {
+        if self.with_intake(Intake::is_commit_due)? {
             self.drain()?;
-            self.uncommitted = (0, 0);
-            self.head.checkpoint()?;
+            self.with_intake(Intake::checkpoint)?;
         }
         Ok(())
     }
 
     /// Queues a byte range of a file, starting at a record boundary, for the workers to read.
     pub(super) fn add_range(&mut self, file: &Arc<File>, mut range: Range<u64>) -> Result<()> {
-        let record = self.record_bytes();
+        let record = self.record_bytes as usize;
         while !range.is_empty() {
             let room = self.make_room()? / record * record;
             let (batch, length) = (&mut self.batch, (range.end - range.start).min(room as u64) as usize);
@@ -204,7 +168,7 @@ impl<'a, 'c> Ingest<'a, 'c> {
 
     /// Reads a whole file here and now. The inner result is its size, or why it could not be read.
     pub(super) fn add_stream(&mut self, stream: &mut dyn Read) -> Result<io::Result<u64>> {
-        let (record, mut size) = (self.record_bytes(), 0);
+        let (record, mut size) = (self.record_bytes as usize, 0);
         loop {
             self.make_room()?;
             let batch = &mut self.batch;
@@ -229,35 +193,37 @@ impl<'a, 'c> Ingest<'a, 'c> {
 
     /// Makes room in the batch for a whole record, and says how much there is.
     fn make_room(&mut self) -> Result<usize> {
-        if self.batch.buffer.len() - self.batch.filled < self.record_bytes() {
+        if self.batch.buffer.len() - self.batch.filled < self.record_bytes as usize {
             self.submit()?;
         }
         Ok(self.batch.buffer.len() - self.batch.filled)
     }
 
     fn submit(&mut self) -> Result<()> {
-        self.send_batch().inspect_err(|_| self.is_halted = true)
-    }
-
-    fn send_batch(&mut self) -> Result<()> {
-        self.copy.progress.check_cancelled()?;
-        while (self.pipeline.is_full() || self.is_tight) && self.apply_next()? {}
-        let buffer = self.spare.pop().map_or_else(|| Buffer::new(self.batch.buffer.len()), Ok)?;
+        let (progress, bytes) = (self.copy.progress, self.batch.buffer.len());
+        let buffer = self.with_intake(|intake| {
+            progress.check_cancelled()?;
+            while (intake.pipeline.is_full() || intake.is_tight) && intake.apply_next()? {}
+            intake.spare.pop().map_or_else(|| Buffer::new(bytes), Ok)
+        })?;
         let mut batch = std::mem::replace(&mut self.batch, Batch::new(buffer));
-        let is_slight = batch.filled < batch.buffer.len() / 8;
-        let (blocks, encoding, birth) =
-            (self.head.txn.blocks.clone(), self.head.fs.tree.encoding().clone(), self.head.txn.txg());
-        let job = move || {
-            let unread = batch.fetch();
-            let pointers = blocks.write_records(&encoding, birth, &mut batch.buffer, &batch.lengths);
-            Stored { buffer: batch.buffer, steps: batch.steps, unread, pointers, lengths: batch.lengths }
-        };
-        if is_slight {
-            self.pipeline.run_here(job)
-        } else {
-            self.pipeline.submit(job)
-        }
-        Ok(())
+        let unread = self.reads_here.then(|| batch.fetch());
+        self.with_intake(|intake| {
+            let (head, is_slight) = (intake.lease.head()?, batch.filled < bytes / 8);
+            let (blocks, encoding, birth) =
+                (head.txn.blocks.clone(), head.fs.tree.encoding().clone(), head.txn.txg());
+            let job = move || {
+                let unread = unread.unwrap_or_else(|| batch.fetch());
+                let pointers = blocks.write_records(&encoding, birth, &mut batch.buffer, &batch.lengths);
+                Stored { buffer: batch.buffer, steps: batch.steps, unread, pointers, lengths: batch.lengths }
+            };
+            if is_slight {
+                intake.pipeline.run_here(job)
+            } else {
+                intake.pipeline.submit(job)
+            }
+            Ok(())
+        })
     }
 
     /// Applies everything that is queued.
@@ -265,119 +231,8 @@ impl<'a, 'c> Ingest<'a, 'c> {
         if !self.batch.steps.is_empty() {
             self.submit()?;
         }
-        while self.apply_next().inspect_err(|_| self.is_halted = true)? {}
+        while self.with_intake(Intake::apply_next)? {}
         Ok(())
-    }
-
-    fn apply_next(&mut self) -> Result<bool> {
-        let Some(Stored { buffer, steps, mut unread, pointers, lengths }) = self.pipeline.next() else {
-            return Ok(false);
-        };
-        self.spare.push(buffer);
-        let mut records = pointers?.into_iter().zip(lengths);
-        let applied = steps.into_iter().enumerate().try_for_each(|(at, step)| {
-            if let (Some(error), Some((_, failure))) = (unread.remove(&at), &mut self.current) {
-                failure.get_or_insert(Error::host(error));
-            }
-            self.apply(step, &mut records)
-        });
-        self.free(records.map(|(pointer, _)| pointer));
-        applied?;
-        if self.current.is_some() {
-            self.check_room()?;
-        }
-        Ok(true)
-    }
-
-    fn check_room(&mut self) -> Result<()> {
-        self.is_tight = self.head.room()? < 2 * WINDOW_BYTES as u64;
-        Ok(())
-    }
-
-    fn apply(
-        &mut self,
-        step: Step,
-        records: &mut impl Iterator<Item = (Option<Pointer>, usize)>,
-    ) -> Result<()> {
-        match step {
-            Step::Begin(incoming) => self.current = Some((incoming, None)),
-            Step::Records { first, count } => {
-                for (number, (pointer, length)) in (first..).zip(records.take(count)) {
-                    self.put_record(number, pointer.map(|pointer| Value::Record(Box::new(pointer))), length)?;
-                }
-            }
-            Step::Inline(bytes) => {
-                let length = bytes.len();
-                self.put_record(0, Some(Value::Bytes(bytes)), length)?;
-            }
-            Step::End(size) => self.end(size)?,
-            Step::Link { path, slot, identity } => {
-                let linked = self.link(&slot, identity);
-                self.copy.tolerate(&path, linked)?;
-            }
-            Step::Close { ino, attributes } => {
-                self.head.change(|fs| fs.update_inode(ino, |inode| inode.attributes = attributes))?
-            }
-        }
-        Ok(())
-    }
-
-    fn put_record(&mut self, number: u64, value: Option<Value>, length: usize) -> Result<()> {
-        self.copy.progress.add_bytes(length as u64);
-        self.uncommitted.0 += length as u64;
-        let (Some((file, _)), Some(_)) = (&mut self.current, &value) else { return Ok(()) };
-        // Were this to fail harmlessly, the block would belong to nobody.
-        self.head.guard(|head| head.change(|fs| fs.put_record(file.ino, &mut file.inode, number, value)))
-    }
-
-    fn end(&mut self, size: Result<u64>) -> Result<()> {
-        let Some((mut file, failure)) = self.current.take() else { return Ok(()) };
-        let named = failure.map_or(size, Err).and_then(|size| {
-            file.inode.size = size;
-            self.head.change(|fs| file.xattrs.iter().try_for_each(|xattr| fs.set_xattr(file.ino, xattr)))?;
-            self.check_room()?;
-            self.head.link(&file.slot, file.ino, file.inode.clone())
-        });
-        if named.is_ok() {
-            self.linked.extend(file.links.map(|(identity, more)| (identity, (file.ino, more))));
-            self.uncommitted.1 += 1;
-            self.copy.progress.add_file();
-        } else if self.head.check_usable().is_ok() {
-            self.head.remove(keys_of(file.ino))?;
-        }
-        self.copy.tolerate(&file.path, named)
-    }
-
-    fn link(&mut self, slot: &Slot, identity: Identity) -> Result<()> {
-        let missing = Error::InvalidPath { reason: "it is a hard link to a file that could not be copied" };
-        let (ino, more) = self.linked.remove(&identity).ok_or(missing)?;
-        self.linked.extend((more > 1).then_some((identity, (ino, more - 1))));
-        self.check_room()?;
-        self.head.link(slot, ino, self.head.fs.inode(ino)?)?;
-        self.copy.progress.add_file();
-        Ok(())
-    }
-
-    /// Frees records that were stored and will not be used.
-    fn free(&mut self, pointers: impl Iterator<Item = Option<Pointer>>) {
-        for pointer in pointers.flatten() {
-            let _ = self.head.guard(|head| head.txn.blocks.free(&pointer.local.placement, pointer.birth()));
-        }
-    }
-
-    /// Takes back all that belongs to unfinished files. If that fails, the head refuses to commit.
-    fn abandon(&mut self) {
-        while let Some(stored) = self.pipeline.next() {
-            self.free(stored.pointers.into_iter().flatten());
-        }
-        if let Some((file, _)) = self.current.take() {
-            let _ = self.head.remove(keys_of(file.ino));
-        }
-        // What the file took may be all that the host had left.
-        let mut allocator = self.head.txn.blocks.allocator();
-        if let Some(touched) = allocator.touched() {
-            let _ = allocator.give_back(touched);
-        }
     }
 }
 

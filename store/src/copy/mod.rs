@@ -9,6 +9,7 @@ mod export;
 mod host;
 mod import;
 mod ingest;
+mod intake;
 mod publish;
 mod stream;
 
@@ -16,6 +17,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) use export::export;
+pub(crate) use host::file_type;
 pub(crate) use import::{import, import_stream};
 pub(crate) use stream::export_stream;
 
@@ -72,13 +74,17 @@ impl Copy<'_> {
     /// Reports one file's failure, unless it is the kind that ends the whole copy.
     fn tolerate(&mut self, path: &Path, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(error @ (Error::Interrupted | Error::Aborted | Error::Device { .. })) => return Err(error),
-            Err(error) if error.is_out_of_space() => return Err(error),
+            Err(error) if ends_copy(&error) => return Err(error),
             Err(error) => self.fail(path, error),
             Ok(()) => {}
         }
         Ok(())
     }
+}
+
+/// Whether an error is the kind that no later file could escape.
+fn ends_copy(error: &Error) -> bool {
+    matches!(error, Error::Interrupted | Error::Aborted | Error::Device { .. }) || error.is_out_of_space()
 }
 
 fn batch_bytes(record_bytes: u32) -> usize {

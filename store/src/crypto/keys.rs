@@ -40,6 +40,16 @@ impl MasterKey {
         master
     }
 
+    pub(crate) fn from_bytes(bytes: &[u8; 32]) -> Self {
+        let mut master = Self::blank();
+        master.0.copy_from_slice(bytes);
+        master
+    }
+
+    pub(crate) fn to_bytes(&self) -> Zeroizing<[u8; 32]> {
+        Zeroizing::new(*self.0)
+    }
+
     /// A subkey for one purpose that does not depend on the cipher.
     pub(super) fn derive(&self, purpose: &str) -> KeyBytes {
         hkdf(&[], &*self.0, &[b"cenote ", purpose.as_bytes()])

@@ -77,6 +77,10 @@ impl Seal {
         Self(Some(Arc::new(Keyed { master, cipher, writing, subkeys: Mutex::default() })))
     }
 
+    pub(crate) fn master(&self) -> Option<Arc<MasterKey>> {
+        self.0.as_ref().map(|keyed| keyed.master.clone())
+    }
+
     pub(crate) fn is_plain(&self) -> bool {
         self.0.is_none()
     }

@@ -127,33 +127,40 @@ pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
     lineage.iter().fold(all, |rest, (_, dataset)| rest.saturating_sub(dataset.unused_reservation()))
 }
 
+/// Those, and what is promised to the mounts of other datasets than the lineage's first.
+pub(crate) fn kept_for_others(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<u64> {
+    Ok(reserved_by_others(lineage).saturating_add(super::log::promised_to_others(catalog, lineage[0].0)?))
+}
+
 /// The `available` property: the bytes of files that are sure to fit, once
 /// their pointers, the commit and pending frees have had their share.
 pub(crate) fn available(
+    catalog: Catalog<'_>,
     lineage: &[(ObjectId, Dataset)],
     pool_free: u64,
-    settings: &Settings,
     listed_blocks: u64,
-) -> u64 {
+) -> Result<u64> {
     const COMMIT_BYTES: u64 = 256 << 10;
     const BYTES_PER_POINTER: u64 = 256;
-    let in_pool = pool_free.saturating_sub(reserved_by_others(lineage));
+    let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
+    let pool_free = catalog.0.volume().geometry().in_records_of(record_bytes, pool_free);
+    let in_pool = pool_free.saturating_sub(kept_for_others(catalog, lineage)?);
     let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
-    let in_pool = match settings.reduction.dedup {
-        true => sharing::room_for_records(in_pool, settings.record_bytes, listed_blocks),
+    let in_pool = match reduction.dedup {
+        true => sharing::room_for_records(in_pool, record_bytes, listed_blocks),
         false => in_pool,
     };
     let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
     let room =
         allowances.map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8)).fold(in_pool, u64::min);
-    room - room.div_ceil(u64::from(settings.record_bytes) / BYTES_PER_POINTER)
+    Ok(room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER))
 }
 
 /// Refuses to add to a pool that is down to its reserve, or under a quota that is used up.
 pub(crate) fn check_room(txn: &Txn, under: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let lineage = catalog.lineage(under)?;
-    if txn.room_bytes(Priority::Data) <= reserved_by_others(&lineage) {
+    if txn.room_bytes(Priority::Data) <= kept_for_others(catalog, &lineage)? {
         return Err(Error::PoolFull);
     }
     quota_allowance(&lineage)

@@ -6,7 +6,7 @@ use crate::format::ids::ObjectId;
 use crate::format::{Malformed, Wire};
 use crate::name::MAX_LEVELS;
 use crate::tree::{Item, Names, Tree};
-use crate::{BookmarkName, DatasetName, Error, Result, SnapshotName};
+use crate::{BookmarkName, DatasetName, Error, Name, Result, SnapshotName};
 
 /// The named items of one kind under a catalog object.
 pub(crate) fn names<T: Wire>(kind: Kind, object: ObjectId) -> Names<T> {
@@ -30,9 +30,13 @@ impl<'a> Catalog<'a> {
         Ok(self.try_dataset(id)?.ok_or(Malformed("reference to a dataset"))?)
     }
 
+    pub(crate) fn try_snapshot(self, id: ObjectId) -> Result<Option<Snapshot>> {
+        self.0.get_as(Kind::Snapshot.of(id))
+    }
+
     pub(crate) fn snapshot(self, id: ObjectId) -> Result<Snapshot> {
-        let snapshot = self.0.get_as::<Snapshot>(Kind::Snapshot.of(id))?;
-        Ok(snapshot
+        Ok(self
+            .try_snapshot(id)?
             .filter(|snapshot| snapshot.previous < Some(id))
             .ok_or(Malformed("reference to a snapshot"))?)
     }
@@ -66,6 +70,16 @@ impl<'a> Catalog<'a> {
     pub(crate) fn find_snapshot(self, name: &SnapshotName) -> Result<ObjectId> {
         let dataset = self.try_find(name.dataset())?.ok_or_else(|| missing(name))?;
         self.snapshot_called(dataset, name.short())?.ok_or_else(|| missing(name))
+    }
+
+    /// The dataset whose files `name` stands for, and which snapshot of it, if any.
+    pub(crate) fn find_files(self, name: &Name) -> Result<(ObjectId, Option<ObjectId>)> {
+        let snapshot = match name {
+            Name::Dataset(_) => None,
+            Name::Snapshot(name) => Some(self.find_snapshot(name)?),
+            Name::Bookmark(_) => return Err(Error::refused(name, "a bookmark holds no files")),
+        };
+        Ok((self.find(name.dataset())?, snapshot))
     }
 
     pub(crate) fn find_bookmark(self, name: &BookmarkName) -> Result<Bookmark> {

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::accounting::{self, Charge};
 use super::catalog::{Catalog, missing, names};
-use super::{dead, keyring, reclaim, snapshots};
+use super::{dead, keyring, log, reclaim, snapshots, users};
 use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
@@ -265,6 +265,10 @@ impl Doomed {
 
     /// Removes it all, newest snapshots first. What is left to free is in the reclaim queue.
     pub(crate) fn remove(self, txn: &mut Txn) -> Result<()> {
+        users::check_idle(txn, |id| {
+            let dataset = users::dataset_of(Catalog(&txn.catalog), id)?;
+            Ok(self.snapshots.contains(&id) || self.datasets.values().any(|&doomed| doomed == dataset))
+        })?;
         self.bookmarks.iter().try_for_each(|bookmark| snapshots::remove_bookmark(txn, bookmark))?;
         // Children come before their parents, whose charge then no longer includes them.
         for &id in self.datasets.values().rev() {
@@ -289,6 +293,7 @@ fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
     }
     accounting::recharge(txn, dataset.parent, dataset.charge(), Charge::default())?;
     dataset.encryption.map_or(Ok(()), |encryption| keyring::release(txn, encryption.key))?;
+    log::discard(txn, id)?;
     reclaim::queue(txn, &Job::RemoveDataset { dataset: id })?;
     txn.settle()
 }

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::accounting::{self, Allowance};
+use super::accounting;
+use super::books::{Books, absorb_log};
 use super::catalog::Catalog;
 use super::dead;
-use super::settings::{Reduction, Settings};
+use super::settings::Reduction;
 use crate::block::Contents;
 use crate::crypto::Seal;
-use crate::format::Malformed;
 use crate::format::catalog::{Dataset, Kind, Version};
 use crate::format::ids::{Ino, ObjectId, Txg};
 use crate::format::inode::{Attributes, FileType, Inode};
@@ -87,17 +87,14 @@ impl Ledger {
     }
 }
 
-/// A dataset's file system, open for writing within a transaction.
+/// A dataset's file system, open for writing within a transaction. Its mount, if any, must be paused.
 pub(crate) struct Head {
     pub txn: Txn,
     pub fs: Fs,
-    pub settings: Settings,
-    ledger: Ledger,
-    /// The totals, of `used` and of `referenced`, that quotas allow.
-    quota: Option<Allowance>,
-    refquota: Option<Allowance>,
-    reserved_by_others: u64,
+    pub books: Books,
     priority: Priority,
+    /// A mount may have a file open, so one that loses its last name is left for the mount to remove.
+    is_mounted: bool,
     /// Set when an operation failed halfway. Nothing can be committed after that.
     is_broken: bool,
     /// Set when a removal passed a node that it could not read.
@@ -105,29 +102,37 @@ pub(crate) struct Head {
 }
 
 impl Head {
-    pub(crate) fn open(txn: Txn, id: ObjectId, seal: Seal, priority: Priority) -> Result<Self> {
-        let catalog = Catalog(&txn.catalog);
-        let (lineage, ledger) = (catalog.lineage(id)?, Ledger::open(catalog, id)?);
-        super::partial::check_complete(catalog, id)?;
-        let settings = Settings::of(catalog, &lineage)?;
-        if settings.is_read_only {
+    pub(crate) fn open(mut txn: Txn, id: ObjectId, seal: Seal, priority: Priority) -> Result<Self> {
+        absorb_log(&mut txn, id, &seal)?;
+        let (catalog, store) = (Catalog(&txn.catalog), txn.store());
+        let books = Books::open(catalog, id)?;
+        if books.settings.is_read_only {
             return Err(Error::ReadOnly { dataset: catalog.name_of(id)?.to_string() });
         }
-        let on_top = |usage: Usage| {
-            move |left: Allowance| Allowance { bytes: left.bytes.saturating_add(usage.allocated), ..left }
-        };
-        Ok(Self {
-            fs: open_fs(txn.store(), &ledger.record.version, seal, settings.reduction)?,
-            quota: accounting::quota_allowance(&lineage).map(on_top(ledger.record.used())),
-            refquota: accounting::refquota_allowance(&lineage).map(on_top(ledger.record.version.referenced)),
-            reserved_by_others: accounting::reserved_by_others(&lineage),
-            txn,
-            settings,
-            ledger,
-            priority,
-            is_broken: false,
-            met_damage: false,
-        })
+        let (fs, is_mounted) = (books.open_fs(store, seal)?, store.server_of(id)?.is_some());
+        let owns_orphans = !is_mounted && !store.is_copied_into(id)? && books.is_modified(catalog)?;
+        let mut head = Self { txn, fs, books, priority, is_mounted, is_broken: false, met_damage: false };
+        if owns_orphans {
+            head.remove_orphans()?;
+        }
+        Ok(head)
+    }
+
+    /// Removes what a crash has left without a name.
+    fn remove_orphans(&mut self) -> Result<()> {
+        while let Some(Ok(ino)) = { self.fs.orphans(Ino::ROOT).next() } {
+            self.remove_orphan(ino)?;
+            if self.is_cramped() {
+                self.checkpoint()?;
+            }
+        }
+        if self.fs.tree.edits() > 0 { self.checkpoint() } else { Ok(()) }
+    }
+
+    /// Removes an inode that has no name, and may be listed as an orphan.
+    pub(crate) fn remove_orphan(&mut self, ino: Ino) -> Result<()> {
+        self.remove(keys_of(ino))?;
+        self.guard(|head| head.change(|fs| fs.remove_orphan(ino)))
     }
 
     /// Runs an operation on the file system, and accounts for it. If it fails
@@ -138,9 +143,7 @@ impl Head {
         let outcome = operation(&mut self.fs);
         self.is_broken = outcome.is_err() && self.fs.tree.edits() != edits;
         let outcome = outcome?;
-        self.guard(
-            |head| if head.fs.tree.is_over_budget() { head.spill().map(drop) } else { head.settle() },
-        )?;
+        self.guard(|head| head.books.keep_up(&mut head.txn, &mut head.fs))?;
         Ok(outcome)
     }
 
@@ -154,53 +157,15 @@ impl Head {
         if self.is_broken { Err(Error::Aborted) } else { self.txn.store().volume.check_usable() }
     }
 
-    fn settle(&mut self) -> Result<()> {
-        let changes = self.fs.tree.take_changes();
-        if changes.dropped_unseen {
-            self.txn.note_leak();
-        }
-        self.ledger.gain(changes.born);
-        changes.released.iter().try_for_each(|pointer| self.ledger.lose(&mut self.txn, pointer))?;
-        self.txn.settle()
-    }
-
-    fn spill(&mut self) -> Result<Pointer> {
-        self.settle()?;
-        let root = self.fs.tree.flush(&self.txn.blocks, self.txn.txg())?.ok_or(Malformed("empty dataset"))?;
-        self.settle().map(|()| root)
-    }
-
-    /// The bytes that may still be added before the pool is full or a quota is met,
-    /// or which of those has happened, were the tree written out at `flush_cost`.
-    fn room_at(&self, flush_cost: u64) -> Result<u64> {
-        let in_pool = self
-            .txn
-            .room_bytes(Priority::Data)
-            .checked_sub(self.reserved_by_others.saturating_add(flush_cost));
-        let mut room = in_pool.filter(|&room| room > 0).ok_or(Error::PoolFull)?;
-        let record = &self.ledger.record;
-        for (allowance, usage) in [(&self.quota, record.used()), (&self.refquota, record.version.referenced)]
-        {
-            if let Some(allowance) = allowance {
-                let left = allowance.bytes.checked_sub(usage.allocated.saturating_add(flush_cost));
-                room = room.min(
-                    left.filter(|&left| left > 0)
-                        .ok_or_else(|| allowance.exceeded(Catalog(&self.txn.catalog)))?,
-                );
-            }
-        }
-        Ok(room)
-    }
-
     /// The bytes that may still be added. Fails, harmlessly, when there are none.
     pub(crate) fn room(&mut self) -> Result<u64> {
         // The cost of a flush is an overestimate, so before refusing, find out.
-        self.room_at(self.fs.tree.flush_cost_bytes()).or_else(|error| {
+        self.books.room(&self.txn, self.fs.tree.flush_cost_bytes()).or_else(|error| {
             if self.fs.tree.flush_cost_bytes() == 0 {
                 return Err(error);
             }
-            self.guard(Self::spill)?;
-            self.room_at(0)
+            self.guard(|head| head.books.spill(&mut head.txn, &mut head.fs))?;
+            self.books.room(&self.txn, 0)
         })
     }
 
@@ -218,7 +183,16 @@ impl Head {
     /// Removes a name, and its inode if that has no other.
     pub(crate) fn unlink(&mut self, slot: &Slot) -> Result<()> {
         let orphan = self.change(|fs| fs.unlink(slot))?;
-        orphan.map_or(Ok(()), |ino| self.remove(keys_of(ino)))
+        self.dispose(orphan)
+    }
+
+    /// Sees to an inode that has lost its last name.
+    pub(crate) fn dispose(&mut self, orphan: Option<Ino>) -> Result<()> {
+        match orphan {
+            Some(ino) if self.is_mounted => self.guard(|head| head.change(|fs| fs.add_orphan(ino))),
+            Some(ino) => self.remove(keys_of(ino)),
+            None => Ok(()),
+        }
     }
 
     /// Names an inode, in the place of any file that has the name.
@@ -236,7 +210,8 @@ impl Head {
     pub(crate) fn create(&mut self, slot: &Slot, file_type: FileType, attributes: Attributes) -> Result<Ino> {
         self.room()?;
         let ino = self.fs.allocate_ino()?;
-        self.link(slot, ino, Inode::new(file_type, attributes, self.settings.record_bytes)).map(|()| ino)
+        self.link(slot, ino, Inode::new(file_type, attributes, self.books.settings.record_bytes))
+            .map(|()| ino)
     }
 
     /// Notes that a removal has passed over something unreadable.
@@ -256,11 +231,7 @@ impl Head {
         if std::mem::take(&mut self.met_damage) {
             self.fs.unnamed_ranges().into_iter().flatten().try_for_each(|range| self.remove(range))?;
         }
-        self.fs.sync()?;
-        let root = self.spill()?;
-        self.ledger.record.version.mac = self.fs.tree.encoding().seal.root_mac(&root.portable);
-        self.ledger.record.version.root = root;
-        self.ledger.save(&mut self.txn)
+        self.books.store(&mut self.txn, &mut self.fs)
     }
 
     /// Commits, and stays open. No file may be half made.

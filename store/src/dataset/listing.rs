@@ -7,7 +7,7 @@ use super::accounting;
 use super::catalog::{Catalog, names};
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
-use super::settings::{self, Settings};
+use super::settings;
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
@@ -76,6 +76,7 @@ pub struct Selection {
 #[derive(Clone, Copy)]
 pub(crate) struct Listing<'a> {
     pub catalog: Catalog<'a>,
+    pub store: &'a crate::txn::Store,
     pub unlocked: &'a Unlocked,
     pub pool_free_bytes: u64,
     /// The size of the dedup index.
@@ -267,6 +268,11 @@ impl Entry<'_> {
             (Native::Cipher | Native::EncryptionRoot | Native::KeyStatus, _) => {
                 return self.key_property(native);
             }
+            (Native::Mountpoint, _) => self
+                .listing
+                .store
+                .mount_point(ObjectId(txg))
+                .map_or(PropertyValue::Absent, |path| text(path.display())),
             (_, Object::Dataset) => return self.dataset_property(native),
             (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
             (Native::Referenced, Object::Snapshot(_, snapshot)) => {
@@ -310,12 +316,12 @@ impl Entry<'_> {
             Native::LogicalUsed => Bytes(dataset.used().logical),
             Native::CompressRatio => ratio(dataset.used()),
             Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
-            Native::Available => {
-                let settings = Settings::of(catalog, self.lineage)?;
-                let geometry = self.listing.catalog.0.volume().geometry();
-                let free = geometry.in_records_of(settings.record_bytes, self.listing.pool_free_bytes);
-                Bytes(accounting::available(self.lineage, free, &settings, self.listing.listed_blocks))
-            }
+            Native::Available => Bytes(accounting::available(
+                catalog,
+                self.lineage,
+                self.listing.pool_free_bytes,
+                self.listing.listed_blocks,
+            )?),
             Native::Origin => dataset
                 .origin
                 .map(|id| catalog.snapshot_name(id))
@@ -387,11 +393,15 @@ impl Entry<'_> {
             }
             Native::Cipher => Some(text(encryption.cipher)),
             Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
-            Native::KeyStatus => Some(text(if self.listing.unlocked.is_at_hand(encryption.key) {
-                "available"
-            } else {
-                "unavailable"
-            })),
+            Native::KeyStatus => Some(text(
+                if self.listing.unlocked.is_at_hand(encryption.key)
+                    || !super::users::mounts_under(self.listing.store, catalog, encryption.key)?.is_empty()
+                {
+                    "available"
+                } else {
+                    "unavailable"
+                },
+            )),
             Native::KeyFormat => Some(text(first_slot()?.format)),
             Native::KdfMemory => {
                 cost(first_slot()?).map(|cost| PropertyValue::Bytes(u64::from(cost.memory_kib) << 10))

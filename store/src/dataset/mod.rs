@@ -1,6 +1,7 @@
 //! Datasets: the catalog, properties, snapshots, space accounting and reclaim.
 
 pub(crate) mod accounting;
+pub(crate) mod books;
 pub(crate) mod catalog;
 pub(crate) mod clones;
 pub(crate) mod create;
@@ -9,7 +10,9 @@ pub(crate) mod destroy;
 pub(crate) mod head;
 pub(crate) mod history;
 pub(crate) mod keyring;
+pub(crate) mod lease;
 pub(crate) mod listing;
+pub(crate) mod log;
 pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod reclaim;
@@ -17,3 +20,5 @@ pub(crate) mod rename;
 pub(crate) mod settings;
 pub(crate) mod slots;
 pub(crate) mod snapshots;
+pub(crate) mod tidy;
+pub(crate) mod users;

@@ -4,7 +4,7 @@
 //! reclaim queue to be empty.
 
 use super::catalog::{Catalog, missing, names};
-use super::{accounting, dead, reclaim};
+use super::{accounting, dead, log, reclaim};
 use crate::format::catalog::{Bookmark, DeadList, Job, Kind, Snapshot};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::inode::Timestamp;
@@ -113,7 +113,7 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     accounting::save(txn, snapshot.dataset, &dataset)
 }
 
-/// Returns a dataset to its newest snapshot, or to its origin if it has none.
+/// Returns a dataset to its newest snapshot, or to its origin if it has none. It must not be in use.
 pub(crate) fn revert(txn: &mut Txn, dataset_id: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let mut dataset = catalog.dataset(dataset_id)?;
@@ -124,6 +124,7 @@ pub(crate) fn revert(txn: &mut Txn, dataset_id: ObjectId) -> Result<()> {
     dataset.used_by_snapshots -= revived;
     dataset.used_by_dataset = dataset.used_by_dataset + revived - written;
 
+    log::discard(txn, dataset_id)?;
     let abandoned = std::mem::replace(&mut dataset.version, snapshot.version.clone());
     let list = std::mem::replace(&mut dataset.dead, DeadList::new(txn.take_txg())).id;
     reclaim::queue(txn, &Job::FreeTree { root: abandoned.root, born_after: id.txg(), resume: Key::MIN })?;

@@ -42,6 +42,8 @@ pub(crate) enum Kind {
     Partial = 13,
     /// Of a [`Partial`], in order: a [`Piece`].
     Piece = 14,
+    /// Of the pool, by its dataset's id: a [`Log`](super::log::Log).
+    Log = 15,
     /// Of the pool, at index 0: a [`LastScrub`](super::health::LastScrub).
     Scrub = 16,
     /// Of the pool, in order: a [`DamagedBlock`](super::health::DamagedBlock).

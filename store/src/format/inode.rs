@@ -2,6 +2,8 @@
 
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
+use rustix::time::{ClockId, clock_gettime};
+
 use super::ids::Ino;
 use super::node::Key;
 use super::wire::{wire_enum, wire_struct};
@@ -30,6 +32,8 @@ pub(crate) enum Kind {
     /// and whatever a short one leaves out, read as zeros. A symlink's target
     /// is its record 0.
     Record = 4,
+    /// Under inode 0, empty, at the number of an inode that has no name and awaits removal.
+    Orphan = 5,
 }
 
 impl Kind {
@@ -79,12 +83,33 @@ thread_local! {
 
 impl Timestamp {
     pub(crate) fn now() -> Self {
+        Self::read(ClockId::Realtime)
+    }
+
+    /// By the clock that the kernel stamps files with. It lags a little, and on a mount both stamp.
+    pub(crate) fn for_files() -> Self {
+        Self::read(ClockId::RealtimeCoarse)
+    }
+
+    fn read(clock: ClockId) -> Self {
         #[cfg(test)]
         if let Some(seconds) = FIXED_TIME.get() {
             return Self { seconds, nanos: 0 };
         }
-        let since = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
-        Self { seconds: since.as_secs() as i64, nanos: since.subsec_nanos() }
+        let time = clock_gettime(clock);
+        Self { seconds: time.tv_sec, nanos: time.tv_nsec as u32 }
+    }
+}
+
+impl From<SystemTime> for Timestamp {
+    fn from(time: SystemTime) -> Self {
+        let nanos = time
+            .duration_since(UNIX_EPOCH)
+            .map_or_else(|before| -(before.duration().as_nanos() as i128), |since| since.as_nanos() as i128);
+        Self {
+            seconds: nanos.div_euclid(1_000_000_000) as i64,
+            nanos: nanos.rem_euclid(1_000_000_000) as u32,
+        }
     }
 }
 

@@ -11,6 +11,7 @@ pub(crate) mod ids;
 pub(crate) mod inode;
 pub(crate) mod label;
 pub(crate) mod layout;
+pub(crate) mod log;
 pub(crate) mod members;
 pub(crate) mod node;
 pub(crate) mod pointer;

@@ -19,10 +19,7 @@ pub(crate) struct Record {
 impl Record {
     /// Checks that an item lies within its file.
     fn new(inode: &Inode, Item { key, value }: Item) -> Result<Self> {
-        let length = match &value {
-            Value::Bytes(bytes) => bytes.len(),
-            Value::Record(pointer) => pointer.portable.logical_bytes as usize,
-        };
+        let length = value.record_bytes();
         let offset = key.index.saturating_mul(inode.record_bytes.into());
         ensure(
             length <= inode.record_bytes as usize && offset.saturating_add(length as u64) <= inode.size,
@@ -73,14 +70,19 @@ impl Fs {
     pub(crate) fn read_record(&self, ino: Ino, inode: &Inode, number: u64) -> Result<Vec<u8>> {
         let key = Kind::Record.of(ino).at(number);
         let Some(value) = self.tree.get(key)? else { return Ok(Vec::new()) };
-        let record = Record::new(inode, Item { key, value })?;
-        match record.value {
+        self.contents(Record::new(inode, Item { key, value })?.value)
+    }
+
+    /// The bytes of a record's item.
+    pub(crate) fn contents(&self, value: Value) -> Result<Vec<u8>> {
+        let length = value.record_bytes();
+        match value {
             Value::Bytes(bytes) => Ok(bytes.into()),
             Value::Record(pointer) => {
-                let mut bytes = vec![0; padded(record.length)];
+                let mut bytes = vec![0; padded(length)];
                 let (volume, seal) = (self.tree.volume(), &self.tree.encoding().seal);
                 read_records(volume, seal, &[*pointer], &mut bytes).into_iter().collect::<Result<()>>()?;
-                bytes.truncate(record.length);
+                bytes.truncate(length);
                 Ok(bytes)
             }
         }

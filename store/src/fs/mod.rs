@@ -5,15 +5,17 @@
 
 mod data;
 mod namespace;
+mod orphans;
 mod path;
 mod removal;
+mod staged;
 
 use std::ops::Range;
 
 pub(crate) use path::{Follow, Slot, check_depth};
 pub(crate) use removal::Removal;
+pub(crate) use staged::{Batch, Staged};
 
-use crate::Result;
 use crate::crypto::NameHasher;
 use crate::format::Malformed;
 use crate::format::ids::Ino;
@@ -21,6 +23,7 @@ use crate::format::inode::{Attributes, Entry, FileType, Inode, Kind, Timestamp, 
 use crate::format::node::Key;
 use crate::format::wire::ensure;
 use crate::tree::{Named, Names, Tree};
+use crate::{Error, Result};
 
 /// An extended attribute's name and bytes.
 pub(crate) type Xattr = (Box<[u8]>, Box<[u8]>);
@@ -35,8 +38,13 @@ pub(crate) struct Fs {
 impl Attributes {
     /// Those of something that this process makes now.
     pub(crate) fn own(mode: u32) -> Self {
-        let (now, uid, gid) = (Timestamp::now(), rustix::process::geteuid(), rustix::process::getegid());
-        Self { mode, uid: uid.as_raw(), gid: gid.as_raw(), accessed: now, modified: now }
+        Self::of(mode, rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
+    }
+
+    /// Those of something that is made now for somebody.
+    pub(crate) fn of(mode: u32, uid: u32, gid: u32) -> Self {
+        let now = Timestamp::for_files();
+        Self { mode, uid, gid, accessed: now, modified: now }
     }
 }
 
@@ -46,7 +54,7 @@ impl Inode {
         Self {
             file_type,
             attributes,
-            changed: Timestamp::now(),
+            changed: Timestamp::for_files(),
             links: u32::from(file_type == FileType::Directory),
             first_link: None,
             size: 0,
@@ -58,7 +66,7 @@ impl Inode {
     }
 
     pub(crate) fn touch(&mut self) {
-        self.changed = Timestamp::now();
+        self.changed = Timestamp::for_files();
         self.attributes.modified = self.changed;
     }
 }
@@ -95,8 +103,20 @@ impl Fs {
         self.next_ino.take().map_or(Ok(()), |next| self.tree.put(Kind::Inode.of(Ino(0)), &next))
     }
 
+    pub(crate) fn try_inode(&self, ino: Ino) -> Result<Option<Inode>> {
+        self.tree.get_as(Kind::Inode.of(ino))
+    }
+
+    /// An inode that something in the tree refers to.
     pub(crate) fn inode(&self, ino: Ino) -> Result<Inode> {
-        Ok(self.tree.get_as(Kind::Inode.of(ino))?.ok_or(Malformed("reference to an inode"))?)
+        Ok(self.try_inode(ino)?.ok_or(Malformed("reference to an inode"))?)
+    }
+
+    /// An inode that had a name when its number was learnt, and may have lost it since.
+    pub(crate) fn named_inode(&self, ino: Ino) -> Result<Inode> {
+        self.try_inode(ino)?
+            .filter(|inode| inode.first_link.is_some() || ino == Ino::ROOT)
+            .ok_or(Error::NotFound)
     }
 
     pub(crate) fn put_inode(&mut self, ino: Ino, inode: &Inode) -> Result<()> {
@@ -144,6 +164,14 @@ impl Fs {
             .all(&self.tree)
             .map(|xattr| xattr.map(|xattr| (xattr.name, xattr.value)))
             .collect()
+    }
+
+    pub(crate) fn xattr(&self, ino: Ino, name: &[u8]) -> Result<Option<Box<[u8]>>> {
+        self.xattr_names(ino).get(&self.tree, name)
+    }
+
+    pub(crate) fn remove_xattr(&mut self, ino: Ino, name: &[u8]) -> Result<()> {
+        self.xattr_names(ino).remove(&mut self.tree, name).map(drop)
     }
 
     pub(crate) fn set_xattr(&mut self, ino: Ino, (name, value): &Xattr) -> Result<()> {

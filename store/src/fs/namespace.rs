@@ -24,7 +24,7 @@ impl Fs {
 
     /// Names an inode, and stores it. The slot must be vacant.
     pub(crate) fn link(&mut self, slot: &Slot, ino: Ino, mut inode: Inode) -> Result<()> {
-        let mut directory = self.inode(slot.directory)?;
+        let mut directory = self.named_inode(slot.directory)?;
         let entry = Entry { ino, file_type: inode.file_type };
         let index = self.directory(slot.directory).set(&mut self.tree, &slot.name, &entry)?;
         directory.size = directory.size.saturating_add(1);
@@ -69,9 +69,41 @@ impl Fs {
             inode.first_link = None;
         }
         inode.links = inode.links.saturating_sub(1);
-        inode.changed = Timestamp::now();
+        inode.changed = Timestamp::for_files();
         self.put_inode(ino, &inode)?;
         Ok(inode.first_link.is_none().then_some(ino))
+    }
+
+    /// Refuses a directory that has entries.
+    pub(crate) fn check_empty(&self, entry: Entry) -> Result<()> {
+        match entry.file_type == FileType::Directory && self.entries(entry.ino, 0).next().is_some() {
+            true => Err(Error::DirectoryNotEmpty),
+            false => Ok(()),
+        }
+    }
+
+    /// Checks all that could fail once `moved` has lost its name on the way to `to`.
+    fn check_move(&self, moved: Entry, to: &Slot) -> Result<()> {
+        self.inode(moved.ino)?;
+        self.named_inode(to.directory)?;
+        let is_within =
+            || Ok::<_, Error>(self.ancestry(to.directory)?.iter().any(|link| link.directory == moved.ino));
+        if moved.file_type == FileType::Directory && (to.directory == moved.ino || is_within()?) {
+            return Err(Error::InvalidPath { reason: "a directory cannot be moved into itself" });
+        }
+        Ok(())
+    }
+
+    /// Swaps what two names stand for.
+    pub(crate) fn exchange(&mut self, first: &Slot, second: &Slot) -> Result<()> {
+        let entry = |slot: &Slot| self.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound);
+        let moves = [(entry(first)?, second), (entry(second)?, first)];
+        if moves[0].0 == moves[1].0 {
+            return Ok(());
+        }
+        moves.iter().try_for_each(|(moved, to)| self.check_move(*moved, to))?;
+        moves.iter().try_for_each(|(_, slot)| self.unlink(slot).map(drop))?;
+        moves.iter().try_for_each(|(moved, to)| self.link(to, moved.ino, self.inode(moved.ino)?))
     }
 
     /// Moves a name, as `rename(2)` does. Returns an inode that has lost its last name.
@@ -81,16 +113,8 @@ impl Fs {
         if replaced == Some(moved) {
             return Ok(None);
         }
-        if moved.file_type == FileType::Directory {
-            let above = self.ancestry(to.directory)?;
-            if to.directory == moved.ino || above.iter().any(|link| link.directory == moved.ino) {
-                return Err(Error::InvalidPath { reason: "a directory cannot be moved into itself" });
-            }
-            if replaced.is_some_and(|entry| self.entries(entry.ino, 0).next().is_some()) {
-                return Err(Error::DirectoryNotEmpty);
-            }
-        }
-        self.inode(moved.ino)?;
+        self.check_move(moved, to)?;
+        replaced.map_or(Ok(()), |entry| self.check_empty(entry))?;
         let orphan = if replaced.is_some() { self.unlink(to)? } else { None };
         self.unlink(from)?;
         self.link(to, moved.ino, self.inode(moved.ino)?)?;

@@ -121,13 +121,26 @@ impl Fs {
         Ok(links)
     }
 
+    /// The name in the directory entry at `link`.
+    pub(crate) fn name_at(&self, link: Link) -> Result<Box<[u8]>> {
+        let key = Kind::Entry.of(link.directory).at(link.index);
+        let value = self.tree.get(key)?.ok_or(Malformed("link"))?;
+        Ok(Named::<Entry>::decode(&Item { key, value })?.name)
+    }
+
+    /// Every name of an inode.
+    pub(crate) fn names_of(&self, ino: Ino) -> Result<Vec<Slot>> {
+        let first = self.try_inode(ino)?.and_then(|inode| inode.first_link);
+        let others = self.tree.range(Kind::Link.of(ino).onwards()).map(|item| item?.value.decode());
+        let slot = |link: Link| Ok(Slot { directory: link.directory, name: self.name_at(link)? });
+        first.map(Ok).into_iter().chain(others).map(|link| slot(link?)).collect()
+    }
+
     /// One path of an inode, from the dataset's root.
     pub(crate) fn path_of(&self, ino: Ino) -> Result<PathBuf> {
         let mut path = PathBuf::from("/");
         for link in self.ancestry(ino)?.iter().rev() {
-            let key = Kind::Entry.of(link.directory).at(link.index);
-            let value = self.tree.get(key)?.ok_or(Malformed("link"))?;
-            path.push(as_path(&Named::<Entry>::decode(&Item { key, value })?.name));
+            path.push(as_path(&self.name_at(*link)?));
         }
         Ok(path)
     }

@@ -31,7 +31,7 @@ impl Removal {
 }
 
 impl Fs {
-    /// The key ranges that belong to no named inode, or `None` if some
+    /// The key ranges that belong to no named inode or orphan, or `None` if some
     /// directory is unreadable and so that cannot be told.
     ///
     /// A lost leaf is shared by many files. It can go only when all of them
@@ -46,6 +46,9 @@ impl Fs {
                     due.push(entry.ino);
                 }
             }
+        }
+        for orphan in self.orphans(Ino::ROOT) {
+            named.insert(orphan.ok()?);
         }
         let starts = named.iter().map(|ino| Key::object(ino.0).end);
         let ends = named.iter().skip(1).map(|ino| Key::object(ino.0).start).chain([Key::MAX]);

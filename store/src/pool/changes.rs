@@ -89,6 +89,9 @@ impl Pool {
         to: &Name,
         mut visit: impl FnMut(Change) -> Result<()>,
     ) -> Result<()> {
+        if let Name::Dataset(name) = to {
+            self.bring_up_to_date(name)?;
+        }
         self.inspect(|catalog, view| {
             let earlier = catalog.find_snapshot(from)?;
             let (before, id) = (catalog.snapshot(earlier)?, catalog.find(to.dataset())?);

@@ -83,7 +83,9 @@ impl Pool {
                 }
                 Name::Bookmark(_) => Err(setting.property.invalid("cannot be set on a bookmark")),
             })
-        })
+        })?;
+        self.refresh_mounts();
+        Ok(())
     }
 
     /// Clears a property's local value, and with `recursive` its descendants' too.
@@ -99,7 +101,9 @@ impl Pool {
                 Name::Bookmark(_) => return Err(property.invalid("cannot be set on a bookmark")),
             };
             objects.into_iter().try_for_each(|id| settings::inherit(txn, id, property))
-        })
+        })?;
+        self.refresh_mounts();
+        Ok(())
     }
 
     /// Whether a dataset, snapshot or bookmark exists.
@@ -128,7 +132,7 @@ impl Pool {
         self.inspect(|catalog, view| {
             let (_, pool_free_bytes) = accounting::capacity(&self.store.volume, &view.root);
             let listed_blocks = view.root.sharing.listed.blocks;
-            Listing { catalog, unlocked: &self.unlocked, pool_free_bytes, listed_blocks }
+            Listing { catalog, store: &self.store, unlocked: &self.unlocked, pool_free_bytes, listed_blocks }
                 .visit(names, selection, &mut visit)
         })
     }

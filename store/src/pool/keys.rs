@@ -12,7 +12,7 @@ use crate::format::catalog::Trust;
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::slot::Slot;
 use crate::space::Priority;
-use crate::txn::Txn;
+use crate::txn::{Freed, Txn};
 use crate::{DatasetName, Error, KernelKeyring, KeyLocation, KeyRequest, Result, Secret};
 
 /// The encryption root of a dataset, and its key.
@@ -112,7 +112,7 @@ impl Pool {
 
     fn settle(&self, master: &MasterKey, opened: &Slot) -> Result<()> {
         let Some(lock) = self.store.try_lock()? else { return Ok(()) };
-        let mut txn = Txn::begin(lock, Priority::Remove)?;
+        let mut txn = Txn::begin(lock, Priority::Remove, Freed::GoesBack)?;
         let sets = keyring::sets(Catalog(&txn.catalog), master.id())?;
         let merged = sets.merge(master, |slot| slot.is_same(opened)).sign(master);
         let is_same = sets.all().map(|set| &set.slots).eq(merged.iter().map(|set| &set.slots));
@@ -154,9 +154,11 @@ impl Pool {
         Ok(self.key_of(name)?.and_then(|key| self.unlocked.loaded?.get(key)).is_some())
     }
 
-    /// Unlocks a dataset with its loaded key. False if there is none.
+    /// Unlocks a dataset with its loaded key, or with that of a mount. False if there is none.
     pub fn unlock_with_loaded_key(&self, name: &DatasetName) -> Result<bool> {
-        let master = self.key_of(name)?.and_then(|key| self.unlocked.loaded?.get(key));
+        let Some(key) = self.key_of(name)? else { return Ok(false) };
+        let loaded = self.unlocked.loaded.and_then(|loaded| loaded.get(key));
+        let master = if loaded.is_some() { loaded } else { self.key_of_a_mount(key)? };
         Ok(master.map(|master| self.unlocked.insert(master)).is_some())
     }
 
@@ -174,6 +176,7 @@ impl Pool {
     /// Has the kernel and this handle forget the key of an encryption root. False if it was not loaded.
     pub fn unload_key(&self, name: &DatasetName) -> Result<bool> {
         let key = self.inspect(|catalog, _| KeyOwner::of_root(catalog, name))?.key;
+        self.check_no_mount_holds(key)?;
         let was_loaded = self.loaded()?.remove(key)?;
         self.unlocked.remove(key);
         // A destroy that was cut short may have left its key, which has no name to unload it by.

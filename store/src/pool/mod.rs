@@ -8,6 +8,7 @@ mod keys;
 mod lifecycle;
 mod members;
 mod membership;
+mod mounts;
 mod reader;
 mod replication;
 mod slots;
@@ -31,10 +32,10 @@ pub use snapshots::Hold;
 pub use writer::Writer;
 
 use crate::dataset::catalog::Catalog;
-use crate::dataset::keyring::{self, Unlocked};
-use crate::dataset::{history, partial, reclaim};
+use crate::dataset::keyring::Unlocked;
+use crate::dataset::{history, reclaim, tidy};
 use crate::space::Priority;
-use crate::txn::{Standing, Store, Txn, View};
+use crate::txn::{Freed, Standing, Store, Txn, View};
 use crate::{DatasetName, Result, scrub};
 
 /// More workers than this only add memory: the disk is the limit well before.
@@ -99,19 +100,7 @@ impl Pool {
 
     /// Takes the write lock, and first finishes the freeing and erasing that an earlier writer left.
     pub(crate) fn begin(&self, priority: Priority) -> Result<Txn> {
-        loop {
-            let mut txn = Txn::begin(self.store.lock()?, priority)?;
-            if is_tidy(&txn)? {
-                return Ok(txn);
-            }
-            txn.set_priority(Priority::Destroy);
-            keyring::erase(&mut txn)?;
-            if let Some(abandoned) = partial::abandoned(&txn)? {
-                partial::discard(&mut txn, &abandoned)?;
-            }
-            reclaim::work(&mut txn)?;
-            txn.commit()?;
-        }
+        tidy::begin(&self.store, priority, Freed::GoesBack)
     }
 
     /// Makes one administrative change, logs it as `command`, and commits.
@@ -121,7 +110,17 @@ impl Pool {
         command: &str,
         change: impl FnOnce(&mut Txn) -> Result<T>,
     ) -> Result<T> {
-        let mut txn = self.begin(priority)?;
+        self.conclude(self.begin(priority)?, priority, command, change)
+    }
+
+    /// The same, in a transaction that has begun.
+    fn conclude<T>(
+        &self,
+        mut txn: Txn,
+        priority: Priority,
+        command: &str,
+        change: impl FnOnce(&mut Txn) -> Result<T>,
+    ) -> Result<T> {
         let outcome = change(&mut txn)?;
         history::record(&mut txn.catalog, command)?;
         if priority == Priority::Destroy && txn.root.needs_recount {
@@ -133,7 +132,7 @@ impl Pool {
 
     /// Commits, and sees to the freeing and erasing that the transaction has made due.
     pub(crate) fn finish(&self, mut txn: Txn) -> Result<()> {
-        let is_finished = reclaim::work(&mut txn)? && is_tidy(&txn)?;
+        let is_finished = reclaim::work(&mut txn)? && tidy::is_tidy(&txn)?;
         txn.commit()?;
         if !is_finished {
             let txn = self.begin(Priority::Destroy)?;
@@ -142,10 +141,4 @@ impl Pool {
         scrub::recount_if_due(&self.store);
         Ok(())
     }
-}
-
-/// Whether nothing is left to free or to erase.
-fn is_tidy(txn: &Txn) -> Result<bool> {
-    let catalog = Catalog(&txn.catalog);
-    Ok(!reclaim::has_jobs(catalog)? && !keyring::has_erasures(catalog)? && partial::abandoned(txn)?.is_none())
 }

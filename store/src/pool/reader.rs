@@ -10,11 +10,12 @@ use super::{File, Pool};
 use crate::copy::{self, Copy};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::head::open_fs;
+use crate::dataset::log;
 use crate::dataset::settings::Reduction;
 use crate::error::as_path;
 use crate::format::ids::Ino;
 use crate::format::inode::{FileType, Inode};
-use crate::fs::{Follow, Fs};
+use crate::fs::{Follow, Fs, Staged};
 use crate::txn::View;
 use crate::{Error, Name, Result};
 
@@ -108,20 +109,32 @@ pub(crate) fn regular_file(fs: &Fs, path: &Path) -> Result<(Ino, Inode)> {
 impl Pool {
     /// Opens a dataset or snapshot for reading. An encrypted one must be unlocked.
     pub fn read(&self, name: &Name) -> Result<Reader> {
-        let view = self.store.view()?;
-        let tree = self.store.pool_tree(view.root.catalog.clone());
-        let catalog = Catalog(&tree);
-        let snapshot = match name {
-            Name::Dataset(_) => None,
-            Name::Snapshot(name) => Some(catalog.snapshot(catalog.find_snapshot(name)?)?),
-            Name::Bookmark(_) => return Err(Error::refused(name, "a bookmark holds no files")),
-        };
-        let id = catalog.find(name.dataset())?;
-        crate::dataset::partial::check_complete(catalog, id)?;
-        let dataset = catalog.dataset(id)?;
-        let version = snapshot.as_ref().map_or(&dataset.version, |snapshot| &snapshot.version);
-        let fs = open_fs(&self.store, version, self.unlocked.seal(catalog, id, &dataset)?, Reduction::NONE)?;
-        Ok(Reader { fs, threads: self.threads, _view: view })
+        if let Name::Dataset(name) = name {
+            self.publish_mount(name)?;
+        }
+        loop {
+            let view = self.store.view()?;
+            let tree = self.store.pool_tree(view.root.catalog.clone());
+            let catalog = Catalog(&tree);
+            let (id, snapshot) = catalog.find_files(name)?;
+            crate::dataset::partial::check_complete(catalog, id)?;
+            let dataset = catalog.dataset(id)?;
+            let seal = self.unlocked.seal(catalog, id, &dataset)?;
+            let version =
+                snapshot.map_or(Ok(dataset.version), |id| catalog.snapshot(id).map(|it| it.version))?;
+            let mut files = Staged::new(open_fs(&self.store, &version, seal, Reduction::NONE)?);
+            if snapshot.is_none() && log::of(catalog, id)?.is_some() {
+                log::replay(catalog, id, &mut files)?;
+                // After a commit a server starts its log afresh, over what was being read.
+                if self
+                    .inspect(|now, _| now.try_dataset(id))?
+                    .is_none_or(|now| now.version.root != version.root)
+                {
+                    continue;
+                }
+            }
+            return Ok(Reader { fs: files.into_readable()?, threads: self.threads, _view: view });
+        }
     }
 }
 

@@ -5,7 +5,8 @@ use super::lifecycle::spell;
 use crate::crypto::random_guid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
-use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots};
+use crate::dataset::lease::begin_paused;
+use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots, users};
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
 use crate::{
@@ -33,10 +34,22 @@ fn reach(options: &DestroyOptions) -> &'static str {
 
 impl Pool {
     /// Takes snapshots, all in one atomic step. With `recursive`, of descendants too.
+    ///
+    /// They include every write to a mount that has returned.
     pub fn snapshot(&self, names: &[SnapshotName], recursive: bool, settings: &[Setting]) -> Result<()> {
         let listed: Vec<_> = names.iter().take(64).map(SnapshotName::to_string).collect();
         let command = format!("snapshot {}{}{}", flag(recursive), spell("-o ", settings), listed.join(" "));
-        self.change(Priority::Grow, &command, |txn| {
+        let datasets = self.inspect(|catalog, _| {
+            let found = names
+                .iter()
+                .map(|name| catalog.find_all(name.dataset(), recursive))
+                .collect::<Result<Vec<_>>>()?;
+            Ok(found.into_iter().flatten().map(|(_, id)| id).collect::<Vec<_>>())
+        })?;
+        let (mut txn, _pauses) = begin_paused(&self.store, Priority::Grow, &datasets)?;
+        let absorbed = self.absorb_logs(&mut txn, &datasets);
+        self.conclude(txn, Priority::Grow, &command, |txn| {
+            absorbed?;
             let now = Timestamp::now().seconds;
             for name in names {
                 for (dataset, id) in Catalog(&txn.catalog).find_all(name.dataset(), recursive)? {
@@ -67,6 +80,7 @@ impl Pool {
                 plan(catalog)?.describe(catalog, &self.store.pool_tree(view.root.dead_lists.clone()))
             });
         }
+        self.store.await_unmounted()?;
         self.change(Priority::Destroy, &format!("dataset destroy {}{target}", reach(options)), |txn| {
             let doomed = plan(Catalog(&txn.catalog))?;
             let destroyed = doomed.describe(Catalog(&txn.catalog), &txn.dead_lists)?;
@@ -107,10 +121,13 @@ impl Pool {
         if options.dry_run {
             return self.inspect(|catalog, _| plan(catalog).map(drop));
         }
+        self.store.await_unmounted()?;
         self.change(Priority::Destroy, &format!("rollback {}{name}", reach(options)), |txn| {
-            plan(Catalog(&txn.catalog))?.remove(txn)?;
+            let (doomed, id) = (plan(Catalog(&txn.catalog))?, Catalog(&txn.catalog).find(name.dataset())?);
+            users::check_idle(txn, |used| Ok(used == id))?;
+            doomed.remove(txn)?;
             reclaim::drain(txn)?;
-            snapshots::revert(txn, Catalog(&txn.catalog).find(name.dataset())?)
+            snapshots::revert(txn, id)
         })
     }
 

@@ -6,10 +6,9 @@ use std::path::{Path, PathBuf};
 use super::reader::regular_file;
 use super::{FileWriter, Metadata, Pool};
 use crate::copy::{self, Copy};
-use crate::dataset::catalog::Catalog;
-use crate::dataset::head::Head;
+use crate::dataset::lease::Lease;
 use crate::format::inode::{Attributes, FileType};
-use crate::fs::{Follow, Slot, check_depth, keys_of};
+use crate::fs::{Follow, Slot, check_depth};
 use crate::space::Priority;
 use crate::{DatasetName, Error, Result, scrub};
 
@@ -17,10 +16,11 @@ use crate::{DatasetName, Error, Result, scrub};
 ///
 /// Nothing is durable until [`Writer::commit`], and dropping it discards what
 /// is uncommitted. Copies and [`Writer::remove_all`] may commit along the way,
-/// between files. A call that fails changes nothing, unless it leaves every
+/// between files. A mount of the dataset stands still meanwhile, and other mounts cannot
+/// commit; a copy takes turns with them, and commits each time. A call that fails changes nothing, unless it leaves every
 /// later call failing with [`Error::Aborted`].
 pub struct Writer {
-    head: Head,
+    lease: Lease,
     threads: usize,
 }
 
@@ -37,46 +37,33 @@ impl Pool {
     }
 
     fn writer(&self, name: &DatasetName, priority: Priority) -> Result<Writer> {
-        // The seal is settled before the wait for the lock, and must still fit after it:
-        // what was unlocked must not turn into a plain dataset of the same name.
-        let resolve = |catalog: Catalog<'_>| catalog.find(name).and_then(|id| Ok((id, catalog.dataset(id)?)));
-        let (seal, encryption) = self.inspect(|catalog, _| {
-            let (id, dataset) = resolve(catalog)?;
-            Ok((self.unlocked.seal(catalog, id, &dataset)?, dataset.encryption))
-        })?;
-        let txn = self.begin(priority)?;
-        let (id, dataset) = resolve(Catalog(&txn.catalog))?;
-        if dataset.encryption.map(|now| (now.key, now.cipher))
-            != encryption.map(|then| (then.key, then.cipher))
-        {
-            return Err(Error::refused(name, "it was replaced in the meantime; try again"));
-        }
-        Ok(Writer { head: Head::open(txn, id, seal, priority)?, threads: self.threads })
+        let dataset = self.inspect(|catalog, _| self.unsealed(catalog, catalog.find(name)?))?;
+        Ok(Writer { lease: Lease::take(self.store.clone(), dataset, priority)?, threads: self.threads })
     }
 }
 
 impl Writer {
     /// The attributes of a file. A symlink at the end of the path is not followed.
     pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        Metadata::of(&self.head.fs, path.as_ref())
+        Metadata::of(&self.lease.held().ok_or(Error::Aborted)?.fs, path.as_ref())
     }
 
     /// Makes a directory.
     pub fn create_dir(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        match self.head.fs.resolve(path.as_ref(), Follow::No) {
+        match self.lease.head()?.fs.resolve(path.as_ref(), Follow::No) {
             Ok(_) => return Err(Error::Exists),
             Err(Error::NotFound) => {}
             Err(error) => return Err(error),
         }
-        let slot = self.head.fs.resolve_slot(path.as_ref())?;
-        self.head.create(&slot, FileType::Directory, Attributes::own(0o755)).map(drop)
+        let slot = self.lease.head()?.fs.resolve_slot(path.as_ref())?;
+        self.lease.head()?.create(&slot, FileType::Directory, Attributes::own(0o755)).map(drop)
     }
 
     /// Makes a directory, and those above it, where they are missing.
     pub fn create_dir_all(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let mut missing = Vec::new();
         for ancestor in path.as_ref().ancestors() {
-            match self.head.fs.resolve(&ancestor.join(""), Follow::Yes) {
+            match self.lease.head()?.fs.resolve(&ancestor.join(""), Follow::Yes) {
                 Ok(_) => break,
                 Err(Error::NotFound) => missing.push(ancestor),
                 Err(error) => return Err(error),
@@ -87,23 +74,23 @@ impl Writer {
 
     /// Makes an empty regular file, in the place of any file that has the name.
     pub fn create(&mut self, path: impl AsRef<Path>) -> Result<FileWriter<'_>> {
-        let slot = self.head.fs.resolve_slot(path.as_ref())?;
-        let ino = self.head.create(&slot, FileType::File, Attributes::own(0o644))?;
-        let inode = self.head.fs.inode(ino)?;
-        Ok(FileWriter::new(&mut self.head, ino, inode))
+        let slot = self.lease.head()?.fs.resolve_slot(path.as_ref())?;
+        let ino = self.lease.head()?.create(&slot, FileType::File, Attributes::own(0o644))?;
+        let inode = self.lease.head()?.fs.inode(ino)?;
+        Ok(FileWriter::new(self.lease.head()?, ino, inode))
     }
 
     /// Opens a regular file, to read and write it in place.
     pub fn open(&mut self, path: impl AsRef<Path>) -> Result<FileWriter<'_>> {
-        let (ino, inode) = regular_file(&self.head.fs, path.as_ref())?;
-        Ok(FileWriter::new(&mut self.head, ino, inode))
+        let (ino, inode) = regular_file(&self.lease.head()?.fs, path.as_ref())?;
+        Ok(FileWriter::new(self.lease.head()?, ino, inode))
     }
 
     /// A name that exists, and the type of what it names.
-    fn occupied(&self, path: &Path) -> Result<(Slot, FileType)> {
-        self.head.fs.resolve(path, Follow::No)?;
-        let slot = self.head.fs.resolve_slot(path)?;
-        let entry = self.head.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
+    fn occupied(&mut self, path: &Path) -> Result<(Slot, FileType)> {
+        self.lease.head()?.fs.resolve(path, Follow::No)?;
+        let slot = self.lease.head()?.fs.resolve_slot(path)?;
+        let entry = self.lease.head()?.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
         Ok((slot, entry.file_type))
     }
 
@@ -116,10 +103,10 @@ impl Writer {
     }
 
     fn unlink(&mut self, slot: &Slot) -> Result<()> {
-        if self.head.is_cramped() {
-            self.head.checkpoint()?;
+        if self.lease.head()?.is_cramped() {
+            self.lease.head()?.checkpoint()?;
         }
-        self.head.unlink(slot)
+        self.lease.head()?.unlink(slot)
     }
 
     /// Removes a file, or a directory and all beneath it, damaged or not.
@@ -127,14 +114,13 @@ impl Writer {
         // Each name on the way down, with the index of its next entry if it is a directory.
         let mut stack = vec![(self.occupied(path.as_ref())?.0, 0)];
         while let Some((slot, from)) = stack.last_mut() {
-            let entry = self.head.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
+            let entry = self.lease.head()?.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
             let next = match entry.file_type {
                 // A directory whose own inode is lost cannot be emptied name by name.
-                FileType::Directory => self
-                    .head
-                    .fs
-                    .inode(entry.ino)
-                    .and_then(|_| self.head.fs.entries(entry.ino, *from).next().transpose()),
+                FileType::Directory => {
+                    let fs = &self.lease.head()?.fs;
+                    fs.inode(entry.ino).and_then(|_| fs.entries(entry.ino, *from).next().transpose())
+                }
                 _ => Ok(None),
             };
             match next {
@@ -146,7 +132,7 @@ impl Writer {
                 }
                 Ok(None) => {}
                 // What it named is left without a name, and is swept up at the commit.
-                Err(error) if error.is_damage() => self.head.note_damage(),
+                Err(error) if error.is_damage() => self.lease.head()?.note_damage(),
                 Err(error) => return Err(error),
             }
             let slot = slot.clone();
@@ -158,9 +144,9 @@ impl Writer {
 
     /// Gives a file or directory another name, replacing what has it, as `rename(2)` does.
     pub fn rename(&mut self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let (from, to) = (self.occupied(from.as_ref())?.0, self.head.fs.resolve_slot(to.as_ref())?);
-        let orphan = self.head.change(|fs| fs.rename(&from, &to))?;
-        orphan.map_or(Ok(()), |ino| self.head.remove(keys_of(ino)))
+        let (from, to) = (self.occupied(from.as_ref())?.0, self.lease.head()?.fs.resolve_slot(to.as_ref())?);
+        let orphan = self.lease.head()?.change(|fs| fs.rename(&from, &to))?;
+        self.lease.head()?.dispose(orphan)
     }
 
     /// Copies files and trees from the host, as `cp -a` would. Each file is replaced whole or not at all.
@@ -170,7 +156,7 @@ impl Writer {
         destination: impl AsRef<Path>,
         copy: &mut Copy<'_>,
     ) -> Result<()> {
-        copy::import(&mut self.head, self.threads, sources, destination.as_ref(), copy)
+        copy::import(&mut self.lease, self.threads, sources, destination.as_ref(), copy)
     }
 
     /// Stores all that a stream yields as one file.
@@ -180,12 +166,12 @@ impl Writer {
         destination: impl AsRef<Path>,
         copy: &mut Copy<'_>,
     ) -> Result<()> {
-        copy::import_stream(&mut self.head, self.threads, stream, destination.as_ref(), copy)
+        copy::import_stream(&mut self.lease, self.threads, stream, destination.as_ref(), copy)
     }
 
     /// Makes every change durable, and lets go of the write lock.
     pub fn commit(self) -> Result<()> {
-        let store = self.head.txn.store().clone();
-        self.head.commit().inspect(|()| scrub::recount_if_due(&store))
+        let store = self.lease.store().clone();
+        self.lease.commit().inspect(|()| scrub::recount_if_due(&store))
     }
 }

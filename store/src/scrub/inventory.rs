@@ -8,6 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use crate::dataset::catalog::Catalog;
 use crate::format::catalog::{Dataset, DeadList, Job, Keyring, Kind, Partial, Snapshot, Version};
 use crate::format::ids::{Guid, ObjectId};
+use crate::format::log::Log;
 use crate::format::node::Key;
 use crate::format::pointer::{Placement, Pointer};
 use crate::format::root::Root;
@@ -23,6 +24,7 @@ pub(super) enum Owner {
     Sharing,
     KeySlots,
     Receive,
+    Log,
     Dataset(ObjectId),
     Snapshot(ObjectId),
 }
@@ -36,6 +38,7 @@ impl Owner {
             Self::DeadLists => return "<dead lists>".into(),
             Self::Sharing => return "<dedup table>".into(),
             Self::Receive => return "<unfinished receive>".into(),
+            Self::Log => return "<intent log>".into(),
             Self::KeySlots => return "<key slots>".into(),
             Self::Dataset(id) => (id, catalog.name_of(id).map(|name| name.to_string())),
             Self::Snapshot(id) => (id, catalog.snapshot_name(id).map(|name| name.to_string())),
@@ -84,6 +87,7 @@ pub(super) struct Inventory<'a> {
     pub erasures: Vec<Placement>,
     /// Receives that are under way or can be resumed.
     pub partials: Vec<Partial>,
+    pub logs: Vec<Log>,
     /// Set if part of the catalog cannot be read.
     pub gap: Option<Error>,
 }
@@ -104,6 +108,7 @@ impl<'a> Inventory<'a> {
             keyrings,
             erasures,
             partials,
+            logs: Vec::new(),
             gap: None,
         };
         for item in catalog.0.range(Key::MIN..Key::MAX) {
@@ -127,6 +132,8 @@ impl<'a> Inventory<'a> {
             self.erasures.push(item.value.decode()?);
         } else if is_of(item, Kind::Partial) {
             self.partials.push(item.value.decode()?);
+        } else if is_of(item, Kind::Log) {
+            self.logs.push(item.value.decode()?);
         } else if is_of(item, Kind::Job) {
             self.has_jobs = true;
             if let Job::RemoveDataset { dataset } = item.value.decode()? {

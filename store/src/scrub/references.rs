@@ -83,6 +83,8 @@ fn is_backed(inventory: &Inventory<'_>, item: &Item) -> Result<bool> {
         snapshot.dataset == object && *snapshot.name.as_bytes() == *name
     } else if is_of(item, Kind::SnapshotOrder) {
         catalog.snapshot(target)?.dataset == object
+    } else if is_of(item, Kind::Log) {
+        inventory.datasets.contains_key(&target)
     } else if is_of(item, Kind::Clone) {
         inventory.datasets.get(&target).is_some_and(|clone| clone.origin == Some(object))
     } else if [Kind::Property, Kind::Bookmark, Kind::Hold].into_iter().any(|kind| is_of(item, kind)) {

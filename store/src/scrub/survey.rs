@@ -118,6 +118,11 @@ impl Survey {
         for (owner, placement) in inventory.loose_blocks() {
             survey.mark(owner, placement);
         }
+        for extent in inventory.logs.iter().flat_map(|log| &log.area) {
+            if !survey.reachable.mark(*extent) {
+                survey.findings.problem(Owner::Log, "its area overlaps a block, or is outside the pool");
+            }
+        }
         for receive in &inventory.partials {
             let mut mark = |local: &Local| survey.mark(Owner::Receive, &local.placement);
             if let Err(error) = partial::for_each_block(inventory.catalog, receive, &mut mark) {

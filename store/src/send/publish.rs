@@ -5,7 +5,9 @@ use super::target::{Incoming, Target, later_snapshots};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::head::Ledger;
 use crate::dataset::property::Native;
-use crate::dataset::{accounting, create, history, keyring, partial, reclaim, settings, snapshots};
+use crate::dataset::{
+    accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users,
+};
 use crate::format::catalog::{Encryption, Kind, Trust, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::{Pointer, Usage};
@@ -77,10 +79,13 @@ pub(super) fn publish(
 }
 
 fn roll_back(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, base: ObjectId) -> Result<()> {
-    later_snapshots(Catalog(&txn.catalog), incoming.name.dataset(), base)?.remove(txn)?;
-    reclaim::drain(txn)?;
     let catalog = Catalog(&txn.catalog);
-    if catalog.dataset(id)?.version.root == catalog.snapshot(base)?.version.root {
+    let is_modified = catalog.dataset(id)?.version.root != catalog.snapshot(base)?.version.root
+        || log::is_pending(catalog, id)?;
+    users::check_idle(txn, |used| Ok(used == id && is_modified))?;
+    later_snapshots(catalog, incoming.name.dataset(), base)?.remove(txn)?;
+    reclaim::drain(txn)?;
+    if !is_modified {
         return Ok(());
     }
     snapshots::revert(txn, id)
@@ -94,6 +99,8 @@ fn start_afresh(
     origin: Option<ObjectId>,
     is_new: bool,
 ) -> Result<()> {
+    users::check_idle(txn, |used| Ok(used == id))?;
+    log::discard(txn, id)?;
     let catalog = Catalog(&txn.catalog);
     let mut dataset = catalog.dataset(id)?;
     let above = dataset

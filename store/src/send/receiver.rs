@@ -11,13 +11,14 @@ use super::publish::{Arrived, make_placeholder, publish};
 use super::target::{Incoming, ReceiveOptions, Target};
 use crate::dataset::accounting::{self, Allowance};
 use crate::dataset::catalog::Catalog;
+use crate::dataset::lease::begin_paused;
 use crate::dataset::partial;
 use crate::format::Malformed;
 use crate::format::catalog::{Partial, Received};
 use crate::format::ids::ObjectId;
 use crate::format::stream::{End, Message, Position};
 use crate::space::Priority;
-use crate::txn::{Claim, Txn};
+use crate::txn::{Claim, Pause, TURN, Txn};
 use crate::{Error, Name, Progress, Result, SnapshotName};
 
 /// The longest that other writers wait, and the most work that a crash can undo.
@@ -142,7 +143,7 @@ impl<'a> Session<'a> {
         Ok(Open {
             target,
             quota: accounting::quota_allowance(&lineage),
-            reserved_by_others: accounting::reserved_by_others(&lineage),
+            reserved_by_others: accounting::kept_for_others(catalog, &lineage)?,
             since: Instant::now(),
             commit_at_bytes: self
                 .builder
@@ -203,11 +204,7 @@ impl<'a> Session<'a> {
         open.txn.settle()?;
         let bytes = self.builder.received.allocated_bytes;
         open.check_quota(bytes)?;
-        if bytes >= open.commit_at_bytes || open.since.elapsed() >= COMMIT_INTERVAL {
-            self.save()
-        } else {
-            Ok(())
-        }
+        if bytes >= open.commit_at_bytes || open.is_overdue() { self.save() } else { Ok(()) }
     }
 
     /// Commits what has arrived, and lets go of the write lock.
@@ -238,8 +235,25 @@ impl<'a> Session<'a> {
         txn.commit()
     }
 
+    /// The transaction, with the target's mount paused if it has one.
+    fn take_paused(&mut self) -> Result<(Open, Vec<Pause>)> {
+        let open = self.take_open()?;
+        let (store, id) = (open.txn.store().clone(), open.target.nearest);
+        if !open.target.exists || store.server_of(id)?.is_none() {
+            return Ok((open, Vec::new()));
+        }
+        self.open = Some(open);
+        self.save()?;
+        let (txn, pauses) = begin_paused(&store, Priority::Grow, &[id])?;
+        match self.enter(txn)? {
+            open if open.target.nearest == id => Ok((open, pauses)),
+            _ => Err(self.incoming.refusal("it was replaced in the meantime; try again")),
+        }
+    }
+
     fn finish(&mut self, end: &End) -> Result<()> {
-        let mut open = self.take_open()?;
+        let (_pauses, mut open);
+        (open, _pauses) = self.take_paused()?;
         open.check_quota(self.builder.received.allocated_bytes)?;
         let tree =
             Arrived { root: self.builder.finish(end)?, mac: end.mac, born: self.builder.received.adopted };
@@ -255,6 +269,11 @@ impl<'a> Session<'a> {
 }
 
 impl Open {
+    fn is_overdue(&self) -> bool {
+        let held = self.since.elapsed();
+        held >= COMMIT_INTERVAL || (held >= TURN && self.txn.store().is_mount_waiting())
+    }
+
     fn check_quota(&self, received_bytes: u64) -> Result<()> {
         let exceeded = self.quota.as_ref().filter(|quota| received_bytes > quota.bytes);
         exceeded.map_or(Ok(()), |quota| Err(quota.exceeded(Catalog(&self.txn.catalog))))

@@ -6,7 +6,7 @@ use super::invalid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{partial, settings};
+use crate::dataset::{log, partial, settings};
 use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
@@ -222,7 +222,9 @@ impl<'a> Incoming<'a> {
             Some(newest) if newest != base => {
                 format!("has the snapshot '{}', which is later than", catalog.snapshot_name(newest)?)
             }
-            _ if dataset.version.root != catalog.snapshot(base)?.version.root => {
+            _ if dataset.version.root != catalog.snapshot(base)?.version.root
+                || log::is_pending(catalog, id)? =>
+            {
                 "has been modified since".into()
             }
             _ => return Ok(base),

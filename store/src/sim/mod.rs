@@ -11,6 +11,7 @@ mod image;
 mod keys;
 mod memory;
 mod model;
+mod mounted;
 mod operation;
 mod predict;
 mod replication;

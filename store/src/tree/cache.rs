@@ -20,7 +20,7 @@ pub(super) struct Cache {
     young: HashMap<Identity, Arc<Node>>,
     old: HashMap<Identity, Arc<Node>>,
     young_weight: usize,
-    budget: usize,
+    pub budget: usize,
 }
 
 impl Cache {

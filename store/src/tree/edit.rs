@@ -35,6 +35,7 @@ impl Tree {
         let root = self.root.get_or_insert_with(|| nodes.adopt(Node::default()));
         let (old, split) = nodes.insert(root, &Place::ROOT, Item { key, value })?;
         self.edits += 1;
+        self.watched.iter_mut().for_each(|keys| keys.push(key));
         if let (Some(right), Link::Dirty(left)) = (split, &*root) {
             let (level, key) = (left.level + 1, left.first_key());
             let children = vec![Child { key, link: root.clone() }, right];
@@ -49,6 +50,7 @@ impl Tree {
         let old = self.get(key)?;
         if old.is_some() {
             self.remove_step(key..key.successor(), Lost::Fail)?;
+            self.watched.iter_mut().for_each(|keys| keys.push(key));
         }
         Ok(old)
     }

@@ -68,6 +68,8 @@ pub(crate) struct Tree {
     nodes: Nodes,
     root: Option<Link>,
     edits: u64,
+    /// The keys that have been set or removed singly, while somebody is watching.
+    watched: Option<Vec<Key>>,
 }
 
 /// All of a tree but its root, so that an edit can borrow the two apart.
@@ -116,7 +118,7 @@ impl Tree {
             dirty_bytes: 0,
             dirty_nodes: 0,
         };
-        Self { nodes, root: root.map(|pointer| Link::Stored(Box::new(pointer))), edits: 0 }
+        Self { nodes, root: root.map(|pointer| Link::Stored(Box::new(pointer))), edits: 0, watched: None }
     }
 
     pub(crate) fn volume(&self) -> &Arc<Volume> {
@@ -157,12 +159,31 @@ impl Tree {
         self.edits
     }
 
+    pub(crate) fn watch(&mut self) {
+        self.watched = Some(Vec::new());
+    }
+
+    /// Stops watching, and returns each key that [`Self::insert`] or [`Self::remove`] has changed.
+    pub(crate) fn take_watched(&mut self) -> Vec<Key> {
+        let mut keys = self.watched.take().unwrap_or_default();
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    }
+
+    /// Changes how new blocks are stored, and the memory that it may take. The key must stay the same.
+    pub(crate) fn reconfigure(&mut self, encoding: Encoding, limits: Limits) {
+        self.nodes.cache.get_mut().budget = limits.cache_bytes;
+        (self.nodes.encoding, self.nodes.limits) = (encoding, limits);
+    }
+
     pub(crate) fn take_changes(&mut self) -> Changes {
         std::mem::take(&mut self.nodes.changes)
     }
 
     pub(crate) fn is_over_budget(&self) -> bool {
-        self.nodes.dirty_bytes > self.nodes.limits.dirty_bytes
+        let released_bytes = self.nodes.changes.released.len() * size_of::<Pointer>();
+        self.nodes.dirty_bytes + released_bytes / 2 > self.nodes.limits.dirty_bytes
     }
 
     /// About the most space that a flush could take now.

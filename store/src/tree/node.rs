@@ -44,6 +44,14 @@ impl Value {
         }
     }
 
+    /// Its length as a file's record.
+    pub(crate) fn record_bytes(&self) -> usize {
+        match self {
+            Self::Bytes(bytes) => bytes.len(),
+            Self::Record(pointer) => pointer.portable.logical_bytes as usize,
+        }
+    }
+
     pub(super) fn weight(&self) -> usize {
         KEY_WEIGHT + self.bytes().map_or(POINTER_WEIGHT, <[u8]>::len)
     }

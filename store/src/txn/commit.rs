@@ -23,6 +23,14 @@ use crate::{Error, Result};
 /// Freed space goes back to the host once there is this much of it.
 const GIVE_BACK_BYTES: u64 = 1 << 20;
 
+/// What becomes of the host's space under freed blocks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Freed {
+    GoesBack,
+    /// For a writer that is about to use it again. Punching holes and refilling them is slow.
+    Stays,
+}
+
 /// Changes that are not yet committed. Dropping it discards them.
 pub(crate) struct Txn {
     /// The root that it will commit. Its trees and space are filled in then.
@@ -33,6 +41,7 @@ pub(crate) struct Txn {
     pub catalog: Tree,
     pub dead_lists: Tree,
     priority: Priority,
+    pub freed: Freed,
     /// Cleared once a root that names its blocks may have reached the disk.
     is_discardable: bool,
     lock: WriteLock,
@@ -71,8 +80,9 @@ impl Txn {
     }
 
     /// Starts on the newest root.
-    pub(crate) fn begin(lock: WriteLock, priority: Priority) -> Result<Self> {
+    pub(crate) fn begin(lock: WriteLock, priority: Priority, freed: Freed) -> Result<Self> {
         let mut txn = Self::begin_unreleased(lock, priority)?;
+        txn.freed = freed;
         txn.release()?;
         txn.work_off_backlog()?;
         Ok(txn)
@@ -127,6 +137,7 @@ impl Txn {
             dead_lists: store.pool_tree(base.dead_lists.clone()),
             base,
             priority,
+            freed: Freed::GoesBack,
             is_discardable: true,
             lock,
         }
@@ -152,7 +163,7 @@ impl Txn {
         let fallback = Generation(self.base.generation.0.saturating_sub(1));
         let through = self.store().oldest_pin()?.map_or(fallback, |pin| pin.min(fallback));
         let mut allocator = self.blocks.allocator();
-        let give_back = allocator.pending_bytes() >= GIVE_BACK_BYTES;
+        let give_back = self.freed == Freed::GoesBack && allocator.pending_bytes() >= GIVE_BACK_BYTES;
         allocator.release(through, give_back)
     }
 
@@ -200,7 +211,6 @@ impl Txn {
 
     /// Makes one more reference, born now, to the record of a live one, which hangs at `source`
     /// in its tree. It must stay under the same key and cipher. A failure changes nothing.
-    #[allow(dead_code, reason = "range copies are its caller")]
     pub(crate) fn share(&self, pointer: &Pointer, source: Key) -> Result<Pointer> {
         let local = self.blocks.share(&pointer.local, Some(source), self.txg())?;
         Ok(Pointer { portable: pointer.portable.clone(), local })
@@ -288,6 +298,11 @@ impl Txn {
 
     /// Commits and lets go of the lock. If much was freed, gives it back to the host.
     pub(crate) fn commit(mut self) -> Result<()> {
+        self.conclude()
+    }
+
+    /// Commits, for a caller that must act on a failure before the blocks are discarded. It can only be dropped then.
+    pub(crate) fn conclude(&mut self) -> Result<()> {
         self.write()?;
         if self.root.sharing.backlog > 0 {
             self.restart();
@@ -296,7 +311,8 @@ impl Txn {
                 return Ok(());
             }
         }
-        if self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES
+        if self.freed == Freed::GoesBack
+            && self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES
             && self.store().oldest_pin().is_ok_and(|pin| pin.is_none())
         {
             self.restart();

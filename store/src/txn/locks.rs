@@ -5,7 +5,9 @@
 //! its threads keep the same books in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use parking_lot::{Condvar, Mutex};
 
@@ -18,12 +20,16 @@ const WRITER: u64 = 1 << 61;
 /// Held while waiting for `WRITER`, so a job that lets go between commits
 /// cannot take it straight back from under a waiter.
 const TURNSTILE: u64 = WRITER + 1;
+/// Marked while a mount is held up.
+pub(super) const MOUNT_WAITING: u64 = WRITER + 2;
 /// The writer also locks this plus its process id, to be named by those who wait.
 const WRITER_IDS: u64 = WRITER + (1 << 32);
 /// A running receive locks this plus the id of its saved state.
 const CLAIMS: u64 = WRITER + (1 << 60);
 /// A reader locks this plus the generation that it pins.
 const PINS: u64 = 1 << 62;
+/// From here on, the users of each dataset mark it.
+pub(super) const USERS: u64 = PINS + (1 << 61);
 
 type WaitNotice = Box<dyn Fn(Option<u32>) + Send + Sync>;
 
@@ -31,7 +37,9 @@ type WaitNotice = Box<dyn Fn(Option<u32>) + Send + Sync>;
 pub(crate) struct Locks {
     is_writing: Mutex<bool>,
     writer_left: Condvar,
-    pins: Mutex<BTreeMap<Generation, usize>>,
+    /// The threads that are waiting to write.
+    queued: AtomicUsize,
+    marks: Mutex<BTreeMap<u64, usize>>,
     claims: Mutex<BTreeSet<ObjectId>>,
     pub on_wait: Mutex<Option<WaitNotice>>,
 }
@@ -39,8 +47,8 @@ pub(crate) struct Locks {
 /// The right to write.
 pub(crate) struct WriteLock(pub(super) Arc<Store>);
 
-/// Keeps the blocks of one generation, and of all later ones, from reuse.
-pub(crate) struct Pin(Arc<Store>, Generation);
+/// A shared lock, which tells others of something for as long as it lives.
+pub(crate) struct Mark(Arc<Store>, u64);
 
 /// Shows that a job which lets go of the write lock between commits is still alive.
 pub(crate) struct Claim(Arc<Store>, ObjectId);
@@ -56,7 +64,9 @@ impl Store {
             return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing" });
         }
         let mut is_writing = self.locks.is_writing.lock();
+        self.locks.queued.fetch_add(1, Relaxed);
         self.locks.writer_left.wait_while(&mut is_writing, |is_writing| *is_writing);
+        self.locks.queued.fetch_sub(1, Relaxed);
         *is_writing = true;
         drop(is_writing);
         let lock = WriteLock(self.clone());
@@ -94,21 +104,45 @@ impl Store {
 
     /// Takes the right to write, if nobody is reading or writing.
     pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
-        let is_written = self.volume.locks(|device| device.lowest_lock(WRITER..WRITER + 1))?.is_some();
-        if is_written || self.oldest_pin()?.is_some() {
+        self.await_unmounted()?;
+        if !self.in_use()?.is_empty() {
+            return Err(Error::refused(pool, "pool is busy: a dataset is mounted or being copied into"));
+        } else if self.is_written()? || self.oldest_pin()?.is_some() {
             return Err(Error::refused(pool, "pool is busy: another command is using its file"));
         }
         self.lock()
     }
 
-    pub(super) fn pin(self: &Arc<Self>, generation: Generation) -> Result<Pin> {
-        let mut pins = self.locks.pins.lock();
-        if !self.volume.locks(|device| device.try_lock(PINS + generation.0, Lock::Shared))? {
+    /// Whether another handle has the write lock.
+    pub(crate) fn is_written(&self) -> Result<bool> {
+        Ok(self.volume.locks(|device| device.lowest_lock(WRITER..WRITER + 1))?.is_some())
+    }
+
+    /// Whether somebody is waiting for the write lock.
+    pub(crate) fn is_writer_waiting(&self) -> bool {
+        let elsewhere = || self.volume.locks(|device| device.lowest_lock(TURNSTILE..TURNSTILE + 1));
+        self.locks.queued.load(Relaxed) > 0 || elsewhere().is_ok_and(|lock| lock.is_some())
+    }
+
+    pub(super) fn mark(self: &Arc<Self>, number: u64) -> Result<Mark> {
+        let mut marks = self.locks.marks.lock();
+        if !self.volume.locks(|device| device.try_lock(number, Lock::Shared))? {
             let locked = std::io::Error::other("another program has locked the whole file");
             return self.volume.locks(|_| Err(locked));
         }
-        *pins.entry(generation).or_default() += 1;
-        Ok(Pin(self.clone(), generation))
+        *marks.entry(number).or_default() += 1;
+        Ok(Mark(self.clone(), number))
+    }
+
+    /// The lowest of `numbers` that this handle or another has marked.
+    pub(super) fn lowest_mark(&self, numbers: Range<u64>) -> Result<Option<u64>> {
+        let own = self.locks.marks.lock().range(numbers.clone()).next().map(|(number, _)| *number);
+        Ok(own.into_iter().chain(self.volume.locks(|device| device.lowest_lock(numbers.clone()))?).min())
+    }
+
+    /// Keeps the blocks of one generation, and of all later ones, from reuse.
+    pub(super) fn pin(self: &Arc<Self>, generation: Generation) -> Result<Mark> {
+        self.mark(PINS + generation.0)
     }
 
     /// Claims a job's saved state, unless somebody has.
@@ -125,9 +159,7 @@ impl Store {
 
     /// The oldest generation that any reader has pinned.
     pub(super) fn oldest_pin(&self) -> Result<Option<Generation>> {
-        let own = self.locks.pins.lock().keys().next().copied();
-        let others = self.volume.locks(|device| device.lowest_lock(PINS..PINS + (1 << 61)))?;
-        Ok(own.into_iter().chain(others.map(|number| Generation(number - PINS))).min())
+        Ok(self.lowest_mark(PINS..USERS)?.map(|number| Generation(number - PINS)))
     }
 
     /// An unlock that fails is made good when the file is closed.
@@ -144,15 +176,15 @@ impl Drop for WriteLock {
     }
 }
 
-impl Drop for Pin {
+impl Drop for Mark {
     fn drop(&mut self) {
-        let Self(store, generation) = self;
-        let mut pins = store.locks.pins.lock();
-        let count = pins.entry(*generation).or_insert(1);
+        let Self(store, number) = self;
+        let mut marks = store.locks.marks.lock();
+        let count = marks.entry(*number).or_insert(1);
         *count -= 1;
         if *count == 0 {
-            pins.remove(generation);
-            store.unlock(PINS + generation.0);
+            marks.remove(number);
+            store.unlock(*number);
         }
     }
 }

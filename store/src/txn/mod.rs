@@ -1,4 +1,4 @@
-//! Commit, the root ring and locks.
+//! Commit, the root ring, locks, the intent log, and taking turns with mounts.
 //!
 //! A commit writes its blocks, flushes, writes a root record, and flushes. The
 //! blocks of the newest root, of the one before it, and of any root that a
@@ -7,14 +7,22 @@
 mod commit;
 mod election;
 mod locks;
+mod log;
+mod peer;
+pub(crate) mod protocol;
 mod ring;
+mod users;
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub(crate) use commit::Txn;
-pub(crate) use locks::{Claim, Pin, WriteLock};
+pub(crate) use commit::{Freed, Txn};
+pub(crate) use locks::{Claim, Mark, WriteLock};
+pub(crate) use log::Chain;
+pub(crate) use peer::Pause;
+pub(crate) use protocol::NextKey;
 pub(crate) use ring::{Standing, has_history, survey};
+pub(crate) use users::{TURN, Token};
 
 use self::locks::Locks;
 use crate::Result;
@@ -42,7 +50,7 @@ pub(crate) struct Store {
 pub(crate) struct View {
     pub root: Root,
     pub standing: Standing,
-    _pin: Pin,
+    _pin: Mark,
 }
 
 impl Store {

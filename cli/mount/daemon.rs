@@ -1,0 +1,80 @@
+//! Leaving a mount's server running once the command has returned.
+//!
+//! The child does all the work, prompts included, while it still has the terminal. The parent only
+//! waits to hear that the mount is ready, or for the child to fail.
+#![expect(unsafe_code, reason = "fork, and closing inherited descriptors, have no safe wrappers")]
+
+use std::fs::File;
+use std::io::{self, PipeReader, PipeWriter, Read, Write};
+use std::os::fd::RawFd;
+
+use rustix::process::{Pid, WaitOptions};
+
+use crate::failure::{Exit, Result};
+
+pub enum Role {
+    Parent(Child),
+    Child(Parent),
+}
+
+pub struct Child {
+    id: Pid,
+    ready: PipeReader,
+}
+
+pub struct Parent {
+    ready: PipeWriter,
+    /// Descriptors that came from the caller, who may be waiting for them to close.
+    inherited: Vec<RawFd>,
+}
+
+/// The descriptors beyond the standard three. All that this program opens are closed on `exec`; these were not.
+fn inherited() -> io::Result<Vec<RawFd>> {
+    let numbers = std::fs::read_dir("/proc/self/fd")?
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    // SAFETY: reading a descriptor's flags touches no memory.
+    Ok(numbers.filter(|&number| number > 2 && unsafe { libc::fcntl(number, libc::F_GETFD) } == 0).collect())
+}
+
+/// It must be called before any thread has been started, and before the pool is open.
+pub fn fork() -> io::Result<Role> {
+    let (inherited, (reader, writer)) = (inherited()?, io::pipe()?);
+    // SAFETY: the process has one thread, so the child is as whole as the parent.
+    match unsafe { libc::fork() } {
+        ..0 => Err(io::Error::last_os_error()),
+        id => Ok(match Pid::from_raw(id) {
+            Some(id) => Role::Parent(Child { id, ready: reader }),
+            None => Role::Child(Parent { ready: writer, inherited }),
+        }),
+    }
+}
+
+impl Child {
+    /// Returns once the mount is ready. If the child fails first, it has said why, and this exits as it did.
+    pub fn await_ready(mut self) -> Result {
+        if self.ready.read_exact(&mut [0]).is_ok() {
+            return Ok(());
+        }
+        let ended = rustix::process::waitpid(Some(self.id), WaitOptions::empty()).map_err(io::Error::from)?;
+        std::process::exit(ended.and_then(|(_, status)| status.exit_status()).unwrap_or(Exit::Failure as i32))
+    }
+}
+
+impl Parent {
+    /// Lets go of the terminal, the caller's descriptors and its directory, and lets the command return.
+    pub fn release(mut self) -> io::Result<()> {
+        let null = File::options().read(true).write(true).open("/dev/null")?;
+        rustix::process::setsid()?;
+        std::env::set_current_dir("/")?;
+        rustix::stdio::dup2_stdin(&null)?;
+        rustix::stdio::dup2_stdout(&null)?;
+        rustix::stdio::dup2_stderr(&null)?;
+        for number in self.inherited {
+            // SAFETY: nothing in this process owns or uses a descriptor that it inherited.
+            unsafe { libc::close(number) };
+        }
+        // If the parent has been killed, the mount is no less ready.
+        let _ = self.ready.write_all(&[0]);
+        Ok(())
+    }
+}

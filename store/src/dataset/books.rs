@@ -1,0 +1,148 @@
+//! What ties a dataset's tree to one transaction: its ledger, its settings and the limits on its growth.
+
+use super::accounting::{self, Allowance};
+use super::catalog::Catalog;
+use super::head::{Ledger, open_fs};
+use super::log;
+use super::settings::Settings;
+use crate::crypto::Seal;
+use crate::format::Malformed;
+use crate::format::ids::ObjectId;
+use crate::format::node::Key;
+use crate::format::pointer::{Pointer, Usage};
+use crate::fs::{Batch, Fs, Staged};
+use crate::space::Priority;
+use crate::txn::{Store, Txn};
+use crate::{Error, Result};
+
+pub(crate) struct Books {
+    pub settings: Settings,
+    pub ledger: Ledger,
+    /// The totals, of `used` and of `referenced`, that quotas allow.
+    quota: Option<Allowance>,
+    refquota: Option<Allowance>,
+    /// The pool's free bytes that are reserved by other datasets, or promised to their mounts.
+    kept_for_others: u64,
+}
+
+impl Books {
+    pub(crate) fn open(catalog: Catalog<'_>, id: ObjectId) -> Result<Self> {
+        let (lineage, ledger) = (catalog.lineage(id)?, Ledger::open(catalog, id)?);
+        super::partial::check_complete(catalog, id)?;
+        let on_top = |usage: Usage| {
+            move |left: Allowance| Allowance { bytes: left.bytes.saturating_add(usage.allocated), ..left }
+        };
+        Ok(Self {
+            settings: Settings::of(catalog, &lineage)?,
+            quota: accounting::quota_allowance(&lineage).map(on_top(ledger.record.used())),
+            refquota: accounting::refquota_allowance(&lineage).map(on_top(ledger.record.version.referenced)),
+            kept_for_others: accounting::kept_for_others(catalog, &lineage)?,
+            ledger,
+        })
+    }
+
+    pub(crate) fn open_fs(&self, store: &Store, seal: Seal) -> Result<Fs> {
+        open_fs(store, &self.ledger.record.version, seal, self.settings.reduction)
+    }
+
+    /// Whether the dataset differs from its newest snapshot. If not, removing anything frees
+    /// nothing, and would make a replica refuse the next increment.
+    pub(crate) fn is_modified(&self, catalog: Catalog<'_>) -> Result<bool> {
+        let record = &self.ledger.record;
+        record.previous.map_or(Ok(true), |id| Ok(catalog.snapshot(id)?.version.root != record.version.root))
+    }
+
+    /// Accounts for the references that the tree has gained and lost.
+    pub(crate) fn settle(&mut self, txn: &mut Txn, fs: &mut Fs) -> Result<()> {
+        let changes = fs.tree.take_changes();
+        if changes.dropped_unseen {
+            txn.note_leak();
+        }
+        self.ledger.gain(changes.born);
+        changes.released.iter().try_for_each(|pointer| self.ledger.lose(txn, pointer))?;
+        txn.settle()
+    }
+
+    /// Writes the tree's changed nodes, and returns its root.
+    pub(crate) fn spill(&mut self, txn: &mut Txn, fs: &mut Fs) -> Result<Pointer> {
+        self.settle(txn, fs)?;
+        let root = fs.tree.flush(&txn.blocks, txn.txg())?.ok_or(Malformed("empty dataset"))?;
+        self.settle(txn, fs).map(|()| root)
+    }
+
+    /// Settles, and spills a tree that has grown large.
+    pub(crate) fn keep_up(&mut self, txn: &mut Txn, fs: &mut Fs) -> Result<()> {
+        if fs.tree.is_over_budget() { self.spill(txn, fs).map(drop) } else { self.settle(txn, fs) }
+    }
+
+    /// Puts the tree's new root in the catalog.
+    pub(crate) fn store(&mut self, txn: &mut Txn, fs: &mut Fs) -> Result<()> {
+        fs.sync()?;
+        let root = self.spill(txn, fs)?;
+        self.ledger.record.version.mac = fs.tree.encoding().seal.root_mac(&root.portable);
+        self.ledger.record.version.root = root;
+        self.ledger.save(txn)
+    }
+
+    /// Enters a batch of records that has been stored.
+    pub(crate) fn install(
+        &mut self,
+        txn: &mut Txn,
+        files: &mut Staged,
+        batch: Batch,
+        pointers: Vec<Option<Pointer>>,
+    ) -> Result<()> {
+        for unused in files.install(batch, pointers)? {
+            txn.blocks.free(&unused.local.placement, unused.birth())?;
+        }
+        self.settle(txn, &mut files.fs)
+    }
+
+    /// Stores every record that is in memory.
+    pub(crate) fn store_records(&mut self, txn: &mut Txn, files: &mut Staged) -> Result<()> {
+        while let Some(batch) = files.batch(Key::MIN) {
+            let pointers = batch.store(&txn.blocks, files.fs.tree.encoding(), txn.txg())?;
+            self.install(txn, files, batch, pointers)?;
+        }
+        Ok(())
+    }
+
+    /// The bytes that quotas leave once `due` more are used, or the quota that is then met.
+    pub(crate) fn quota_room(&self, catalog: Catalog<'_>, due: u64) -> Result<u64> {
+        let (record, mut room) = (&self.ledger.record, u64::MAX);
+        for (allowance, usage) in [(&self.quota, record.used()), (&self.refquota, record.version.referenced)]
+        {
+            if let Some(allowance) = allowance {
+                let left = allowance.bytes.checked_sub(usage.allocated.saturating_add(due));
+                room = room.min(left.filter(|&left| left > 0).ok_or_else(|| allowance.exceeded(catalog))?);
+            }
+        }
+        Ok(room)
+    }
+
+    /// The same for the pool, whatever the quotas.
+    pub(crate) fn pool_room(&self, txn: &Txn, due: u64) -> Result<u64> {
+        let left = txn.room_bytes(Priority::Data).checked_sub(self.kept_for_others.saturating_add(due));
+        left.filter(|&left| left > 0).ok_or(Error::PoolFull)
+    }
+
+    /// The bytes that may still be added once `due` more are used, or why none may.
+    pub(crate) fn room(&self, txn: &Txn, due: u64) -> Result<u64> {
+        Ok(self.pool_room(txn, due)?.min(self.quota_room(Catalog(&txn.catalog), due)?))
+    }
+}
+
+/// Makes the log that a dead server has left part of its dataset's tree, and commits that. Any mount must be paused.
+pub(crate) fn absorb_log(txn: &mut Txn, id: ObjectId, seal: &Seal) -> Result<()> {
+    let catalog = Catalog(&txn.catalog);
+    if !log::is_pending(catalog, id)? {
+        return Ok(());
+    }
+    let mut books = Books::open(catalog, id)?;
+    let mut files = Staged::new(books.open_fs(txn.store(), seal.clone())?);
+    log::replay(catalog, id, &mut files)?;
+    books.store_records(txn, &mut files)?;
+    books.store(txn, &mut files.fs)?;
+    log::discard(txn, id)?;
+    txn.checkpoint()
+}

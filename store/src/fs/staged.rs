@@ -1,0 +1,312 @@
+//! A file system whose changed records are in memory, and which can keep a journal of its changes.
+//!
+//! A record is in memory or in the tree, never both. So the tree is whole only once every record
+//! has been stored, and the leaf that will point to one is dirty, and paid for, from the first write.
+
+use std::cell::RefCell;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::Fs;
+use crate::Result;
+use crate::block::Encoding;
+use crate::format::ids::{Ino, Txg};
+use crate::format::inode::{Inode, Kind, MAX_INLINE_BYTES};
+use crate::format::log::{Edit, MAX_REPLAY_BYTES};
+use crate::format::node::Key;
+use crate::format::pointer::Pointer;
+use crate::format::wire::ensure;
+use crate::format::{Wire, padded};
+use crate::sharing::Blocks;
+use crate::tree::Value;
+
+/// The records that one step of a removal takes.
+const RECORDS_PER_STEP: usize = 1024;
+/// A batch has at least this many bytes and records, where there are as many.
+const BATCH_BYTES: usize = 1 << 20;
+const BATCH_RECORDS: usize = 8;
+
+thread_local! {
+    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+pub(crate) struct Staged {
+    pub fs: Fs,
+    records: BTreeMap<Key, Arc<Vec<u8>>>,
+    /// The space that `records` would take.
+    bytes: usize,
+    /// The encoded edits that are not yet logged. `None` once it lacks one.
+    journal: Option<Vec<u8>>,
+    journal_limit: usize,
+    /// By how much records have grown since the journal began, and so the most that its replay holds.
+    grown_bytes: usize,
+}
+
+/// Records on their way to the pool. They may change, or go, in the meantime.
+pub(crate) struct Batch(Vec<(Key, Arc<Vec<u8>>)>);
+
+fn is_inline(key: Key, bytes: &[u8]) -> bool {
+    key.index == 0 && (1..=MAX_INLINE_BYTES).contains(&bytes.len())
+}
+
+fn allocated(value: Option<&Value>) -> u64 {
+    value.and_then(Value::pointer).map_or(0, |pointer| pointer.usage().allocated)
+}
+
+impl Batch {
+    /// The key after its last.
+    pub(crate) fn end(&self) -> Key {
+        self.0.last().map_or(Key::MAX, |(key, _)| key.successor())
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Stores those that need a block.
+    pub(crate) fn store(
+        &self,
+        blocks: &Blocks,
+        encoding: &Encoding,
+        birth: Txg,
+    ) -> Result<Vec<Option<Pointer>>> {
+        let records = || self.0.iter().filter(|(key, bytes)| !is_inline(*key, bytes)).map(|(_, bytes)| bytes);
+        BUFFER.with_borrow_mut(|buffer| {
+            buffer.clear();
+            for bytes in records() {
+                buffer.extend_from_slice(bytes);
+                buffer.resize(padded(buffer.len()), 0);
+            }
+            let lengths: Vec<_> = records().map(|bytes| bytes.len()).collect();
+            blocks.write_records(encoding, birth, buffer, &lengths)
+        })
+    }
+}
+
+impl Staged {
+    pub(crate) fn new(fs: Fs) -> Self {
+        Self { fs, records: BTreeMap::new(), bytes: 0, journal: None, journal_limit: 0, grown_bytes: 0 }
+    }
+
+    /// Starts an empty journal, which gives up past `limit` bytes.
+    pub(crate) fn begin_journal(&mut self, limit: usize) {
+        (self.journal, self.journal_limit, self.grown_bytes) = (Some(Vec::new()), limit, 0);
+    }
+
+    /// Notes that only a commit can make the changes durable.
+    pub(crate) fn abandon_journal(&mut self) {
+        self.journal = None;
+    }
+
+    /// The edits since the last call, unless the journal has given up.
+    pub(crate) fn take_journal(&mut self) -> Option<Vec<u8>> {
+        self.journal.as_mut().map(|journal| std::mem::replace(journal, Vec::with_capacity(journal.len())))
+    }
+
+    fn note(&mut self, edit: impl FnOnce() -> Edit) {
+        let Some(journal) = &mut self.journal else { return };
+        edit().put(journal);
+        if journal.len() > self.journal_limit || self.grown_bytes > MAX_REPLAY_BYTES / 2 {
+            self.journal = None;
+        }
+    }
+
+    /// Changes anything but a file's records.
+    pub(crate) fn edit<T>(&mut self, change: impl FnOnce(&mut Fs) -> Result<T>) -> Result<T> {
+        if self.journal.is_none() {
+            return change(&mut self.fs);
+        }
+        self.fs.tree.watch();
+        let outcome = change(&mut self.fs);
+        for key in self.fs.tree.take_watched() {
+            match self.fs.tree.get(key) {
+                Ok(Some(Value::Bytes(value))) => self.note(|| Edit::Put { key, value }),
+                Ok(None) => self.note(|| Edit::Delete { key }),
+                _ => self.abandon_journal(),
+            }
+        }
+        outcome
+    }
+
+    pub(crate) fn record(&self, key: Key) -> Option<&[u8]> {
+        self.records.get(&key).map(|bytes| &bytes[..])
+    }
+
+    /// The records in memory within `range`.
+    pub(crate) fn records(&self, range: Range<Key>) -> impl Iterator<Item = (Key, &[u8])> {
+        self.records.range(range).map(|(key, bytes)| (*key, &bytes[..]))
+    }
+
+    pub(crate) fn record_count(&self) -> usize {
+        self.records.len()
+    }
+
+    pub(crate) fn record_bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn reallocate(&mut self, ino: Ino, gained: u64, lost: u64) -> Result<()> {
+        if gained == lost {
+            return Ok(());
+        }
+        self.fs.update_inode(ino, |inode| {
+            inode.allocated_bytes = inode.allocated_bytes.saturating_add(gained).saturating_sub(lost);
+        })
+    }
+
+    /// Changes a record in memory. `covered` leading bytes are about to be overwritten, and need not be read.
+    fn change_record(&mut self, key: Key, covered: usize, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+        let is_new = !self.records.contains_key(&key);
+        if is_new {
+            let stored = self.fs.tree.get(key)?;
+            let kept = stored.clone().filter(|value| value.record_bytes() > covered);
+            let bytes = kept.map(|value| self.fs.contents(value)).transpose()?.unwrap_or_default();
+            if stored.is_some() {
+                self.fs.tree.remove(key)?;
+            }
+            self.bytes += padded(bytes.len());
+            self.grown_bytes += padded(bytes.len());
+            self.records.insert(key, Arc::new(bytes));
+            self.reallocate(Ino(key.object), 0, allocated(stored.as_ref()))?;
+        }
+        let record = Arc::make_mut(self.records.entry(key).or_default());
+        let before = padded(record.len());
+        change(record);
+        self.bytes = self.bytes - before + padded(record.len());
+        self.grown_bytes += padded(record.len()).saturating_sub(before);
+        Ok(())
+    }
+
+    /// Overwrites part of a record. A failure changes nothing that can be read.
+    pub(crate) fn write(&mut self, key: Key, start: usize, bytes: &[u8]) -> Result<()> {
+        self.change_record(key, if start == 0 { bytes.len() } else { 0 }, |record| {
+            record.resize(record.len().max(start), 0);
+            let (over, beyond) = bytes.split_at(bytes.len().min(record.len() - start));
+            record[start..][..over.len()].copy_from_slice(over);
+            record.extend_from_slice(beyond);
+        })?;
+        self.note(|| Edit::Write { key, start: start as u32, bytes: bytes.into() });
+        Ok(())
+    }
+
+    /// The bytes that a record holds. The rest of it reads as zeros.
+    pub(crate) fn length_of(&self, key: Key) -> Result<usize> {
+        match self.records.get(&key) {
+            Some(bytes) => Ok(bytes.len()),
+            None => Ok(self.fs.tree.get(key)?.map_or(0, |value| value.record_bytes())),
+        }
+    }
+
+    /// Shortens a record. A failure changes nothing that can be read.
+    pub(crate) fn cut(&mut self, key: Key, length: usize) -> Result<()> {
+        if self.length_of(key)? > length {
+            self.change_record(key, 0, |record| record.truncate(length))?;
+            self.note(|| Edit::Cut { key, length: length as u32 });
+        }
+        Ok(())
+    }
+
+    /// Forgets the records in memory within `range`.
+    pub(crate) fn discard(&mut self, range: Range<Key>) {
+        let freed: usize =
+            self.records.extract_if(range, |_, _| true).map(|(_, bytes)| padded(bytes.len())).sum();
+        self.bytes -= freed;
+    }
+
+    /// Removes a file's records from `first` up to the one numbered `end`, and calls `settle` between steps.
+    pub(crate) fn punch(
+        &mut self,
+        first: Key,
+        end: u64,
+        mut settle: impl FnMut(&mut Fs) -> Result<()>,
+    ) -> Result<()> {
+        self.discard(first..first.at(end));
+        loop {
+            let (mut last, mut lost) = (None, 0);
+            for item in self.fs.tree.range(first..first.at(end)).take(RECORDS_PER_STEP) {
+                let item = item?;
+                (last, lost) = (Some(item.key), lost + allocated(Some(&item.value)));
+            }
+            let Some(last) = last else { break };
+            self.fs.tree.remove_range(first..last.successor())?;
+            self.reallocate(Ino(first.object), 0, lost)?;
+            settle(&mut self.fs)?;
+        }
+        self.note(|| Edit::Punch { key: first, end });
+        Ok(())
+    }
+
+    /// Points a record, which must be a hole, at a stored block. No journal can express that.
+    pub(crate) fn point(&mut self, key: Key, pointer: Pointer) -> Result<()> {
+        self.abandon_journal();
+        self.put_record(key, Value::Record(Box::new(pointer)))
+    }
+
+    fn put_record(&mut self, key: Key, value: Value) -> Result<()> {
+        let gained = allocated(Some(&value));
+        self.fs.tree.insert(key, value)?;
+        self.reallocate(Ino(key.object), gained, 0)
+    }
+
+    /// The next records to store, from `first` on.
+    pub(crate) fn batch(&self, first: Key) -> Option<Batch> {
+        let (mut records, mut total) = (Vec::new(), 0);
+        for (key, bytes) in self.records.range(first..) {
+            if total >= BATCH_BYTES && records.len() >= BATCH_RECORDS {
+                break;
+            }
+            total += padded(bytes.len().max(1));
+            records.push((*key, bytes.clone()));
+        }
+        (!records.is_empty()).then_some(Batch(records))
+    }
+
+    /// Moves a stored batch from memory to the tree. Returns the blocks of records that have changed since.
+    pub(crate) fn install(&mut self, batch: Batch, pointers: Vec<Option<Pointer>>) -> Result<Vec<Pointer>> {
+        let (mut pointers, mut unused) = (pointers.into_iter(), Vec::new());
+        for (key, bytes) in batch.0 {
+            let value = match is_inline(key, &bytes) {
+                true => Some(Value::Bytes(bytes[..].into())),
+                false => pointers.next().flatten().map(|pointer| Value::Record(Box::new(pointer))),
+            };
+            if self.records.get(&key).is_some_and(|now| Arc::ptr_eq(now, &bytes)) {
+                self.discard(key..key.successor());
+                value.map_or(Ok(()), |value| self.put_record(key, value))?;
+            } else if let Some(Value::Record(pointer)) = value {
+                unused.push(*pointer);
+            }
+        }
+        Ok(unused)
+    }
+
+    /// Applies the edits of a log frame.
+    pub(crate) fn replay(&mut self, mut edits: &[u8]) -> Result<()> {
+        while !edits.is_empty() {
+            let edit = Edit::take(&mut edits)?;
+            edit.check()?;
+            match edit {
+                Edit::Put { key, value } if key.kind == Kind::Inode as u64 && key.object > 0 => {
+                    let allocated_bytes =
+                        self.fs.tree.get_as::<Inode>(key)?.map_or(0, |old| old.allocated_bytes);
+                    self.fs.tree.put(key, &Inode { allocated_bytes, ..Inode::decode(&value)? })?;
+                }
+                Edit::Put { key, value } => drop(self.fs.tree.insert(key, Value::Bytes(value))?),
+                Edit::Delete { key } => drop(self.fs.tree.remove(key)?),
+                Edit::Write { key, start, bytes } => self.write(key, start as usize, &bytes)?,
+                Edit::Cut { key, length } => self.cut(key, length as usize)?,
+                Edit::Punch { key, end } => self.punch(key, end, |_| Ok(()))?,
+            }
+            ensure(self.bytes <= MAX_REPLAY_BYTES, "log size")?;
+        }
+        Ok(())
+    }
+
+    /// The file system with every record in its tree. That can be read, and must not be stored.
+    pub(crate) fn into_readable(mut self) -> Result<Fs> {
+        for (key, bytes) in self.records {
+            self.fs.tree.insert(key, Value::Bytes(Arc::unwrap_or_clone(bytes).into()))?;
+        }
+        Ok(self.fs)
+    }
+}
