@@ -66,7 +66,7 @@ fn copies_and_removals_show_through_the_mount_at_once() {
         $ cenote set recordsize=8K tank/vault; touch m/small; stat -c %o m/small
         8192
         $ cenote snapshot tank/vault@s; cenote rollback tank/vault@s
-        cannot roll back 'tank/vault@s': dataset is busy: 'tank/vault' is mounted; unmount it first
+        cannot rollback to 'tank/vault@s': dataset is busy: 'tank/vault' is mounted; unmount it first
         [1]
         $ cenote destroy -r tank/vault
         cannot destroy 'tank/vault': dataset is busy: 'tank/vault' is mounted; unmount it first
@@ -76,7 +76,7 @@ fn copies_and_removals_show_through_the_mount_at_once() {
         [1]
         $ mv key away; cenote get -Ho value keystatus tank/vault; cenote ls tank/vault:/x; mv away key
         available
-        /x
+        x
         $ cenote rename tank/vault tank/safe; cenote pool scrub tank > /dev/null; cenote pool check tank > /dev/null
         $ cenote unmount tank/safe
         ",
