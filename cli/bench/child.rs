@@ -77,6 +77,10 @@ impl Invocation {
         Ok(Sample { output_bytes: Some(path.metadata()?.len()), ..sample })
     }
 
+    pub fn spawn(mut self) -> io::Result<Child> {
+        self.0.spawn()
+    }
+
     pub fn output(mut self) -> io::Result<String> {
         measure::output(self.0.stdout(Stdio::piped()))
     }

@@ -10,13 +10,12 @@ use fastrand::Rng;
 
 use super::child::{POOL, Target};
 use super::measure::{self, Sample, Summary, interleave, time};
+use super::mounted::Mounted;
 use super::report::{Figure, Report};
 use super::scratch::{self, Scratch, about};
-use super::{Common, CopyOptions, data};
+use super::{Common, CopyOptions, DATASETS, data};
 
-/// Each dataset and its `encryption`. The first is the baseline of the others.
-const DATASETS: [(&str, &str); 3] = [("plain", "off"), ("encr", "on"), ("encr256", "aes-256-ccm")];
-const STORED: &str = "/copy";
+const STORED: &str = "copy";
 
 /// What is copied.
 pub enum Workload<'a> {
@@ -27,13 +26,23 @@ pub enum Workload<'a> {
 
 enum Arm {
     Host,
-    Dataset { name: DatasetName, encryption: &'static str, unlock_seconds: Option<f64> },
+    Dataset {
+        name: DatasetName,
+        encryption: &'static str,
+        unlock_seconds: Option<f64>,
+    },
+    /// The host's `cp`, through a mount.
+    Mount {
+        name: &'static str,
+        encryption: &'static str,
+    },
 }
 
 struct Bench<'a> {
     progress: &'a Progress,
     pool: Pool,
-    pool_file: PathBuf,
+    target: Target,
+    passphrase: String,
     source: PathBuf,
     is_tree: bool,
     is_cold: bool,
@@ -52,8 +61,15 @@ pub fn run(workload: &Workload<'_>, common: &Common, options: &CopyOptions) -> i
     let home = Scratch::new(&common.dir, room.saturating_mul(copies + u64::from(out_parent.is_none())))?;
     let out = Scratch::new(out_parent.unwrap_or(&common.dir), room)?;
 
-    let target = Target::create_empty(&home, "bench", None)?;
-    let (mut pool, arms) = make_datasets(&target.file)?;
+    let target = Target::create_empty(&home, "bench", common.threads)?;
+    // The pool may hold the user's own file, so nobody gets to know the passphrase.
+    let passphrase: String = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
+    let (mut pool, mut arms) = make_datasets(&target.file, &Secret::new(passphrase.as_str()))?;
+    match (!options.no_mount).then(|| Mounted::new(&target, POOL, home.join("mount"), "")) {
+        Some(Ok(_)) => arms.extend(DATASETS.map(|(name, encryption)| Arm::Mount { name, encryption })),
+        Some(Err(error)) => crate::text::warn(format_args!("the arms that mount are left out: {error}")),
+        None => {}
+    }
     if let Some(threads) = common.threads {
         pool.set_threads(threads);
     }
@@ -77,7 +93,8 @@ pub fn run(workload: &Workload<'_>, common: &Common, options: &CopyOptions) -> i
     let bench = Bench {
         progress: &common.progress,
         pool,
-        pool_file: target.file,
+        target,
+        passphrase,
         is_tree: source.is_dir(),
         source,
         is_cold: options.cold,
@@ -97,14 +114,12 @@ fn regular_file_bytes(path: &Path) -> io::Result<u64> {
 }
 
 /// Creates the datasets, then unlocks them through a new handle, as a user's next command would.
-fn make_datasets(file: &Path) -> io::Result<(Pool, Vec<Arm>)> {
-    // The pool may hold the user's own file, so nobody gets to know the passphrase.
-    let secret = Secret::new(std::iter::repeat_with(fastrand::alphanumeric).take(32).collect::<String>());
+fn make_datasets(file: &Path, secret: &Secret) -> io::Result<(Pool, Vec<Arm>)> {
     let (creator, pool) = (Pool::open(file)?, Pool::open(file)?);
     let mut arms = vec![Arm::Host];
     for (name, encryption) in DATASETS {
         let name: DatasetName = format!("{POOL}/{name}").parse()?;
-        let secret = (encryption != "off").then_some(&secret);
+        let secret = (encryption != "off").then_some(secret);
         let setting = secret.map(|_| format!("encryption={encryption}").parse()).transpose()?;
         creator.create_dataset(
             &name,
@@ -145,29 +160,41 @@ impl Bench<'_> {
         scratch::remove(&on_host)?;
         self.empty_datasets()?;
         self.settle(&self.source)?;
-        let inward = time(|| match arm {
-            Arm::Host => self.host_copy(&self.source, &on_host).and_then(|()| match self.is_tree {
-                true => self.home.sync(),
-                false => File::open(&on_host)?.sync_all(),
+        let inward = match arm {
+            Arm::Host => time(|| {
+                self.host_copy(&self.source, &on_host)?;
+                if self.is_tree { self.home.sync() } else { File::open(&on_host)?.sync_all() }
             }),
-            Arm::Dataset { name, .. } => {
+            Arm::Dataset { name, .. } => time(|| {
                 let mut writer = self.pool.write(name)?;
                 self.store_copy(|copy| writer.copy_in(std::slice::from_ref(&self.source), STORED, copy))?;
                 Ok(writer.commit()?)
-            }
-        })?;
+            }),
+            // An `fsync` of anything on a mount covers every file that has been closed.
+            Arm::Mount { name, .. } => self.on_mount(name, |copy| {
+                self.host_copy(&self.source, copy).and_then(|()| File::open(copy)?.sync_all())
+            }),
+        }?;
 
         scratch::remove(&returned)?;
-        self.settle(if matches!(arm, Arm::Host) { &on_host } else { &self.pool_file })?;
-        let outward = time(|| match arm {
-            Arm::Host => self.host_copy(&on_host, &returned),
-            Arm::Dataset { name, .. } => {
+        self.settle(if matches!(arm, Arm::Host) { &on_host } else { &self.target.file })?;
+        let outward = match arm {
+            Arm::Host => time(|| self.host_copy(&on_host, &returned)),
+            Arm::Dataset { name, .. } => time(|| {
                 let reader = self.pool.read(&name.clone().into())?;
                 self.store_copy(|copy| reader.copy_out(&[STORED.into()], &returned, copy))
-            }
-        })?;
+            }),
+            Arm::Mount { name, .. } => self.on_mount(name, |copy| self.host_copy(copy, &returned)),
+        }?;
         data::verify(&self.source, &returned)?;
         Ok([inward, outward])
+    }
+
+    /// Times `work` on the copy's path in a new mount.
+    fn on_mount(&self, name: &str, work: impl FnOnce(&Path) -> io::Result<()>) -> io::Result<Sample> {
+        let mounted =
+            Mounted::new(&self.target, &format!("{POOL}/{name}"), self.home.join("mount"), &self.passphrase)?;
+        mounted.time(|| work(&mounted.directory.join(STORED)))
     }
 
     fn empty_datasets(&self) -> io::Result<()> {
@@ -219,6 +246,7 @@ pub fn strictly(
 fn report(arms: &[Arm], summaries: &[[Summary; 2]], bytes: u64) -> Report {
     let mut report = Report::new(&[
         "copy",
+        "by",
         "encryption",
         "seconds",
         "min",
@@ -229,28 +257,21 @@ fn report(arms: &[Arm], summaries: &[[Summary; 2]], bytes: u64) -> Report {
         "vs_host",
         "unlock",
     ]);
-    let (host, plain) = (&summaries[0], &summaries[1]);
     for (step, direction) in ["in", "out"].into_iter().enumerate() {
-        for (arm, summaries) in arms.iter().zip(summaries) {
-            let summary = &summaries[step];
-            let (label, against_plain, unlock) = match *arm {
-                Arm::Host => ("(host cp)", None, None),
+        let mut plain = None;
+        for (arm, own) in arms.iter().zip(summaries) {
+            let (by, encryption, unlock) = match *arm {
+                Arm::Host => ("cp", "(host)", None),
                 Arm::Dataset { encryption, unlock_seconds, .. } => {
-                    (encryption, Some(summary.over(&plain[step])), unlock_seconds)
+                    (["cp-in", "cp-out"][step], encryption, unlock_seconds)
                 }
+                Arm::Mount { encryption, .. } => ("mount", encryption, None),
             };
-            report.push([
-                direction.into(),
-                label.into(),
-                Figure::Seconds(summary.typical.seconds),
-                Figure::Seconds(summary.fastest_seconds),
-                Figure::Seconds(summary.slowest_seconds),
-                Figure::Rate(bytes as f64 / summary.typical.seconds),
-                Figure::Seconds(summary.typical.cpu_seconds),
-                against_plain.map_or(Figure::Absent, Figure::Ratio),
-                Figure::Ratio(summary.over(&host[step])),
-                unlock.map_or(Figure::Absent, Figure::Seconds),
-            ]);
+            plain = Some(&own[step]).filter(|_| encryption == "off").or(plain);
+            let mut row = vec![direction.into(), by.into(), encryption.into()];
+            row.extend(Figure::of_transfer(&own[step], bytes, plain, &summaries[0][step]));
+            row.push(unlock.map_or(Figure::Absent, Figure::Seconds));
+            report.push(row);
         }
     }
     report

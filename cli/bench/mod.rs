@@ -7,6 +7,8 @@ mod corpus;
 mod data;
 mod layouts;
 mod measure;
+mod mounted;
+mod oltp;
 mod reduction;
 mod replication;
 mod report;
@@ -14,6 +16,7 @@ mod scale;
 mod scratch;
 mod snapshots;
 mod steps;
+mod stream;
 
 use std::io::{self, Write};
 use std::num::NonZero;
@@ -31,6 +34,9 @@ use crate::context::Context;
 use crate::failure::{About, Result};
 use crate::table::Style;
 use crate::{signals, text};
+
+/// Each dataset and its `encryption`. The first is the baseline of the others.
+const DATASETS: [(&str, &str); 3] = [("plain", "off"), ("encr", "on"), ("encr256", "aes-256-ccm")];
 
 /// How long the clean-up after Ctrl-C may take. Removing a million files is slow.
 const CLEANUP_GRACE: Duration = Duration::from_secs(600);
@@ -57,6 +63,31 @@ pub enum Command {
         files: u64,
         #[command(flatten)]
         copy: CopyOptions,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time small sequential writes and reads through a mount, beside the host's file system
+    Stream {
+        /// How much to write, 4K at a time
+        #[arg(long, default_value = "800000K", value_name = "N", value_parser = size)]
+        size: u64,
+        /// Evict what each run reads from the page cache first
+        #[arg(long)]
+        cold: bool,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Measure a database's random reads and writes through a mount, beside the host's file system
+    Oltp {
+        /// The size of the file
+        #[arg(long, default_value = "1G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// The length of each run
+        #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
+        seconds: Duration,
+        /// Show the rate over time while recrypt encrypts the dataset
+        #[arg(long)]
+        recrypt: bool,
         #[command(flatten)]
         options: Options,
     },
@@ -134,6 +165,9 @@ pub struct CopyOptions {
     /// Evict what each run reads from the page cache first
     #[arg(long)]
     cold: bool,
+    /// Leave out the arms that use cp through a mount
+    #[arg(long)]
+    no_mount: bool,
 }
 
 /// What the benchmarks that make pools have in common.
@@ -147,6 +181,11 @@ struct Common {
 
 fn size(text: &str) -> Result<u64, &'static str> {
     cenote_store::parse_size(text).filter(|&bytes| bytes > 0).ok_or("expected a size such as 512M")
+}
+
+fn seconds(text: &str) -> Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("expected a number of seconds")
 }
 
 /// Prints what a reader needs beside the table. Where a script reads stdout, it goes to stderr.
@@ -188,6 +227,15 @@ impl Command {
                 "files",
                 options.measure(context, |common| copy::run(&Workload::SmallFiles { files }, common, &copy)),
             ),
+            Self::Stream { size, cold, options } => {
+                ("stream", options.measure(context, |common| stream::run(size, cold, common)))
+            }
+            Self::Oltp { size, recrypt: true, options, .. } => {
+                ("oltp", options.measure(context, |common| oltp::run_across_recrypt(size, common)))
+            }
+            Self::Oltp { size, seconds, options, .. } => {
+                ("oltp", options.measure(context, |common| oltp::run(size, seconds, common)))
+            }
             Self::Ciphers { runs, style } => (
                 "ciphers",
                 ciphers::run(Duration::from_millis(100) * runs, style).and_then(|report| report.print(style)),

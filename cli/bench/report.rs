@@ -2,6 +2,7 @@
 
 use std::io;
 
+use super::measure::Summary;
 use crate::table::{self, Cell, Column, Style, Table};
 
 pub enum Figure {
@@ -10,6 +11,8 @@ pub enum Figure {
     /// Bytes per second, shown in millions.
     Rate(f64),
     Ratio(f64),
+    /// In a unit that its column or the legend names.
+    Number(f64),
     Bytes(u64),
     Absent,
 }
@@ -21,12 +24,26 @@ impl From<&str> for Figure {
 }
 
 impl Figure {
+    /// The median time to move `bytes` and its spread, the rate, the CPU time, and the ratios to two baselines.
+    pub fn of_transfer(own: &Summary, bytes: u64, plain: Option<&Summary>, host: &Summary) -> [Self; 7] {
+        [
+            Self::Seconds(own.typical.seconds),
+            Self::Seconds(own.fastest_seconds),
+            Self::Seconds(own.slowest_seconds),
+            Self::Rate(bytes as f64 / own.typical.seconds),
+            Self::Seconds(own.typical.cpu_seconds),
+            plain.map_or(Self::Absent, |plain| Self::Ratio(own.over(plain))),
+            Self::Ratio(own.over(host)),
+        ]
+    }
+
     fn cell(&self) -> Cell {
         match *self {
             Self::Label(ref label) => table::text(label),
             Self::Seconds(seconds) => table::text(format_args!("{seconds:.4}")),
             Self::Rate(rate) => table::text(format_args!("{:.1}", rate / 1e6)),
             Self::Ratio(ratio) => table::text(format_args!("{ratio:.3}")),
+            Self::Number(number) => table::text(format_args!("{number:.1}")),
             Self::Bytes(bytes) => Cell::Bytes(bytes),
             Self::Absent => Cell::Absent,
         }

@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{Sandbox, noise, wait_until};
 
-const ARMS: [&str; 4] = ["(host cp)", "off", "on", "aes-256-ccm"];
+const ARMS: [&str; 4] = ["(host)", "off", "on", "aes-256-ccm"];
 
 /// The rows of a benchmark, which must leave the directory as it found it.
 fn rows(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
@@ -29,7 +29,7 @@ fn is_positive(figure: &Value) -> bool {
 #[test]
 fn copy_prints_the_datasets_and_then_every_arm_in_both_directions() {
     let sandbox = Sandbox::new();
-    let printed = sandbox.run("cenote -q bench copy --size 300K --runs 2 --out-dir .");
+    let printed = sandbox.run("cenote -q bench copy --size 300K --runs 2 --out-dir . --no-mount");
     let datasets = "NAME           PROPERTY    VALUE        SOURCE\n\
                     bench/encr     encryption  on           local\n\
                     bench/encr256  encryption  aes-256-ccm  local\n\
@@ -45,7 +45,7 @@ fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
     let sandbox = Sandbox::new();
     sandbox.write("own", noise(200_000, 1));
     for arguments in ["copy --file own --cold", "files --files 70"] {
-        let rows = rows(&sandbox, &format!("{arguments} --out-dir ."));
+        let rows = rows(&sandbox, &format!("{arguments} --out-dir . --no-mount"));
         assert_eq!(labels(&rows, "encryption"), ARMS.repeat(2));
         assert_eq!(labels(&rows, "copy"), [["in"; 4], ["out"; 4]].concat());
         assert!(rows.iter().all(|row| is_positive(&row["seconds"]) && is_positive(&row["vs_host"])));
@@ -55,6 +55,18 @@ fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
         }
     }
     assert_eq!(sandbox.read("own"), noise(200_000, 1));
+}
+
+#[test]
+fn mounted_benchmarks_report_every_arm() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let files = rows(&sandbox, "files --files 20 --out-dir .");
+    assert_eq!(labels(&files, "by")[..7], ["cp", "cp-in", "cp-in", "cp-in", "mount", "mount", "mount"]);
+    assert!(files[4]["vs_off"] == 1.0 && is_positive(&files[13]["seconds"]));
+    assert_eq!(labels(&rows(&sandbox, "stream --size 300K --cold"), "encryption"), ARMS.repeat(2));
+    let oltp = rows(&sandbox, "oltp --size 1M --seconds 0.02");
+    assert_eq!(labels(&oltp, "encryption"), ARMS);
+    assert!(oltp.iter().all(|row| is_positive(&row["iops"]) && row["p50"].as_f64() <= row["p99"].as_f64()));
 }
 
 #[test]

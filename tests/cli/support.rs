@@ -54,7 +54,7 @@ impl Sandbox {
             {
                 // The test harness would hide what `eprintln` prints.
                 let test = thread::current().name().unwrap_or_default().to_owned();
-                write!(io::stderr(), "skipping {test}: {cause}").unwrap();
+                io::stderr().write_all(format!("skipping {test}: {cause}").as_bytes()).unwrap();
                 None
             }
             (_, cause) => panic!("{cause}"),

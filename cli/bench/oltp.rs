@@ -1,0 +1,202 @@
+//! `bench oltp`: a database's random reads and writes, through a mount and on the host.
+
+use std::cell::RefCell;
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::FileExt;
+use std::time::{Duration, Instant};
+
+use cenote_store::format_size;
+use fastrand::Rng;
+
+use super::Common;
+use super::child::POOL;
+use super::measure::{Sample, check_interrupt, interleave};
+use super::mounted::{Place, Site, arms, label};
+use super::report::{Figure, Report};
+
+const PAGE_BYTES: usize = 8192;
+const READ_PERCENT: u32 = 70;
+const WRITES_PER_SYNC: u64 = 32;
+const NOISE_BYTES: usize = 4 << 20;
+/// The resolution of `--recrypt`'s timeline, and how many intervals come before and after.
+const INTERVAL: Duration = Duration::from_millis(500);
+const MARGIN: u32 = 4;
+
+/// How long operations took, in nanoseconds. A write that is followed by `fdatasync` includes that.
+#[derive(Default)]
+struct Latencies(Vec<u32>);
+
+impl Latencies {
+    fn figures<const N: usize>(&mut self, fractions: [f64; N]) -> [Figure; N] {
+        self.0.sort_unstable();
+        let at = |fraction: f64| self.0.get((self.0.len().saturating_sub(1) as f64 * fraction) as usize);
+        fractions.map(|fraction| {
+            at(fraction).map_or(Figure::Absent, |&nanos| Figure::Number(f64::from(nanos) / 1e3))
+        })
+    }
+}
+
+/// A file of pages, each of which holds the slice of some noise that it was last given.
+struct Table<'a> {
+    file: File,
+    place: &'a Place,
+    noise: &'a [u8],
+    starts: Vec<u32>,
+    rng: Rng,
+    writes: u64,
+}
+
+impl<'a> Table<'a> {
+    fn new(place: &'a Place, bytes: u64, noise: &'a [u8]) -> io::Result<Self> {
+        let file =
+            File::options().read(true).write(true).create_new(true).open(place.directory().join("table"))?;
+        let pages = (bytes as usize).div_ceil(PAGE_BYTES);
+        let mut table =
+            Self { file, place, noise, starts: vec![0; pages], rng: Rng::with_seed(0), writes: 0 };
+        (0..pages).try_for_each(|page| check_interrupt().and_then(|()| table.write(page)))?;
+        table.file.sync_all()?;
+        table.place.settle().map(|()| table)
+    }
+
+    fn write(&mut self, page: usize) -> io::Result<()> {
+        let start = self.rng.usize(..NOISE_BYTES - PAGE_BYTES);
+        self.starts[page] = start as u32;
+        self.file.write_all_at(&self.noise[start..][..PAGE_BYTES], (page * PAGE_BYTES) as u64)
+    }
+
+    /// Works for `duration`, and returns how many operations that came to.
+    fn work(&mut self, duration: Duration, latencies: &mut Latencies) -> io::Result<u64> {
+        let (start, mut buffer, mut operations) = (Instant::now(), [0; PAGE_BYTES], 0);
+        let mut now = start;
+        while now - start < duration {
+            let page = self.rng.usize(..self.starts.len());
+            if self.rng.u32(..100) < READ_PERCENT {
+                self.file.read_exact_at(&mut buffer, (page * PAGE_BYTES) as u64)?;
+            } else {
+                self.write(page)?;
+                self.writes += 1;
+                if self.writes.is_multiple_of(WRITES_PER_SYNC) {
+                    check_interrupt()?;
+                    self.file.sync_data()?;
+                }
+            }
+            let before = std::mem::replace(&mut now, Instant::now());
+            latencies.0.push((now - before).as_nanos().try_into().unwrap_or(u32::MAX));
+            operations += 1;
+        }
+        Ok(operations)
+    }
+
+    /// Checks every page, from beneath the cache.
+    fn verify(&self) -> io::Result<()> {
+        self.file.sync_all()?;
+        super::data::evict(&self.place.directory().join("table"))?;
+        let mut buffer = [0; PAGE_BYTES];
+        for (page, &start) in self.starts.iter().enumerate() {
+            self.file.read_exact_at(&mut buffer, (page * PAGE_BYTES) as u64)?;
+            if buffer != self.noise[start as usize..][..PAGE_BYTES] {
+                return Err(io::Error::other(format!("page {page} is not what was written to it")));
+            }
+        }
+        Ok(())
+    }
+}
+
+fn prepare(bytes: u64, tables: u64, common: &Common, method: &str) -> io::Result<(Site, Vec<u8>)> {
+    let site = Site::new(common, bytes.saturating_mul(tables), "8K")?;
+    let mut noise = vec![0; NOISE_BYTES];
+    Rng::with_seed(1).fill(&mut noise);
+    super::note(
+        common.style,
+        &format!(
+            "data:   one thread, random 8K pages of {} in {}, {READ_PERCENT}% reads, fdatasync every {WRITES_PER_SYNC} writes\n\
+             cache:  warm; recordsize=8K; every page is verified at the end\n\
+             times:  {method}; latencies are in microseconds\n",
+            format_size(bytes),
+            site.home.parent().display(),
+        ),
+    );
+    Ok((site, noise))
+}
+
+pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report> {
+    let method = format!("the median of {} interleaved runs of {duration:?} after a warm-up", common.runs);
+    let ((site, noise), arms) = (prepare(bytes, 5, common, &method)?, arms());
+    let places: Vec<_> = arms.iter().map(|&arm| site.open(arm)).collect::<io::Result<_>>()?;
+    let open = |place| Ok(RefCell::new((Table::new(place, bytes, &noise)?, Latencies::default(), true)));
+    let tables: Vec<_> = places.iter().map(open).collect::<io::Result<_>>()?;
+    let summaries = interleave(&tables, common.runs, |table| {
+        let (table, latencies, is_warm_up) = &mut *table.borrow_mut();
+        site.home.sync()?;
+        let (mut operations, place) = (0, table.place);
+        let sample = place.time(|| table.work(duration, latencies).map(|count| operations = count));
+        table.file.sync_all().and_then(|()| table.place.settle())?;
+        if std::mem::take(is_warm_up) {
+            latencies.0.clear();
+        }
+        // The cost of one operation, so that the arms compare as in any other benchmark.
+        let (Sample { seconds, cpu_seconds, .. }, count) = (sample?, operations.max(1) as f64);
+        Ok([Sample { seconds: seconds / count, cpu_seconds: cpu_seconds / count, ..Sample::default() }])
+    })?;
+
+    let mut report = Report::new(&[
+        "encryption",
+        "iops",
+        "min",
+        "max",
+        "cpu_per_op",
+        "p50",
+        "p99",
+        "p99_9",
+        "slowest",
+        "vs_off",
+        "vs_host",
+    ]);
+    for ((&arm, table), [own]) in arms.iter().zip(&tables).zip(&summaries) {
+        let (table, latencies, _) = &mut *table.borrow_mut();
+        table.verify()?;
+        let mut row = vec![label(arm).into()];
+        row.extend(
+            [own.typical.seconds, own.slowest_seconds, own.fastest_seconds]
+                .map(|seconds| Figure::Number(1.0 / seconds)),
+        );
+        row.push(Figure::Number(own.typical.cpu_seconds * 1e6));
+        row.extend(latencies.figures([0.5, 0.99, 0.999, 1.0]));
+        row.push(arm.map_or(Figure::Absent, |_| Figure::Ratio(summaries[1][0].over(own))));
+        row.push(Figure::Ratio(summaries[0][0].over(own)));
+        report.push(row);
+    }
+    Ok(report)
+}
+
+/// The same load on a plain dataset, while it is encrypted.
+pub fn run_across_recrypt(bytes: u64, common: &Common) -> io::Result<Report> {
+    let (site, noise) =
+        prepare(bytes, 3, common, "a row for each half second, as recrypt goes from off to on")?;
+    let arm = arms()[1];
+    let place = site.open(arm)?;
+    let mut table = Table::new(&place, bytes, &noise)?;
+    let (mut report, start) =
+        (Report::new(&["seconds", "phase", "iops", "p50", "p99", "slowest"]), Instant::now());
+    let mut interval = |phase: &str| {
+        let (began, mut latencies) = (Instant::now(), Latencies::default());
+        let operations = table.work(INTERVAL, &mut latencies)?;
+        let mut row = vec![Figure::Number((began - start).as_secs_f64()), phase.into()];
+        row.push(Figure::Number(operations as f64 / began.elapsed().as_secs_f64()));
+        row.extend(latencies.figures([0.5, 0.99, 1.0]));
+        report.push(row);
+        io::Result::Ok(())
+    };
+    (0..MARGIN).try_for_each(|_| interval("off"))?;
+    std::thread::scope(|scope| {
+        let command = site.target.command(["recrypt", &format!("{POOL}/{}", arm.unwrap_or_default().0)]);
+        let recrypt = scope.spawn(|| site.encrypt(command, "on").run());
+        while !recrypt.is_finished() {
+            interval("recrypt")?;
+        }
+        recrypt.join().expect("running a command does not panic")
+    })?;
+    (0..MARGIN).try_for_each(|_| interval("on"))?;
+    table.verify().map(|()| report)
+}
