@@ -13,6 +13,9 @@ use crate::{Error, Result};
 
 /// How far apart the copies of a block are put, where there is room.
 const COPY_DISTANCE_UNITS: u32 = 256;
+/// Shorter runs of freed space stay in the pool's file, to be reused. A hole costs the host
+/// far more than a write, and a commit to a large dedup index frees thousands of single units.
+const MIN_HOLE_UNITS: usize = 8;
 
 #[cfg(test)]
 thread_local! {
@@ -304,16 +307,16 @@ impl Allocator {
             }
         }
         if give_back {
-            self.discard_free(page.number, &(Address(0)..self.pages.root.end))?;
+            self.discard_free(page.number, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
         }
         self.pages.recount(page.number)
     }
 
-    /// Gives the host what is free within `range` of a region, the reserve aside.
-    fn discard_free(&mut self, region: u64, range: &Range<Address>) -> Result<()> {
+    /// Gives the host the free runs of `least_units` or more within `range` of a region, the reserve aside.
+    fn discard_free(&mut self, region: u64, range: &Range<Address>, least_units: usize) -> Result<()> {
         let units = self.units_within(region, &(range.start.max(self.reserve_end())..range.end));
         let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
-        for run in runs {
+        for run in runs.into_iter().filter(|run| run.len() >= least_units) {
             self.pages.volume.discard(self.pages.addresses(region, run));
         }
         Ok(())
@@ -330,7 +333,7 @@ impl Allocator {
         let range = range.start..range.end.min(self.pages.root.end);
         let regions =
             geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);
-        regions.into_iter().try_for_each(|region| self.discard_free(region, &range))
+        regions.into_iter().try_for_each(|region| self.discard_free(region, &range, 1))
     }
 
     /// The bytes that are pending.
