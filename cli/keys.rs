@@ -170,12 +170,25 @@ impl Keys {
 
     /// Unlocks a dataset, if it is encrypted. It is an error to give a key for one that is not.
     pub fn unlock(&self, pool: &Pool, name: &DatasetName) -> Result {
+        self.unlock_keeping_secret(pool, name).map(drop)
+    }
+
+    /// The same, and returns the secret if it took one.
+    pub fn unlock_keeping_secret(&self, pool: &Pool, name: &DatasetName) -> Result<Option<Secret>> {
         let needs_no_secret =
             || Ok::<_, Error>(pool.encryption_root(name)?.is_none() || pool.unlock_with_loaded_key(name)?);
         if pool.is_unlocked(name)? || (self.file.is_none() && needs_no_secret()?) {
-            return Ok(());
+            return Ok(None);
         }
-        self.obtain(pool, name, None, |secret| pool.unlock(name, secret))
+        self.obtain(pool, name, None, |secret| pool.unlock(name, secret).map(|()| Some(secret.clone())))
+    }
+
+    /// Unlocks a second dataset, whose secret need not be the one in `--key-file`.
+    pub fn unlock_another(&self, pool: &Pool, name: &DatasetName) -> Result {
+        match self.given()? {
+            Some(secret) if pool.unlock(name, secret).is_ok() => Ok(()),
+            _ => Self::new(None).unlock(pool, name),
+        }
     }
 
     /// Gives `attempt` a dataset's current secret: from `--key-file`, else from `location` or its own
@@ -253,6 +266,24 @@ impl Keys {
                 }
                 Ok(secret)
             }),
+        }
+    }
+
+    /// The same, but `current` stands in if it would come from a pipe that has no more.
+    pub fn choose_or(&self, request: &KeyRequest, current: Option<Secret>) -> Result<Secret> {
+        let is_piped = request.location == KeyLocation::Prompt && !io::stdin().is_terminal();
+        let can_be_typed = typed_format(request).is_some();
+        match current {
+            Some(current) if is_piped => {
+                let rest = read_line(&mut unbuffered_stdin()?)?;
+                match rest.as_ref() {
+                    None => Ok(current),
+                    Some(line) if can_be_typed => Ok(Secret::new(line.as_slice())),
+                    Some(start) => Ok(Secret::from_reader(start.as_slice().chain(unbuffered_stdin()?))?),
+                }
+            }
+            Some(current) if request.location == KeyLocation::Prompt && !can_be_typed => Ok(current),
+            _ => self.choose(request),
         }
     }
 

@@ -9,6 +9,7 @@ mod layouts;
 mod measure;
 mod mounted;
 mod oltp;
+mod recrypt;
 mod reduction;
 mod replication;
 mod report;
@@ -98,6 +99,17 @@ pub enum Command {
         runs: u32,
         #[command(flatten)]
         style: Style,
+    },
+    /// Time re-encrypting a dataset, beside copying its files out and in
+    Recrypt {
+        /// The size of the large file
+        #[arg(long, default_value = "1.3G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// The number of small files
+        #[arg(long, default_value_t = 20_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        files: u64,
+        #[command(flatten)]
+        options: Options,
     },
     /// Measure the space that compression and dedup save, and the time and memory that dedup takes
     Reduction {
@@ -240,6 +252,9 @@ impl Command {
                 "ciphers",
                 ciphers::run(Duration::from_millis(100) * runs, style).and_then(|report| report.print(style)),
             ),
+            Self::Recrypt { size, files, options } => {
+                ("recrypt", options.measure(context, |common| recrypt::run(size, files, common)))
+            }
             Self::Reduction { corpus, size, entries, options } => (
                 "reduction",
                 options.measure(context, |common| reduction::run(&corpus, size, entries, common)),

@@ -11,7 +11,11 @@ impl Steps {
         Times are in seconds. RSS is the peak resident size. RATIO is over the step's first row.\n";
 
     pub fn begin(style: Style) -> Self {
-        super::note(style, Self::LEGEND);
+        Self::with_legend(style, Self::LEGEND)
+    }
+
+    pub fn with_legend(style: Style, legend: &str) -> Self {
+        super::note(style, legend);
         Self(Report::new(&["step", "case", "seconds", "min", "max", "cpu", "rss", "ratio", "output"]))
     }
 

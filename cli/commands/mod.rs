@@ -13,6 +13,7 @@ pub mod members;
 mod pool;
 mod pool_properties;
 mod properties;
+mod recrypt;
 mod replication;
 mod scope;
 mod snapshot;
@@ -49,6 +50,8 @@ pub enum Command {
     Keys(keys::Command),
     #[command(flatten)]
     Mount(crate::mount::Command),
+    /// Rewrite a dataset and its snapshots under another key or cipher, while it is in use
+    Recrypt(recrypt::Command),
     /// Show where things are stored in the pool's file
     #[command(subcommand)]
     Inspect(inspect::Command),
@@ -70,6 +73,7 @@ impl Command {
             Self::Replication(command) => command.run(context),
             Self::Keys(command) => command.run(context),
             Self::Mount(command) => command.run(context),
+            Self::Recrypt(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
         }

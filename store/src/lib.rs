@@ -55,6 +55,7 @@ mod dataset;
 
 mod copy;
 mod live;
+mod recrypt;
 mod scrub;
 mod send;
 
@@ -86,6 +87,7 @@ pub use pool::{
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use progress::Progress;
+pub use recrypt::{RecryptOptions, RecryptPlan};
 pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
 pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};
 pub use size::{format_size, parse_size};

@@ -151,3 +151,10 @@ fn layouts_reports_whole_and_degraded_pools() {
     );
     assert!(rows.iter().all(|row| is_positive(&row["vs_single"])) && is_positive(&rows[7]["vs_whole"]));
 }
+
+#[test]
+fn recrypt_reports_against_a_copy_out_and_in() {
+    let rows = rows(&Sandbox::new(), "recrypt --size 600K --files 20");
+    assert_eq!(labels(&rows, "case"), ["cp-out, cp-in", "recrypt"].repeat(2));
+    assert!(rows.iter().all(|row| is_positive(&row["ratio"])));
+}

@@ -16,6 +16,7 @@ mod members;
 mod mounts;
 mod pools;
 mod prompts;
+mod recrypt;
 mod reduction;
 mod redundancy;
 mod replication;

@@ -22,13 +22,15 @@ pub(crate) enum Compression {
 }
 
 impl Compression {
+    /// What `zstd` without a level stands for.
+    pub(crate) const ZSTD: Self = Self::Zstd { level: 3 };
     const ZSTD_LEVELS: RangeInclusive<i32> = 1..=19;
 
     pub(crate) fn parse(value: &str) -> Option<Self> {
         match value {
             "off" => Some(Self::Off),
             "on" | "lz4" => Some(Self::Lz4),
-            "zstd" => Some(Self::Zstd { level: 3 }),
+            "zstd" => Some(Self::ZSTD),
             _ => {
                 let level = Self::ZSTD_LEVELS.into_iter().find(|level| value == format!("zstd-{level}"))?;
                 Some(Self::Zstd { level })

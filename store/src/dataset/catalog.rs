@@ -175,7 +175,8 @@ impl<'a> Catalog<'a> {
     /// The encryption root of an encrypted dataset.
     pub(crate) fn encryption_root(self, id: ObjectId, dataset: &Dataset) -> Result<Option<ObjectId>> {
         let Some(encryption) = dataset.encryption else { return Ok(None) };
-        Ok(Some(if self.try_dataset(encryption.root)?.is_some() { encryption.root } else { id }))
+        let root = self.try_dataset(encryption.root)?.and_then(|root| root.encryption);
+        Ok(Some(if root.is_some_and(|root| root.key == encryption.key) { encryption.root } else { id }))
     }
 
     /// The value of a property that is set on this very object.

@@ -3,7 +3,7 @@
 use super::catalog::Catalog;
 use super::create::{attach, new_record};
 use super::property::{Native, Setting};
-use super::{accounting, dead, settings, snapshots};
+use super::{accounting, dead, rebuild, settings, snapshots};
 use crate::format::catalog::{Dataset, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::pointer::Usage;
@@ -21,6 +21,7 @@ pub(crate) fn create(
     let id = ObjectId(txn.take_txg().0);
     let catalog = Catalog(&txn.catalog);
     let snapshot = catalog.snapshot(origin)?;
+    rebuild::check_idle(catalog, snapshot.dataset)?;
     let source = catalog.dataset(snapshot.dataset)?;
     let clone = Dataset {
         encryption: source.encryption,
@@ -40,6 +41,7 @@ pub(crate) fn promote(txn: &mut Txn, name: &DatasetName) -> Result<()> {
     let pivot_id = clone.origin.ok_or_else(|| Error::refused(name, "it is not a clone"))?;
     let mut pivot = catalog.snapshot(pivot_id)?;
     let source_id = pivot.dataset;
+    [clone_id, source_id].into_iter().try_for_each(|id| rebuild::check_idle(catalog, id))?;
     let mut source = catalog.dataset(source_id)?;
 
     // What the pivot has dropped on the clone's side is now what counts as its own.

@@ -41,7 +41,7 @@ pub struct CreatePlan {
 /// What a new slot is to be like.
 pub(crate) struct KeyChoice {
     pub format: KeyFormat,
-    location: Option<String>,
+    pub location: Option<String>,
     pub cost: KdfCost,
 }
 
@@ -98,6 +98,13 @@ impl KeyChoice {
         KeyRequest { root: root.clone(), format: self.format, accepted: vec![self.format], location }
     }
 
+    /// Makes and unlocks a master key, and returns its first set.
+    pub(crate) fn make_key(&self, secret: &Secret, unlocked: &Unlocked) -> Result<SlotSet> {
+        let master = MasterKey::generate();
+        let slot = slots::wrap(&master, secret, self.format, self.cost, "")?;
+        Ok(slots::sign(&unlocked.insert(master), 1, vec![slot], Vec::new()))
+    }
+
     /// Sets an encryption root's `keylocation`, if one was chosen.
     pub(crate) fn store_location(&self, txn: &mut Txn, root: ObjectId) -> Result<()> {
         let setting =
@@ -148,11 +155,7 @@ impl Choice {
     ) -> Result<Option<SlotSet>> {
         let Self::NewRoot { key, .. } = self else { return Ok(None) };
         let secret = secret.ok_or_else(|| Error::KeyUnavailable { root: name.to_string() })?;
-        let master = MasterKey::generate();
-        let slot = slots::wrap(&master, secret, key.format, key.cost, "")?;
-        let set = slots::sign(&master, 1, vec![slot], Vec::new());
-        unlocked.insert(master);
-        Ok(Some(set))
+        key.make_key(secret, unlocked).map(Some)
     }
 }
 
@@ -292,7 +295,7 @@ pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<(
     accounting::save(txn, id, dataset)
 }
 
-fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
+pub(crate) fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
     let (store, encoding) = (txn.store(), Encoding::new(seal.clone(), Compression::Off));
     let mut fs =
         Fs::new(Tree::open(store.volume.clone(), None, encoding, Contents::DatasetNode, store.limits));

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::accounting::{self, Charge};
 use super::catalog::{Catalog, missing, names};
-use super::{dead, keyring, log, reclaim, snapshots, users};
+use super::{dead, keyring, log, rebuild, reclaim, snapshots, users};
 use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
@@ -68,6 +68,7 @@ impl Doomed {
         let id = catalog.find(name)?;
         let (subtree, recursive) =
             (catalog.subtree(id, name, usize::MAX)?, options.recursive || options.dependents);
+        subtree.iter().try_for_each(|(_, id)| rebuild::check_idle(catalog, *id))?;
         let mut doomed = Self::default();
         if id == ObjectId::ROOT {
             if !recursive {
@@ -150,6 +151,7 @@ impl Doomed {
         options: &DestroyOptions,
     ) -> Result<Self> {
         let id = catalog.find_snapshot(name)?;
+        rebuild::check_idle(catalog, catalog.snapshot(id)?.dataset)?;
         let snapshots: BTreeSet<_> =
             catalog.snapshots(catalog.snapshot(id)?.dataset, Some(id)).collect::<Result<_>>()?;
         if let Some(&later) = snapshots.first().filter(|_| !options.recursive && !options.dependents) {
@@ -178,9 +180,11 @@ impl Doomed {
     fn close(mut self, catalog: Catalog<'_>, options: &DestroyOptions) -> Result<Self> {
         let mut due: Vec<ObjectId> = self.datasets.values().copied().collect();
         for id in self.snapshots.clone() {
+            rebuild::check_idle(catalog, catalog.snapshot(id)?.dataset)?;
             self.check_snapshot(catalog, id, options, &mut due)?;
         }
         while let Some(dataset) = due.pop() {
+            rebuild::check_idle(catalog, dataset)?;
             for id in catalog.snapshots(dataset, None) {
                 let id = id?;
                 self.snapshots.remove(&id);
@@ -283,7 +287,7 @@ impl Doomed {
 }
 
 /// Takes a childless dataset out of the hierarchy, and leaves the rest to the reclaim queue.
-fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
+pub(crate) fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
     let dataset = Catalog(&txn.catalog).dataset(id)?;
     if let Some(parent) = dataset.parent {
         names::<ObjectId>(Kind::Child, parent).remove(&mut txn.catalog, dataset.name.as_bytes())?;

@@ -13,7 +13,7 @@ use super::slots::Sets;
 use crate::block::{Contents, read_erasable_block};
 use crate::crypto::{Loaded, MasterKey, Seal};
 use crate::device::{Located, Volume};
-use crate::format::catalog::{Dataset, Keyring, Kind, POOL, Trust};
+use crate::format::catalog::{Dataset, Encryption, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::{Extent, Local, Placement};
 use crate::format::slot::{KeyFormat, MAX_WAITING, SlotSet};
@@ -90,6 +90,16 @@ impl Unlocked {
     /// Whether a key can be used without its secret. This is `keystatus`.
     pub(crate) fn is_at_hand(&self, key: KeyId) -> bool {
         self.get(key).is_some() || self.loaded.is_some_and(|loaded| loaded.get(key).is_some())
+    }
+
+    /// Loads the key that has taken the place of a loaded one. Should that fail, its secret is asked for.
+    pub(crate) fn pass_on_loading(&self, old: Option<Encryption>, new: Option<Encryption>) {
+        if let (Some(loaded), Some(old), Some(new)) =
+            (self.loaded, old, new.and_then(|new| self.get(new.key)))
+            && loaded.get(old.key).is_some()
+        {
+            let _ = loaded.insert(&new);
+        }
     }
 
     /// Has the kernel forget the keys whose slots are gone.

@@ -44,6 +44,16 @@ pub(crate) fn begin_paused(
     priority: Priority,
     datasets: &[ObjectId],
 ) -> Result<(Txn, Vec<Pause>)> {
+    begin_paused_for(store, priority, datasets, || NextKey::Same)
+}
+
+/// The same, for a transaction after which they may have the key that `next` gives.
+pub(crate) fn begin_paused_for(
+    store: &Arc<Store>,
+    priority: Priority,
+    datasets: &[ObjectId],
+    next: impl Fn() -> NextKey,
+) -> Result<(Txn, Vec<Pause>)> {
     // Taken in one order, pauses cannot deadlock.
     let mut datasets = datasets.to_vec();
     datasets.sort();
@@ -51,7 +61,7 @@ pub(crate) fn begin_paused(
     loop {
         let (mut pauses, mut unmounted) = (Vec::new(), Vec::new());
         for &id in &datasets {
-            match store.pause(id, NextKey::Same)? {
+            match store.pause(id, next())? {
                 Some(pause) => pauses.push(pause),
                 None => unmounted.push(id),
             }

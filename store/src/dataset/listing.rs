@@ -161,6 +161,9 @@ impl Listing<'_> {
         for id in snapshots {
             let id = id?;
             let snapshot = self.catalog.snapshot(id)?;
+            if snapshot.is_hidden {
+                continue;
+            }
             visit(name.snapshot(&snapshot.name)?.into(), Object::Snapshot(id, Box::new(snapshot)))?;
         }
         if wanted.all_bookmarks || !wanted.bookmarks.is_empty() {
@@ -329,6 +332,9 @@ impl Entry<'_> {
                 .map_or(PropertyValue::Absent, text),
             Native::ResumeToken => super::partial::of(catalog, self.lineage[0].0)?
                 .map_or(PropertyValue::Absent, |partial| text(partial.position().token())),
+            Native::Recrypt => {
+                super::rebuild::status(catalog, self.lineage[0].0)?.map_or(PropertyValue::Absent, text)
+            }
             Native::Quota => return limit(dataset.quota),
             Native::RefQuota => return limit(dataset.refquota),
             Native::Reservation => return limit(dataset.reservation),

@@ -15,6 +15,7 @@ pub(crate) mod listing;
 pub(crate) mod log;
 pub(crate) mod partial;
 pub(crate) mod property;
+pub(crate) mod rebuild;
 pub(crate) mod reclaim;
 pub(crate) mod rename;
 pub(crate) mod settings;

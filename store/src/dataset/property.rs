@@ -90,6 +90,7 @@ properties! {
     KdfPasses: "kdfpasses", "KDFPASSES", true, Key(kdf_passes), "a number from 1 to 64";
     EncryptionRoot: "encryptionroot", "ENCROOT", false, ReadOnly, "the dataset whose key it uses";
     KeyStatus: "keystatus", "KEYSTATUS", false, ReadOnly, "whether its key is loaded";
+    Recrypt: "recrypt", "RECRYPT", false, ReadOnly, "converting or erasing, while a recrypt is unfinished";
     KeyChangeDate: "keychangedate", "KEYCHANGEDATE", false, ReadOnly, "when its key was last set";
 }
 

@@ -29,6 +29,7 @@ pub(crate) fn rename_dataset(
 ) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let id = catalog.find(old)?;
+    super::rebuild::check_idle(catalog, id)?;
     let mut dataset = catalog.dataset(id)?;
     let Some(old_parent) = dataset.parent else {
         return Err(Error::refused(old, "a pool's root dataset cannot be renamed"));

@@ -51,7 +51,8 @@ impl Sets {
     pub(crate) fn slots(&self) -> Result<Vec<&Slot>> {
         let mut found: Vec<&Slot> = Vec::new();
         for slot in self.own.iter().chain(self.waiting.iter().rev()).flat_map(|set| &set.slots) {
-            if !found.iter().any(|other| other.is_same(slot)) && !(self.is_certain() && self.bars(slot)) {
+            let is_revoked = self.is_certain() && self.bars(slot);
+            if !is_revoked && !found.iter().any(|other| other.is_same(slot)) {
                 found.push(slot);
             }
         }
@@ -75,7 +76,8 @@ impl Sets {
             let is_known = |slot: &Slot| own.retired.contains(&slot.id) || own.has(slot.id);
             set.slots.iter().all(is_known) && set.retired.iter().all(|id| own.retired.contains(id))
         };
-        !self.all().any(|held| held == set) && !(self.is_certain() && self.own.as_ref().is_ok_and(is_covered))
+        let is_old_news = self.is_certain() && self.own.as_ref().is_ok_and(is_covered);
+        !is_old_news && !self.all().any(|held| held == set)
     }
 
     /// Whether an unlock may find something to merge or to retire.

@@ -37,21 +37,33 @@ pub(crate) fn take(
     guid: Guid,
     created: i64,
 ) -> Result<ObjectId> {
-    let catalog = Catalog(&txn.catalog);
-    if catalog.snapshot_called(dataset_id, name.short())?.is_some() {
+    if Catalog(&txn.catalog).snapshot_called(dataset_id, name.short())?.is_some() {
         return Err(Error::DatasetExists { name: name.to_string() });
     }
-    let mut dataset = catalog.dataset(dataset_id)?;
+    add(txn, dataset_id, name.short().into(), guid, created, false)
+}
+
+/// As [`take`], under a name that is known to be free.
+pub(crate) fn add(
+    txn: &mut Txn,
+    dataset_id: ObjectId,
+    name: String,
+    guid: Guid,
+    created: i64,
+    is_hidden: bool,
+) -> Result<ObjectId> {
+    let mut dataset = Catalog(&txn.catalog).dataset(dataset_id)?;
     let id = ObjectId(txn.take_txg().0);
     let snapshot = Snapshot {
         dataset: dataset_id,
-        name: name.short().into(),
+        name,
         guid,
         created,
         version: dataset.version.clone(),
         previous: dataset.previous.replace(id),
         dead: std::mem::replace(&mut dataset.dead, DeadList::new(id.txg())),
         unique_bytes: 0,
+        is_hidden,
     };
     enter(txn, id, &snapshot)?;
     accounting::save(txn, dataset_id, &dataset)?;

@@ -164,6 +164,14 @@ impl Volume {
         self.mutate(|_, member| member.device.back(range.clone()))
     }
 
+    /// Leaves nothing of what addresses of one region held. Unless they must stay backed, the host may take them.
+    pub(crate) fn zero(&self, addresses: Range<Address>, stays_backed: bool) -> Result<()> {
+        self.mutate(|seat, member| match self.geometry().bytes_of(seat.column, &addresses) {
+            Some(range) if stays_backed => super::write_zeros(&*member.device, range),
+            range => range.map_or(Ok(()), |range| member.device.zero(range)),
+        })
+    }
+
     /// Gives addresses of one region back to the host. Failure costs only space.
     pub(crate) fn discard(&self, addresses: Range<Address>) {
         let _ = self.mutate(|seat, member| {

@@ -48,6 +48,10 @@ pub(crate) enum Kind {
     Scrub = 16,
     /// Of the pool, in order: a [`DamagedBlock`](super::health::DamagedBlock).
     Damage = 17,
+    /// Of a dataset, at index 0: a [`Recrypt`](super::recrypt::Recrypt).
+    Recrypt = 18,
+    /// Of a dataset, at index 0: a [`Rebuild`](super::recrypt::Rebuild).
+    Rebuild = 19,
 }
 
 /// The object that holds what belongs to no dataset.
@@ -79,7 +83,7 @@ wire_struct! {
         pub cipher: Cipher,
         /// Whether the cipher was asked for as `on`.
         pub is_default: bool,
-        /// The encryption root. If that is gone, the dataset stands in for it.
+        /// The encryption root. If that is gone or has another key, the dataset stands in for it.
         pub root: ObjectId,
     }
 }
@@ -102,7 +106,7 @@ impl DeadList {
 wire_struct! {
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Dataset {
-        /// `None` for the pool's root dataset.
+        /// `None` for the pool's root dataset, and for the shadow in which `recrypt` rebuilds another.
         pub parent: Option<ObjectId>,
         /// The last component of its name.
         pub name: String,
@@ -149,6 +153,8 @@ wire_struct! {
         pub dead: DeadList,
         /// The bytes that destroying it alone would free.
         pub unique_bytes: u64,
+        /// Whether it is one that `recrypt` follows a head by. It is neither listed nor sent.
+        pub is_hidden: bool,
     }
 }
 

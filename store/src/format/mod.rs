@@ -15,6 +15,7 @@ pub(crate) mod log;
 pub(crate) mod members;
 pub(crate) mod node;
 pub(crate) mod pointer;
+pub(crate) mod recrypt;
 pub(crate) mod root;
 pub(crate) mod sharing;
 pub(crate) mod slot;

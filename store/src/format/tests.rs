@@ -276,7 +276,21 @@ fn catalog_records() {
         refquota: None,
         reservation: None,
     });
-    fuzz_wire(Snapshot { dataset: id, name, guid, created, version, previous: None, dead, unique_bytes: 1 });
+    fuzz_wire(Snapshot {
+        dataset: id,
+        name,
+        guid,
+        created,
+        version,
+        previous: None,
+        dead,
+        unique_bytes: 1,
+        is_hidden: true,
+    });
+    use super::recrypt::{Goal, Rebuild, Recrypt, Rekey, Stage};
+    let goal = Goal { encryption: None, rekey: Rekey::Join, is_local: true, location: Some("prompt".into()) };
+    fuzz_wire(Recrypt { options: Some("-i ".into()), goal, stage: Stage::Zeroing { region: 7 } });
+    fuzz_wire(Rebuild { top: id, shadow: Some(id), done: None, resume: Key::MAX, has_collisions: true });
     fuzz_wire(Bookmark { guid, txg: Txg(41), created });
     fuzz_wire(Keyring {
         datasets: 2,

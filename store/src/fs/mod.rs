@@ -129,7 +129,7 @@ impl Fs {
         self.put_inode(ino, &inode)
     }
 
-    fn directory(&self, ino: Ino) -> Names<Entry> {
+    pub(crate) fn directory(&self, ino: Ino) -> Names<Entry> {
         Names::new(Kind::Entry.of(ino), self.hasher.clone())
     }
 
@@ -155,7 +155,7 @@ impl Fs {
         })
     }
 
-    fn xattr_names(&self, ino: Ino) -> Names<Box<[u8]>> {
+    pub(crate) fn xattr_names(&self, ino: Ino) -> Names<Box<[u8]>> {
         Names::new(Kind::Xattr.of(ino), self.hasher.clone())
     }
 

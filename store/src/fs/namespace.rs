@@ -8,7 +8,7 @@ use crate::format::node::Key;
 use crate::{Error, Result};
 
 impl Fs {
-    fn link_key(&self, ino: Ino, link: Link) -> Key {
+    pub(crate) fn link_key(&self, ino: Ino, link: Link) -> Key {
         Kind::Link.of(ino).at(self.hasher.hash(ino.0, Kind::Link as u64, &link.encode()))
     }
 

@@ -32,7 +32,8 @@ pub(crate) struct Stale {
 pub(crate) struct Paused<'a> {
     live: &'a Live,
     next: NextKey,
-    _view: View,
+    /// The pool as it was.
+    view: View,
     _gate: RwLockWriteGuard<'a, ()>,
 }
 
@@ -41,7 +42,7 @@ impl Live {
     pub(crate) fn pause(&self, next: NextKey) -> Result<Paused<'_>> {
         let _gate = self.gate.write();
         self.commit(&mut self.keeper.lock())?;
-        Ok(Paused { live: self, next, _view: self.store.view()?, _gate })
+        Ok(Paused { live: self, next, view: self.store.view()?, _gate })
     }
 
     /// Whether a change has waited for a pause since this was last asked.
@@ -127,7 +128,10 @@ impl Paused<'_> {
         if live.snapshot.is_none() && books.ledger.record.version.root != state.base {
             let dataset = self.unseal(&state.dataset, &books)?;
             let mut new = State::load(&live.store, catalog, dataset, None, live.budget)?;
-            if state.dataset.fits(&books.ledger.record) {
+            let old = live.store.pool_tree(self.view.root.catalog.clone());
+            if Catalog(&old).dataset(live.dataset)?.lineage != books.ledger.record.lineage {
+                live.snapshots.lock().follow(Catalog(&old), catalog, live.dataset)?;
+            } else {
                 stale = live.compare(&state, &new)?;
             }
             new.files.begin_journal(live.budget.journal_bytes());

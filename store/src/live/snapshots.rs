@@ -47,6 +47,21 @@ impl Snapshots {
         self.recent.is_some()
     }
 
+    /// Goes over to the ids that `recrypt` has given a dataset's snapshots, so that open files stay valid.
+    pub(super) fn follow(&mut self, old: Catalog<'_>, new: Catalog<'_>, dataset: ObjectId) -> Result<()> {
+        for (id, view) in self.ids.iter_mut().zip(1..) {
+            let name = old.try_snapshot(*id)?.map(|snapshot| snapshot.name);
+            if let Some(successor) =
+                name.map(|name| new.snapshot_called(dataset, &name)).transpose()?.flatten()
+            {
+                self.views.remove(id);
+                self.views.insert(successor, view);
+                *id = successor;
+            }
+        }
+        Ok(())
+    }
+
     fn root_of(&mut self, id: ObjectId) -> Result<Node> {
         if !self.views.contains_key(&id) {
             if self.ids.len() as u64 + 1 >= Node::VIEWS {
@@ -126,8 +141,12 @@ impl Live {
         let catalog = Catalog(&recent.catalog);
         for id in catalog.snapshots(self.dataset, first.checked_sub(1).map(ObjectId)) {
             let id = id?;
+            let snapshot = catalog.snapshot(id)?;
+            if snapshot.is_hidden {
+                continue;
+            }
             let root = self.snapshots.lock().root_of(id)?;
-            if !visit(id.0, catalog.snapshot(id)?.name.as_bytes(), root)? {
+            if !visit(id.0, snapshot.name.as_bytes(), root)? {
                 break;
             }
         }

@@ -105,12 +105,12 @@ impl Pool {
         let (master, sets, opened) = self.open_slots(name, secret, Search::First)?;
         if sets.is_unsettled() {
             // If this fails the slots go on waiting, and open the dataset as they do now.
-            let _ = self.settle(&master, &opened[0]);
+            let _ = self.adopt_slots(&master, &opened[0]);
         }
         Ok(())
     }
 
-    fn settle(&self, master: &MasterKey, opened: &Slot) -> Result<()> {
+    fn adopt_slots(&self, master: &MasterKey, opened: &Slot) -> Result<()> {
         let Some(lock) = self.store.try_lock()? else { return Ok(()) };
         let mut txn = Txn::begin(lock, Priority::Remove, Freed::GoesBack)?;
         let sets = keyring::sets(Catalog(&txn.catalog), master.id())?;

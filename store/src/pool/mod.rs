@@ -10,6 +10,7 @@ mod members;
 mod membership;
 mod mounts;
 mod reader;
+mod recrypt;
 mod replication;
 mod slots;
 mod snapshots;

@@ -11,6 +11,7 @@ use crate::format::ids::{Guid, ObjectId};
 use crate::format::log::Log;
 use crate::format::node::Key;
 use crate::format::pointer::{Placement, Pointer};
+use crate::format::recrypt::Rebuild;
 use crate::format::root::Root;
 use crate::tree::{Item, Named};
 use crate::{Error, Result};
@@ -81,6 +82,8 @@ pub(super) struct Inventory<'a> {
     pub datasets: BTreeMap<ObjectId, Dataset>,
     /// Datasets that are destroyed, and still in the reclaim queue.
     pub detached: BTreeSet<ObjectId>,
+    /// Datasets in which `recrypt` rebuilds others. They have no name.
+    pub shadows: BTreeSet<ObjectId>,
     pub has_jobs: bool,
     pub keyrings: Vec<Named<Keyring>>,
     /// Key slots that await overwriting.
@@ -104,6 +107,7 @@ impl<'a> Inventory<'a> {
             root,
             datasets,
             detached,
+            shadows: BTreeSet::new(),
             has_jobs: false,
             keyrings,
             erasures,
@@ -134,6 +138,8 @@ impl<'a> Inventory<'a> {
             self.partials.push(item.value.decode()?);
         } else if is_of(item, Kind::Log) {
             self.logs.push(item.value.decode()?);
+        } else if is_of(item, Kind::Rebuild) {
+            self.shadows.extend(item.value.decode::<Rebuild>()?.shadow);
         } else if is_of(item, Kind::Job) {
             self.has_jobs = true;
             if let Job::RemoveDataset { dataset } = item.value.decode()? {

@@ -57,7 +57,7 @@ fn check_records(inventory: &Inventory<'_>, findings: &mut Findings) -> Result<(
                 let child = names::<ObjectId>(Kind::Child, parent).get(catalog.0, dataset.name.as_bytes())?;
                 child == Some(id) && inventory.datasets.contains_key(&parent) && catalog.name_of(id).is_ok()
             }
-            None => id == ObjectId::ROOT,
+            None => id == ObjectId::ROOT || inventory.shadows.contains(&id),
         };
         expect(is_named, owner, "its name does not lead to it");
         if let Some(origin) = dataset.origin {

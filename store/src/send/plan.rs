@@ -193,6 +193,9 @@ impl Plan {
             };
             for id in catalog.snapshots(catalog.snapshot(leg.last)?.dataset, after) {
                 let id = id?;
+                if id < leg.last && catalog.snapshot(id)?.is_hidden {
+                    continue;
+                }
                 let step = self.step(catalog, leg, id, base, at + 1 == self.legs.len())?;
                 let next = Base { guid: step.begin.position.guid, txg: id.txg(), is_origin: false };
                 base = Some((next, Some(step.snapshot.clone().into())));

@@ -6,7 +6,7 @@ use super::invalid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{log, partial, settings};
+use crate::dataset::{log, partial, rebuild, settings};
 use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
@@ -119,6 +119,7 @@ impl<'a> Incoming<'a> {
 
     pub(super) fn target(&self, catalog: Catalog<'_>) -> Result<Target> {
         let Some(id) = catalog.try_find(self.name.dataset())? else { return self.new_dataset(catalog) };
+        rebuild::check_idle(catalog, id)?;
         let dataset = catalog.dataset(id)?;
         let base = match self.begin.position.base {
             _ if partial::is_placeholder(catalog, id)? => self.origin(catalog)?,
@@ -162,7 +163,7 @@ impl<'a> Incoming<'a> {
             if self.has_same_blocks(&dataset)
                 && let Some(origin) = find_guid(catalog, &dataset, base.guid)?
             {
-                return Ok(Some(origin));
+                return rebuild::check_idle(catalog, id).map(|()| Some(origin));
             }
         }
         Err(self

@@ -183,6 +183,12 @@ impl Device for Disk {
         Ok(())
     }
 
+    /// As on a host's file system, what is a hole already takes no space to zero.
+    fn zero(&self, range: Range<u64>) -> io::Result<()> {
+        let is_zero = |at: &u64| self.state().cache.unit(*at) == &[0; UNIT];
+        units(range).filter(|at| !is_zero(at)).try_for_each(|at| self.write(at * UNIT as u64, &[0; UNIT]))
+    }
+
     fn length(&self) -> io::Result<u64> {
         Ok(bytes_in(self.state().cache.length_units))
     }

@@ -14,6 +14,7 @@ mod model;
 mod mounted;
 mod operation;
 mod predict;
+mod recrypt;
 mod replication;
 mod tests;
 mod world;

@@ -5,6 +5,7 @@ use fastrand::Rng;
 use super::files::Edit;
 use super::keys::KeyChange;
 use super::model::{Model, ROOT, dataset_of, secret};
+use super::recrypt::Reencryption;
 use super::replication::Delivery;
 use crate::{
     Cipher, DatasetOptions, DestroyOptions, Error, Fault, Pool, Progress, Result, ScrubOptions, Setting,
@@ -75,8 +76,9 @@ pub(super) enum Operation {
         is_placed: bool,
     },
     Scrub,
-    /// This takes a look at the pool's keys, so `keys.rs` chooses it.
+    /// These two take a look at the pool's keys, so files of their own choose them.
     Key(KeyChange),
+    Recrypt(Reencryption),
     /// These two take a second pool, so `replication.rs` chooses them.
     Receive(Box<Delivery>),
     AbortReceive {
@@ -171,6 +173,7 @@ impl Operation {
             Self::Edit { edits, .. } => edits.iter().all(Edit::is_removal),
             Self::AbortReceive { .. } => true,
             Self::Key(change) => change.must_fit(),
+            Self::Recrypt(recrypt) => recrypt.must_fit(),
             Self::Hold { is_placed, .. } | Self::Bookmark { is_placed, .. } => !is_placed,
             _ => matches!(self, Self::Destroy { .. } | Self::DestroySnapshots { .. } | Self::Rollback { .. }),
         }
@@ -182,6 +185,7 @@ impl Operation {
             (Self::Set { property, value, .. }, Error::InvalidProperty { .. }) => {
                 is_limit(property) && value.is_some()
             }
+            (Self::Recrypt(_), _) => Reencryption::may_fail_with(error),
             (Self::Key(_), _) => KeyChange::may_fail_with(error),
             (Self::Receive(delivery), _) => delivery.may_fail_with(error),
             (Self::Rename { .. }, Error::Refused { reason, .. }) => reason.contains("encryption root"),
@@ -240,6 +244,7 @@ impl Operation {
                 report => report.unsaved.map_or(Ok(()), Err),
             },
             Self::Key(change) => change.run(pool),
+            Self::Recrypt(recrypt) => recrypt.run(pool),
             Self::Receive(delivery) => delivery.run(pool),
             Self::AbortReceive { name } => pool.abort_receive(&name.parse()?),
             Self::Promote { name } => pool.promote(&name.parse()?),

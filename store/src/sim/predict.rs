@@ -34,6 +34,7 @@ impl Model {
     fn apply(&mut self, operation: &Operation, steps: &mut Vec<Legal>) -> Option<()> {
         match operation {
             Operation::Receive(delivery) => delivery.apply(self, steps),
+            Operation::Recrypt(recrypt) => recrypt.apply(self),
             Operation::Key(change) => change.apply(self),
             Operation::AbortReceive { .. } => Some(()),
             Operation::Create { name, encryption } => {

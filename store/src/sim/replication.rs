@@ -26,6 +26,8 @@ pub(super) struct Delivery {
     options: ReceiveOptions,
     stream: Vec<u8>,
     is_cut: bool,
+    /// Whether one side has been re-encrypted since it had the base.
+    is_across_lineages: bool,
 }
 
 impl std::fmt::Debug for Delivery {
@@ -54,7 +56,7 @@ impl Delivery {
     /// `None` if it must be refused.
     pub(super) fn apply(&self, model: &mut Model, steps: &mut Vec<Legal>) -> Option<()> {
         let dataset = dataset_of(&self.name);
-        (!self.is_cut && !model.objects.contains_key(&self.name)).then_some(())?;
+        (!self.is_cut && !self.is_across_lineages && !model.objects.contains_key(&self.name)).then_some(())?;
         let files = self.contents.files.clone();
         if let Some(base) = &self.base {
             let is_modified = model.objects[dataset].files != model.objects[base].files;
@@ -85,6 +87,10 @@ fn values(pool: &Pool, property: &str) -> Result<BTreeMap<String, PropertyValue>
         Ok(())
     })?;
     Ok(values)
+}
+
+fn lineage(world: &World, dataset: &str) -> Result<crate::format::ids::Guid> {
+    world.pool.inspect(|catalog, _| Ok(catalog.dataset(catalog.find(&dataset.parse()?)?)?.lineage))
 }
 
 fn token(world: &World, dataset: &str) -> Result<Option<String>> {
@@ -151,10 +157,15 @@ pub(super) fn replicate(from: &World, to: &mut World, rng: &mut Rng, counts: &mu
         options: ReceiveOptions {
             force: base.is_some() && rng.u32(..4) > 0,
             resumable: base.is_some() && rng.bool(),
+            settings: (!is_encrypted && to.model.objects[ROOT].is_encrypted)
+                .then_some("encryption=off".parse()?)
+                .into_iter()
+                .collect(),
             ..Default::default()
         },
         stream: Vec::new(),
         is_cut: false,
+        is_across_lineages: base.is_some() && lineage(from, dataset_of(snapshot))? != lineage(to, &dataset)?,
         base,
     };
     let options = SendOptions { from: earlier.map(|name| name.parse()).transpose()?, ..Default::default() };

@@ -12,6 +12,7 @@ use super::image::Image;
 use super::keys::KeyChange;
 use super::model::{Legal, Model, Object, ROOT, open_reader};
 use super::operation::{Operation, Scale};
+use super::recrypt::{Reencryption, is_busy};
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Generation};
 use crate::format::inode::FIXED_TIME;
@@ -165,6 +166,15 @@ impl World {
     }
 
     pub(super) fn random_operation(&mut self) -> Operation {
+        let luck = self.rng.u32(..16);
+        let recrypt =
+            (luck < 5).then(|| Reencryption::random(&mut self.rng, &self.pool, &self.model, luck == 0));
+        let recrypt = recrypt.and_then(|recrypt| recrypt.expect("the pool has been read"));
+        recrypt.map_or_else(|| self.ordinary_operation(), Operation::Recrypt)
+    }
+
+    /// Any operation but a `recrypt`.
+    pub(super) fn ordinary_operation(&mut self) -> Operation {
         let key_change = (self.rng.u32(..10) == 0).then(|| KeyChange::random(&mut self.rng, &self.pool));
         match key_change.and_then(|change| change.expect("the pool has been read")) {
             Some(change) => Operation::Key(change),
@@ -277,7 +287,7 @@ impl World {
             Error::QuotaExceeded { property, .. } => limited(*property),
             Error::PoolFull | Error::HostFull { .. } => self.shortage != Shortage::None,
             Error::Damaged(_) | Error::Aborted | Error::Device { .. } | Error::Truncated { .. } => false,
-            _ => !is_valid || operation.may_fail_with(error),
+            _ => !is_valid || is_busy(&self.pool, error)? || operation.may_fail_with(error),
         };
         self.tally.out_of_space += u64::from(error.is_out_of_space());
         if is_excused { Ok(()) } else { Err(format!("{operation:?} failed: {error:?}").into()) }

@@ -137,6 +137,33 @@ impl Allocator {
         volume.back(geometry.offset(Address(0))..geometry.member_bytes(self.reserve_end()))
     }
 
+    /// Zeroes what is free, region by region from `first`, until about `budget_bytes` are done.
+    /// Returns the region to go on with. It must come before any allocation in its transaction.
+    pub(crate) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
+        let (mut bytes, reserve, end) = (0, self.reserve_end(), self.pages.root.end);
+        for region in first..self.pages.root.regions {
+            if bytes >= budget_bytes {
+                return Ok(Some(region));
+            }
+            let units = self.pages.all_units();
+            let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
+            for run in runs {
+                let run = self.pages.addresses(region, run);
+                let split = reserve.clamp(run.start, run.end);
+                // The host must go on backing the reserve.
+                for (part, stays_backed) in [(run.start..split, true), (split..run.end.min(end), false)] {
+                    if !part.is_empty() {
+                        bytes += bytes_in(part.end.0 - part.start.0);
+                        self.pages.volume.zero(part, stays_backed)?;
+                    }
+                }
+            }
+            // Reading the page is work too.
+            bytes += 1 << 20;
+        }
+        Ok(None)
+    }
+
     /// Verifies every copy of every page of a freshly opened map, and hands over each outcome.
     pub(crate) fn repair(&mut self, report: &mut dyn FnMut(Result<Repair>)) {
         let mut due = vec![self.pages.top()];

@@ -76,6 +76,31 @@ pub(crate) fn diff_past_damage(
     new: Option<&Pointer>,
     mut report: impl FnMut(Side, Difference<'_>, Option<Error>) -> Result<()>,
 ) -> Result<()> {
+    compare(reader, old, new, Key::MIN, |side, difference, error| {
+        report(side, difference, error).map(|()| true)
+    })
+}
+
+/// Like [`diff`], from a key on, and for as long as `report` returns true.
+pub(crate) fn diff_from(
+    reader: &NodeReader,
+    old: Option<&Pointer>,
+    new: Option<&Pointer>,
+    from: Key,
+    mut report: impl FnMut(Side, Difference<'_>) -> Result<bool>,
+) -> Result<()> {
+    compare(reader, old, new, from, |side, difference, error| {
+        error.map_or_else(|| report(side, difference), Err)
+    })
+}
+
+fn compare(
+    reader: &NodeReader,
+    old: Option<&Pointer>,
+    new: Option<&Pointer>,
+    from: Key,
+    mut report: impl FnMut(Side, Difference<'_>, Option<Error>) -> Result<bool>,
+) -> Result<()> {
     if old == new {
         return Ok(());
     }
@@ -84,7 +109,7 @@ pub(crate) fn diff_past_damage(
         let Some(root) = root else { return Ok(Vec::new()) };
         let node = match reader.read(root, &Place::ROOT) {
             Ok(node) => node,
-            Err(error) => return report(side, Difference::Node(root), Some(error)).map(|()| Vec::new()),
+            Err(error) => return report(side, Difference::Node(root), Some(error)).map(|_| Vec::new()),
         };
         let place = Place { level: Some(node.level), first: node.first_key(), end: Key::MAX };
         Ok(vec![Entry::Node(Box::new(root.clone()), place)])
@@ -102,24 +127,26 @@ pub(crate) fn diff_past_damage(
             (Some(_), _) => (Side::Old, &mut old),
             (None, Some(_)) => (Side::New, &mut new),
         };
-        match stack.pop() {
-            Some(Entry::Node(pointer, place)) => {
-                let node = match reader.read(&pointer, &place) {
-                    Ok(node) => node,
-                    Err(error) => {
-                        report(side, Difference::Node(&pointer), Some(error))?;
-                        continue;
-                    }
-                };
-                report(side, Difference::Node(&pointer), None)?;
-                let child = |at: usize| {
-                    Entry::Node(Box::new(node.children[at].link.stored().clone()), node.place_of(at, &place))
-                };
-                stack.extend((0..node.children.len()).rev().map(child));
-                stack.extend(node.items.into_iter().rev().map(Entry::Item));
-            }
-            Some(Entry::Item(item)) => report(side, Difference::Item(&item), None)?,
-            None => {}
+        let goes_on = match stack.pop() {
+            Some(Entry::Node(pointer, place)) if place.end > from => match reader.read(&pointer, &place) {
+                Ok(node) => {
+                    let child = |at: usize| {
+                        Entry::Node(
+                            Box::new(node.children[at].link.stored().clone()),
+                            node.place_of(at, &place),
+                        )
+                    };
+                    stack.extend((0..node.children.len()).rev().map(child));
+                    stack.extend(node.items.into_iter().rev().map(Entry::Item));
+                    report(side, Difference::Node(&pointer), None)?
+                }
+                Err(error) => report(side, Difference::Node(&pointer), Some(error))?,
+            },
+            Some(Entry::Item(item)) if item.key >= from => report(side, Difference::Item(&item), None)?,
+            _ => true,
+        };
+        if !goes_on {
+            return Ok(());
         }
     }
 }

@@ -23,8 +23,10 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-pub(crate) use diff::{Difference, Side, diff, diff_past_damage};
+pub(crate) use diff::{Difference, Side, diff, diff_from, diff_past_damage};
 pub(crate) use edit::Lost;
+#[cfg(test)]
+pub(crate) use named::HASH_MASK;
 pub(crate) use named::{Named, Names};
 pub(crate) use node::{Item, NodeReader, Place, Value};
 pub(crate) use walk::{Flow, Visitor, walk};

@@ -15,6 +15,12 @@ use crate::{Error, Result};
 
 const COLLISIONS: u64 = 256;
 
+#[cfg(test)]
+thread_local! {
+    /// The bits of a hash that count, so that a test can make names collide.
+    pub(crate) static HASH_MASK: std::cell::Cell<u64> = const { std::cell::Cell::new(u64::MAX) };
+}
+
 /// A named item.
 #[derive(Clone, Debug)]
 pub(crate) struct Named<T> {
@@ -44,7 +50,10 @@ impl<T: Wire> Names<T> {
 
     /// The first index that `name` may have.
     pub(crate) fn bucket(&self, name: &[u8]) -> u64 {
-        (self.hasher.hash(self.base.object, self.base.kind, name) >> 1) & !(COLLISIONS - 1)
+        let hash = self.hasher.hash(self.base.object, self.base.kind, name) >> 1;
+        #[cfg(test)]
+        let hash = hash & HASH_MASK.get();
+        hash & !(COLLISIONS - 1)
     }
 
     /// The item called `name`, or else the index that it would get.

@@ -1,0 +1,29 @@
+//! The marks that a `recrypt` leaves on datasets, and what they rule out.
+
+use super::catalog::Catalog;
+use crate::format::catalog::Kind;
+use crate::format::ids::ObjectId;
+use crate::format::recrypt::{Rebuild, Recrypt, Stage};
+use crate::{Error, Result};
+
+pub(crate) fn job(catalog: Catalog<'_>, top: ObjectId) -> Result<Option<Recrypt>> {
+    catalog.0.get_as(Kind::Recrypt.of(top))
+}
+
+pub(crate) fn of(catalog: Catalog<'_>, dataset: ObjectId) -> Result<Option<Rebuild>> {
+    catalog.0.get_as(Kind::Rebuild.of(dataset))
+}
+
+/// The `recrypt` property.
+pub(crate) fn status(catalog: Catalog<'_>, dataset: ObjectId) -> Result<Option<&'static str>> {
+    let top = of(catalog, dataset)?.map_or(dataset, |rebuild| rebuild.top);
+    Ok(job(catalog, top)?.map(|job| if job.stage == Stage::Converting { "converting" } else { "erasing" }))
+}
+
+/// Refuses to change the history or the place of a dataset that a `recrypt` is following.
+pub(crate) fn check_idle(catalog: Catalog<'_>, dataset: ObjectId) -> Result<()> {
+    let Some(Rebuild { top, .. }) = of(catalog, dataset)? else { return Ok(()) };
+    let (name, top) = (catalog.name_of(dataset)?, catalog.name_of(top)?);
+    let remedy = format!("if that was cut short, finish it with 'recrypt {top}', or abandon it with -A");
+    Err(Error::Busy { reason: format!("'{name}' is being re-encrypted; {remedy}") })
+}

@@ -1,0 +1,134 @@
+//! The datasets that a `recrypt` takes in: one, and the descendants that inherit its encryption.
+
+use std::collections::{BTreeSet, HashSet};
+
+use crate::dataset::catalog::Catalog;
+use crate::dataset::{partial, rebuild};
+use crate::format::catalog::Dataset;
+use crate::format::ids::ObjectId;
+use crate::format::recrypt::Rebuild;
+use crate::sharing::{Table, is_record};
+use crate::tree::{NodeReader, Side, diff};
+use crate::txn::Store;
+use crate::{DatasetName, Error, Result};
+
+pub(crate) struct Member {
+    pub id: ObjectId,
+    pub name: DatasetName,
+    pub record: Dataset,
+    /// Its mark, once a job has taken it in.
+    pub mark: Option<Rebuild>,
+}
+
+/// `top` and every descendant, parents first.
+pub(super) fn subtree(catalog: Catalog<'_>, top: ObjectId) -> Result<Vec<Member>> {
+    let member =
+        |(name, id)| Ok(Member { id, name, record: catalog.dataset(id)?, mark: rebuild::of(catalog, id)? });
+    catalog.subtree(top, &catalog.name_of(top)?, usize::MAX)?.into_iter().map(member).collect()
+}
+
+/// The members, `top` first.
+pub(crate) fn find(catalog: Catalog<'_>, top: ObjectId) -> Result<Vec<Member>> {
+    let root = catalog.encryption_root(top, &catalog.dataset(top)?)?;
+    let (mut members, mut ids) = (Vec::new(), HashSet::new());
+    for member in subtree(catalog, top)? {
+        let Member { id, record, .. } = &member;
+        let inherits = record.parent.is_some_and(|parent| ids.contains(&parent))
+            && catalog.encryption_root(*id, record)? == root
+            && (root.is_some() || !record.encryption_is_local);
+        if *id == top || inherits {
+            ids.insert(*id);
+            members.push(member);
+        }
+    }
+    Ok(members)
+}
+
+/// Refuses members that the job of `top` cannot take in.
+pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> Result<()> {
+    let ids: BTreeSet<_> = members.iter().map(|member| member.id).collect();
+    let crossing = |clone: ObjectId, origin: ObjectId| {
+        let (clone, origin) = (catalog.name_of(clone)?, catalog.snapshot_name(origin)?);
+        let reason = format!(
+            "'{clone}' is a clone of '{origin}', and only one of them would be re-encrypted; \
+             destroy the clone, or recrypt a dataset that both inherit from"
+        );
+        Err(Error::refused(&members[0].name, reason))
+    };
+    for Member { id, name, record, .. } in
+        members.iter().filter(|member| member.mark.as_ref().is_none_or(|mark| mark.top != top))
+    {
+        rebuild::check_idle(catalog, *id)?;
+        if partial::of(catalog, *id)?.is_some() {
+            let reason =
+                format!("'{name}' has a partial receive; finish it, or discard it with 'receive -A'");
+            return Err(Error::refused(name, reason));
+        } else if let Some(origin) = record.origin
+            && !ids.contains(&catalog.snapshot(origin)?.dataset)
+        {
+            return crossing(*id, origin);
+        }
+        for snapshot in catalog.snapshots(*id, None) {
+            let snapshot = snapshot?;
+            if let Some(clone) =
+                catalog.clones(snapshot).find(|it| !it.as_ref().is_ok_and(|it| ids.contains(it)))
+            {
+                return crossing(clone?, snapshot);
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Refuses while a member's snapshot is mounted by itself. That mount could not follow it to its new id.
+pub(super) fn check_unmounted(store: &Store, catalog: Catalog<'_>, members: &[Member]) -> Result<()> {
+    for id in store.in_use()? {
+        if catalog.try_snapshot(id)?.is_some_and(|it| members.iter().any(|member| member.id == it.dataset)) {
+            return Err(Error::Busy {
+                reason: format!("'{}' is mounted; unmount it first", catalog.snapshot_name(id)?),
+            });
+        }
+    }
+    Ok(())
+}
+
+fn own_bytes(record: &Dataset) -> u64 {
+    (record.used_by_dataset + record.used_by_snapshots).allocated
+}
+
+/// What the members are charged, and what their shadows are so far.
+pub(super) fn charges(catalog: Catalog<'_>, members: &[Member]) -> Result<(u64, u64)> {
+    members.iter().try_fold((0u64, 0u64), |(all, done), member| {
+        let shadow = member.mark.as_ref().and_then(|mark| mark.shadow).map(|id| catalog.dataset(id));
+        let rebuilt = shadow.transpose()?.as_ref().map_or(0, own_bytes);
+        Ok((all.saturating_add(own_bytes(&member.record)), done.saturating_add(rebuilt)))
+    })
+}
+
+/// The part of their charge that is for further references to shared records. It reads every node.
+pub(super) fn shared_bytes(catalog: Catalog<'_>, counts: &Table, members: &[Member]) -> Result<u64> {
+    let reader = NodeReader::new(catalog.0.volume().clone(), None);
+    let (mut seen, mut bytes) = (HashSet::new(), 0);
+    for Member { id, record, .. } in members {
+        let root_of = |id| catalog.snapshot(id).map(|snapshot| snapshot.version.root);
+        let mut old = record.origin.map(root_of).transpose()?;
+        for new in
+            catalog.snapshots(*id, None).map(|id| root_of(id?)).chain([Ok(record.version.root.clone())])
+        {
+            let new = new?;
+            diff(&reader, old.as_ref(), Some(&new), |side, difference| {
+                if let Some(pointer) = difference.pointer().filter(|_| side == Side::New)
+                    && let placement = &pointer.local.placement
+                    && is_record(placement)
+                    && counts.is_counted(placement)
+                    && !seen.insert(placement.address().0)
+                {
+                    bytes += pointer.usage().allocated;
+                }
+                Ok(())
+            })?;
+            old = Some(new);
+        }
+    }
+    Ok(bytes)
+}

@@ -1,0 +1,137 @@
+//! Having datasets change places with their shadows.
+//!
+//! A dataset keeps its id, and with it its name, children, properties and mounts. Its
+//! snapshots cannot keep theirs, since an id is later than the birth of all that it holds.
+
+use std::mem::swap;
+
+use super::follow::copy_name;
+use crate::dataset::catalog::{Catalog, names};
+use crate::dataset::property::Native;
+use crate::dataset::{accounting, log, rebuild, snapshots};
+use crate::format::Malformed;
+use crate::format::catalog::{Bookmark, Encryption, Kind};
+use crate::format::ids::{ObjectId, Txg};
+use crate::format::node::Key;
+use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
+use crate::space::Priority;
+use crate::txn::Txn;
+use crate::{Error, Result};
+
+/// A dataset, its shadow, and how that is sealed.
+pub(super) type Pair = (ObjectId, ObjectId, Option<Encryption>);
+
+/// The first pair is that of the dataset that has the job.
+pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> {
+    let (catalog, top) = (Catalog(&txn.catalog), pairs[0].0);
+    let root = match (goal.rekey, catalog.dataset(top)?.parent) {
+        (Rekey::Keep, _) => None,
+        (Rekey::Join, Some(parent)) => {
+            let above = catalog.dataset(parent)?;
+            if above.encryption.map(|it| it.key) != goal.encryption.map(|it| it.key) {
+                let reason =
+                    "its parent's key has changed in the meantime; abandon this with -A, and start again";
+                return Err(Error::refused(catalog.name_of(top)?, reason));
+            }
+            catalog.encryption_root(parent, &above)?
+        }
+        _ => Some(top),
+    };
+    let job = rebuild::job(catalog, top)?.ok_or(Malformed("recrypt state"))?;
+    for &(id, shadow, encryption) in pairs {
+        renew_log(txn, id)?;
+        let moved = swap_snapshots(txn, id, shadow)?;
+        move_bookmarks(txn, id, &moved)?;
+        let catalog = Catalog(&txn.catalog);
+        let (mut own, mut other) = (catalog.dataset(id)?, catalog.dataset(shadow)?);
+        for (origin, from, to) in [(own.origin, id, shadow), (other.origin, shadow, id)] {
+            let Some(origin) = origin else { continue };
+            txn.catalog.remove(Kind::Clone.of(origin).at(from.0))?;
+            txn.catalog.put(Kind::Clone.of(origin).at(to.0), &())?;
+        }
+        swap(&mut own.version, &mut other.version);
+        swap(&mut own.lineage, &mut other.lineage);
+        swap(&mut own.origin, &mut other.origin);
+        swap(&mut own.previous, &mut other.previous);
+        swap(&mut own.dead, &mut other.dead);
+        swap(&mut own.used_by_dataset, &mut other.used_by_dataset);
+        swap(&mut own.used_by_snapshots, &mut other.used_by_snapshots);
+        let root = root.or(own.encryption.map(|old| old.root)).unwrap_or(top);
+        other.encryption =
+            std::mem::replace(&mut own.encryption, encryption.map(|new| Encryption { root, ..new }));
+        let has_own_cipher = encryption.map(|it| it.cipher) != goal.encryption.map(|it| it.cipher);
+        own.encryption_is_local =
+            if id == top { goal.is_local } else { has_own_cipher && own.encryption_is_local };
+        accounting::save(txn, id, &own)?;
+        accounting::save(txn, shadow, &other)?;
+    }
+    if goal.rekey != Rekey::Keep {
+        let (properties, name) =
+            (names(Kind::Property, top), Native::KeyLocation.definition().name.as_bytes());
+        match &goal.location {
+            Some(location) => drop(properties.set(&mut txn.catalog, name, location)?),
+            None => drop(properties.remove(&mut txn.catalog, name)?),
+        }
+    }
+    txn.catalog.put(Kind::Recrypt.of(top), &Recrypt { stage: Stage::Discarding, ..job })
+}
+
+/// Frees a log, whose area holds old frames, and gives a mount a small one to go on with.
+fn renew_log(txn: &mut Txn, id: ObjectId) -> Result<()> {
+    const LOG_BYTES: u64 = 4 << 20;
+    let Some(old) = log::of(Catalog(&txn.catalog), id)? else { return Ok(()) };
+    log::discard(txn, id)?;
+    if txn.store().server_of(id)?.is_none() {
+        return Ok(());
+    }
+    log::extend(txn, id, LOG_BYTES.min(txn.room_bytes(Priority::Data) / 32))?;
+    log::promise(txn, id, old.promised_bytes)
+}
+
+/// Gives a dataset its shadow's snapshots, with the names, properties and holds of its own, and the shadow those.
+/// Returns the old and the new id of each, in order.
+fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(ObjectId, ObjectId)>> {
+    let mut moved = Vec::new();
+    for old_id in Catalog(&txn.catalog).snapshots(id, None).collect::<Result<Vec<_>>>()? {
+        let catalog = Catalog(&txn.catalog);
+        let mut old = catalog.snapshot(old_id)?;
+        let copy = catalog.snapshot_called(shadow, &copy_name(old_id))?;
+        snapshots::withdraw(txn, old_id, &old)?;
+        if !old.is_hidden {
+            let new_id = copy.ok_or(Malformed("recrypt state"))?;
+            let mut new = Catalog(&txn.catalog).snapshot(new_id)?;
+            snapshots::withdraw(txn, new_id, &new)?;
+            (new.dataset, new.name) = (id, old.name);
+            snapshots::enter(txn, new_id, &new)?;
+            move_named::<String>(txn, Kind::Property, old_id, new_id)?;
+            move_named::<i64>(txn, Kind::Hold, old_id, new_id)?;
+            moved.push((old_id, new_id));
+        }
+        (old.dataset, old.name) = (shadow, copy_name(old_id));
+        snapshots::enter(txn, old_id, &old)?;
+        txn.settle()?;
+    }
+    Ok(moved)
+}
+
+fn move_named<T: crate::format::Wire>(txn: &mut Txn, kind: Kind, from: ObjectId, to: ObjectId) -> Result<()> {
+    for item in names::<T>(kind, from).all(&txn.catalog).collect::<Result<Vec<_>>>()? {
+        names(kind, to).set(&mut txn.catalog, &item.name, &item.value)?;
+        txn.catalog.remove(Key { index: item.index, ..kind.of(from) })?;
+    }
+    Ok(())
+}
+
+/// Keeps each bookmark in its place among the snapshots. One whose snapshot is gone
+/// can serve no increment any more, since no replica of the new lineage can have that.
+fn move_bookmarks(txn: &mut Txn, id: ObjectId, moved: &[(ObjectId, ObjectId)]) -> Result<()> {
+    let bookmarks = snapshots::bookmarks(id);
+    for bookmark in bookmarks.all(&txn.catalog).collect::<Result<Vec<_>>>()? {
+        let before = &moved[..moved.partition_point(|(old, _)| old.txg() <= bookmark.value.txg)];
+        if let Some((old, new)) = before.last() {
+            let txg = Txg(new.0 + u64::from(old.txg() != bookmark.value.txg));
+            bookmarks.set(&mut txn.catalog, &bookmark.name, &Bookmark { txg, ..bookmark.value })?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,88 @@
+//! Moving batches of records from one key to another, on a worker.
+
+use std::cell::RefCell;
+
+use crate::Result;
+use crate::block::{Compression, Encoding, read_records};
+use crate::crypto::Seal;
+use crate::format::ids::Txg;
+use crate::format::node::Key;
+use crate::format::padded;
+use crate::format::pointer::{Codec, Pointer};
+use crate::sharing::Blocks;
+use crate::tree::Value;
+
+thread_local! {
+    static RECORDS: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// An item that differs between two versions of a tree.
+pub(super) struct Change {
+    pub key: Key,
+    pub old: Option<Value>,
+    pub new: Option<Value>,
+    /// Whether the new value is a record that has, or may get, other references.
+    pub is_shared: bool,
+}
+
+impl Change {
+    pub(super) fn record(&self) -> Option<&Pointer> {
+        self.new.as_ref()?.pointer()
+    }
+
+    /// What decides how its record is stored.
+    fn class(&self) -> Option<(Codec, bool)> {
+        self.record().map(|pointer| (pointer.portable.codec, self.is_shared))
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Resealer {
+    pub old: Seal,
+    pub new: Seal,
+    /// The dataset's property.
+    pub compression: Compression,
+}
+
+impl Resealer {
+    /// A record keeps its codec, whatever the property is now, and so takes the space that it took.
+    fn compression_like(&self, codec: Codec) -> Compression {
+        match (codec, self.compression) {
+            (Codec::None, _) => Compression::Off,
+            (Codec::Lz4, _) => Compression::Lz4,
+            (Codec::Zstd, level @ Compression::Zstd { .. }) => level,
+            (Codec::Zstd, _) => Compression::ZSTD,
+        }
+    }
+
+    /// Stores every new record under the new key, and points its change at that.
+    ///
+    /// Shared records are deduplicated, so the index of the new key finds what an earlier
+    /// reference has stored, in whichever batch or commit, for just as long as that exists.
+    pub(super) fn run(&self, blocks: &Blocks, birth: Txg, mut changes: Vec<Change>) -> Result<Vec<Change>> {
+        let mut due: Vec<&mut Change> =
+            changes.iter_mut().filter(|change| change.class().is_some()).collect();
+        while let Some(class) = due.first().and_then(|first| first.class()) {
+            let alike: Vec<_> = due.extract_if(.., |change| change.class() == Some(class)).collect();
+            let pointers: Vec<Pointer> = alike.iter().filter_map(|change| change.record().cloned()).collect();
+            let lengths: Vec<_> =
+                pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize).collect();
+            let encoding = Encoding {
+                seal: self.new.clone(),
+                compression: self.compression_like(class.0),
+                dedup: class.1,
+            };
+            let stored = RECORDS.with_borrow_mut(|buffer| {
+                buffer.resize(buffer.len().max(lengths.iter().copied().map(padded).sum()), 0);
+                read_records(blocks.volume(), &self.old, &pointers, buffer)
+                    .into_iter()
+                    .collect::<Result<()>>()?;
+                blocks.write_records(&encoding, birth, buffer, &lengths)
+            })?;
+            for (change, pointer) in alike.into_iter().zip(stored) {
+                change.new = pointer.map(|pointer| Value::Record(Box::new(pointer)));
+            }
+        }
+        Ok(changes)
+    }
+}
