@@ -2,9 +2,10 @@
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
+use std::thread;
 use std::time::{Duration, Instant};
 
-use cenote_store::{Layout, MemberState, MemberStatus, Members, Pool, ResilverReport, format_size};
+use cenote_store::{Error, Layout, MemberState, MemberStatus, Members, Pool, ResilverReport, format_size};
 use clap::Subcommand;
 use serde_json::json;
 
@@ -12,8 +13,8 @@ use crate::context::Context;
 use crate::discovery::quoted;
 use crate::failure::{About, Exit, Result};
 use crate::progress::Job;
-use crate::registry;
 use crate::text::{self, escape};
+use crate::{registry, signals};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -79,7 +80,7 @@ fn change(context: &Context, name: &str, change: impl FnOnce(&Pool) -> cenote_st
     if is_imported {
         record(&pool)?;
     }
-    Ok(resilver(context, &pool)?.iter().try_for_each(|summary| writeln!(io::stdout(), "{summary}"))?)
+    Ok(resilver(context, &pool, true)?.iter().try_for_each(|summary| writeln!(io::stdout(), "{summary}"))?)
 }
 
 /// Whether the registry's pool of that name is this one, and not a copy or a namesake.
@@ -106,11 +107,18 @@ pub fn record(pool: &Pool) -> Result {
 }
 
 /// Resilvers, with progress. Returns a line that sums it up, if there was anything to do.
-fn resilver(context: &Context, pool: &Pool) -> Result<Option<String>> {
+/// If another command is at it, that one is left to it, unless this one `waits`.
+fn resilver(context: &Context, pool: &Pool, waits: bool) -> Result<Option<String>> {
     let (job, start) = (Job::with_grace(context, "resilvering", Duration::from_secs(5))?, Instant::now());
     let is_imported = is_imported(pool)?;
-    let ResilverReport { resilvered, copied_bytes, lost_blocks, replaced, .. } =
-        pool.resilver(job.progress())?;
+    let ResilverReport { resilvered, copied_bytes, lost_blocks, replaced, .. } = loop {
+        match pool.resilver(job.progress()) {
+            Err(Error::Resilvering) if signals::is_interrupted() => return Err(Error::Interrupted.into()),
+            Err(Error::Resilvering) if waits => thread::sleep(Duration::from_millis(200)),
+            Err(Error::Resilvering) => return Ok(None),
+            report => break report?,
+        }
+    };
     drop(job);
     if is_imported && !replaced.is_empty() {
         record(pool)?;
@@ -145,7 +153,7 @@ pub fn catch_up(context: &Context, pool: &Pool) {
         state => state == MemberState::Stale,
     };
     if members.members.iter().any(is_due) {
-        match resilver(context, pool).about("resilver", pool.name()) {
+        match resilver(context, pool, false).about("resilver", pool.name()) {
             Ok(summary) => summary.filter(|_| !context.quiet).into_iter().for_each(text::say),
             Err(failure) if failure.exit() == Exit::Interrupted => {}
             Err(failure) => text::warn(failure),

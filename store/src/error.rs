@@ -48,6 +48,8 @@ pub enum Error {
         newer.display(), older.display()
     )]
     Diverged { newer: PathBuf, older: PathBuf },
+    #[error("another command is resilvering the pool")]
+    Resilvering,
     #[error("{0}")]
     Damaged(Damage),
     #[error("the pool is read-only: {reason}")]
@@ -199,7 +201,7 @@ impl Error {
             Self::IsADirectory => libc::EISDIR,
             Self::DirectoryNotEmpty => libc::ENOTEMPTY,
             Self::Interrupted => libc::ECANCELED,
-            Self::Busy { .. } => libc::EBUSY,
+            Self::Busy { .. } | Self::Resilvering => libc::EBUSY,
             Self::InvalidName { .. }
             | Self::InvalidMember { .. }
             | Self::InvalidPath { .. }

@@ -146,6 +146,38 @@ fn what_was_synced_outlives_the_server() {
 }
 
 #[test]
+fn a_mount_follows_the_pool_to_new_members() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    kill_after(
+        &sandbox,
+        "echo one > m/f; cenote pool replace tank tank.pool b > /dev/null; rm tank.pool
+         cenote pool destroy tank 2>&1 | grep -q mounted || test ${PIPESTATUS[1]} = 0
+         cenote pool attach tank b c > /dev/null; echo two >> m/f; sync m/f",
+    );
+    let printed = sandbox.run(
+        "cenote unmount m; for it in b c; do cenote --pool $it cp-out tank/vault:/f - 2> /dev/null; done",
+    );
+    assert_eq!(printed, "one\ntwo\n".repeat(2));
+}
+
+#[test]
+fn a_log_outlives_the_members_that_it_was_written_to() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.run(
+        "cenote unmount m; cenote pool destroy tank; cenote pool create tank raidz1 a b c
+         cenote create -o encryption=on -o keyformat=raw -o keylocation=key tank/vault; cenote mount tank/vault m",
+    );
+    sandbox.write("logged", noise(100_000, 1));
+    kill_after(&sandbox, "cp logged m/f; sync m/f");
+    let printed = sandbox.run(
+        "cenote unmount m; mv key away; rm a
+         for it in a b c; do cenote pool replace tank $it new-$it; done; cenote snapshot tank/vault@locked
+         mv away key; rm new-b; cenote cp-out tank/vault:/f - | cmp - logged",
+    );
+    assert!(printed.contains("log"), "the file was committed, and so proves nothing: {printed}");
+}
+
+#[test]
 fn a_locked_dataset_keeps_its_log() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     sandbox.run(

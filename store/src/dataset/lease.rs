@@ -79,6 +79,17 @@ pub(crate) fn begin_paused_for(
     }
 }
 
+/// Takes the write lock, with every mount of the pool paused.
+pub(crate) fn begin_all_paused(store: &Arc<Store>, priority: Priority) -> Result<(Txn, Vec<Pause>)> {
+    loop {
+        let in_use = store.in_use()?;
+        let begun = begin_paused(store, priority, &in_use)?;
+        if store.in_use()?.iter().all(|id| in_use.contains(id)) {
+            return Ok(begun);
+        }
+    }
+}
+
 /// Its fields are dropped in order: the write lock goes before the mount resumes.
 pub(crate) struct Lease {
     head: Option<Head>,

@@ -16,9 +16,7 @@ impl Volume {
 
     /// How many copies of an area [`Self::read_mirrored`] can be asked for.
     pub(crate) fn mirrored_copies(&self) -> usize {
-        let (roster, layout) = (self.roster(), self.geometry().layout);
-        let members = |column| roster.sources().filter(|(seat, _)| seat.column == column).count();
-        (layout.parity as usize + 1) * (0..layout.columns).map(members).max().unwrap_or(0)
+        self.roster().sources().count()
     }
 
     /// Cuts `bytes` into the pieces that they are in one of an area's `parity + 1` parts.
@@ -58,8 +56,10 @@ impl Volume {
     }
 
     /// Reads whole units of one copy of an area, and verifies nothing. After a crash or damage the
-    /// copies differ, and any one may be the only one with a given unit. What lies on a member
-    /// that is away or unreadable comes back as zeros, and it fails only if all of it does.
+    /// copies differ, and any one may be the only one that is right.
+    ///
+    /// A mirror's copies are its members. With parity no member has all of an area, and a
+    /// copy is what the pool has without one of them, so one copy is free of that one's damage.
     pub(crate) fn read_mirrored(
         &self,
         area: &[Extent],
@@ -67,19 +67,43 @@ impl Volume {
         copy: usize,
         buffer: &mut [u8],
     ) -> Result<()> {
-        let (roster, parts) = (self.roster(), self.geometry().layout.parity as usize + 1);
-        let mut outcome = Err(Fault::Unreadable.into());
-        for Piece { column, offset, bytes } in
-            self.mirrored_pieces(area, (copy % parts) as u32, first, buffer)?
-        {
-            let source = roster.sources().filter(|(seat, _)| seat.column == column).nth(copy / parts);
-            let read =
-                source.ok_or(Fault::Unreadable.into()).and_then(|(_, member)| member.read(offset, bytes));
-            if read.is_err() {
-                bytes.fill(0);
-            }
-            outcome = outcome.or(read);
+        let (roster, parity) = (self.roster(), self.geometry().layout.parity);
+        let (_, chosen) = roster.sources().nth(copy).ok_or(Fault::Unreadable)?;
+        if parity == 0 {
+            let mut pieces = self.mirrored_pieces(area, 0, first, buffer)?.into_iter();
+            return pieces.try_for_each(|piece| chosen.read(piece.offset, piece.bytes));
         }
-        outcome
+        buffer.chunks_mut(UNIT).zip(first..).try_for_each(|(unit, at)| {
+            let mut places = Vec::new();
+            for part in 0..=parity {
+                let Piece { column, offset, .. } = self.mirrored_pieces(area, part, at, &*unit)?[0];
+                let members = roster.sources().filter(|(seat, _)| seat.column == column);
+                places.extend(members.map(|(_, member)| (member, offset)));
+            }
+            places.sort_by_key(|(member, _)| member.guid == chosen.guid);
+            let is_read = places.into_iter().any(|(member, offset)| member.read(offset, unit).is_ok());
+            if is_read { Ok(()) } else { Err(Fault::Unreadable.into()) }
+        })
+    }
+
+    /// Gives the members that are joining their part of an area, which nobody may be writing.
+    /// It has no checksum to go by, so the copies that the others hold stay as they are.
+    pub(crate) fn copy_mirrored(&self, area: &[Extent]) -> Result<()> {
+        let mut unit = vec![0; UNIT];
+        for at in 0..self.mirrored_units(area) {
+            // What nobody can read, the log's reader will miss in the same way.
+            if (0..self.mirrored_copies()).all(|copy| self.read_mirrored(area, at, copy, &mut unit).is_err())
+            {
+                unit.fill(0);
+            }
+            for part in 0..=self.geometry().layout.parity {
+                let Piece { column, offset, bytes } = self.mirrored_pieces(area, part, at, &unit[..])?[0];
+                self.mutate(|seat, member| match member.is_joining() && seat.column == column {
+                    true => member.device.write(offset, bytes),
+                    false => Ok(()),
+                })?;
+            }
+        }
+        Ok(())
     }
 }

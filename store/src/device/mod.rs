@@ -7,7 +7,6 @@ mod locks;
 mod membership;
 #[cfg(test)]
 pub(crate) mod memory;
-#[allow(dead_code, reason = "the intent log is its user")]
 mod mirrored;
 mod notes;
 mod parity;

@@ -57,7 +57,7 @@ fn noise(units: u32) -> Vec<u8> {
 }
 
 #[test]
-fn a_mirrored_area_keeps_every_unit_through_any_loss() {
+fn a_mirrored_area_has_a_whole_copy_after_any_loss() {
     for rig in Rig::all() {
         let volume = rig.volume(0);
         let content = noise(volume.mirrored_units(&AREA));
@@ -65,17 +65,23 @@ fn a_mirrored_area_keeps_every_unit_through_any_loss() {
             volume.write_mirrored(&AREA, first, part).unwrap();
         }
         volume.write_mirrored(&AREA, volume.mirrored_units(&AREA), &noise(1)).unwrap_err();
-        for missing in rig.losses() {
-            let volume = rig.volume(missing);
-            let read = |copy| {
-                let mut bytes = vec![1; content.len()];
-                volume.read_mirrored(&AREA, 0, copy, &mut bytes).map(|()| bytes).ok()
-            };
-            let copies: Vec<_> = (0..volume.mirrored_copies()).filter_map(read).collect();
-            for at in (0..content.len()).step_by(UNIT) {
-                let is_there = copies.iter().any(|copy| copy[at..][..UNIT] == content[at..][..UNIT]);
-                assert!(is_there, "{:?} without {missing:b}: byte {at}", rig.layout);
-            }
+        let is_whole_in_a_copy = |volume: Volume| {
+            let mut bytes = vec![1; content.len()];
+            (0..volume.mirrored_copies())
+                .any(|copy| volume.read_mirrored(&AREA, 0, copy, &mut bytes).is_ok() && bytes == content)
+        };
+        for lost in rig.losses() {
+            assert!(is_whole_in_a_copy(rig.volume(lost)), "{:?} without {lost:b}", rig.layout);
+            // One of them is there, and wrong.
+            let wrong = &rig.devices[lost.trailing_zeros() as usize].bytes;
+            let flip = || wrong.lock().iter_mut().step_by(UNIT).for_each(|byte| *byte ^= 1);
+            flip();
+            assert!(
+                is_whole_in_a_copy(rig.volume(lost & (lost - 1))),
+                "{:?} with {lost:b} wrong",
+                rig.layout
+            );
+            flip();
         }
     }
 }

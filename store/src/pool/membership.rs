@@ -10,10 +10,11 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::lifecycle::{check_empty, check_size, device_error, open_new_member};
 use super::members::TOO_MANY_MEMBERS;
-use super::{MemberState, Pool};
+use super::{MemberState, MemberStatus, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::history;
 use crate::dataset::keyring::keyrings;
+use crate::dataset::lease::begin_all_paused;
 use crate::device::{Device, Member, read_label};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::layout::MAX_MEMBERS;
@@ -84,16 +85,24 @@ impl Pool {
 
     /// Brings the stale members that are here up to date, and completes replacements. It copies
     /// only live data, and of that only what they lack. Writers are kept out only at the end.
+    /// While another handle is at it, this fails with [`Error::Resilvering`].
     pub fn resilver(&self, progress: &Progress) -> Result<ResilverReport> {
-        let (mut report, before) = (ResilverReport::default(), self.members()?);
-        let due =
-            before.members.iter().filter(|it| matches!(it.state, MemberState::Stale | MemberState::Failed));
-        report.resilvered = due.map(|member| member.path.clone()).collect();
+        let due = || -> Result<Vec<PathBuf>> {
+            let is_due =
+                |member: &MemberStatus| matches!(member.state, MemberState::Stale | MemberState::Failed);
+            Ok(self.members()?.members.into_iter().filter(is_due).map(|member| member.path).collect())
+        };
+        let mut report = ResilverReport::default();
+        if due()?.is_empty() && self.store.volume.roster().sources().all(|(seat, _)| seat.replaces.is_none())
+        {
+            return Ok(report);
+        }
+        let _claim = self.store.claim(RESILVER)?.ok_or(Error::Resilvering)?;
+        // Whoever had the claim may have done the work.
+        report.resilvered = due()?;
         if !report.resilvered.is_empty() {
-            let busy = || Error::refused(&self.name, "another command is resilvering the pool");
-            let _claim = self.store.claim(RESILVER)?.ok_or_else(busy)?;
             let resilver = Resilver { store: &self.store, threads: self.threads, progress };
-            let Resilvered { copied_bytes, lost_blocks } = resilver.run(|| self.begin(Priority::Destroy))?;
+            let Resilvered { copied_bytes, lost_blocks } = resilver.run()?;
             (report.copied_bytes, report.lost_blocks) = (copied_bytes, lost_blocks);
         }
         let roster = self.store.volume.roster();
@@ -233,7 +242,10 @@ impl Pool {
     }
 
     pub(crate) fn remove_member(&self, guid: Guid) -> Result<()> {
-        let (volume, mut txn) = (&self.store.volume, self.begin(Priority::Destroy)?);
+        // A mount must not go on logging to a member that has left.
+        let (_pauses, mut txn);
+        (txn, _pauses) = begin_all_paused(&self.store, Priority::Destroy)?;
+        let volume = &self.store.volume;
         let ((at, seat), roster) = (self.seat_of(&txn, guid)?, volume.roster());
         let path = roster.name_of(guid, &volume.notes());
         let is_peer = |other: &Seat| other.column == seat.column && other.member != guid;

@@ -25,6 +25,8 @@ pub use changes::{Change, ChangeKind};
 pub use file::{File, FileWriter};
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
 pub use members::{Identity, Layout, MemberState, MemberStatus, Members};
+#[cfg(test)]
+pub(crate) use membership::Purpose;
 pub use membership::ResilverReport;
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;

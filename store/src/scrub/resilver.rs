@@ -9,14 +9,15 @@ use std::sync::Arc;
 use super::inventory::Inventory;
 use super::scan::{Found, Scan, Verifier};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::partial;
+use crate::dataset::lease::begin_all_paused;
+use crate::dataset::{partial, tidy};
 use crate::device::Joining;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::pointer::Local;
 use crate::format::root::Root;
-use crate::space::Allocator;
-use crate::txn::{Store, Txn};
+use crate::space::{Allocator, Priority};
+use crate::txn::{Freed, Store};
 use crate::{Progress, Result};
 
 /// After a pass that copies less than this, the next is made under the write lock.
@@ -38,10 +39,9 @@ pub(crate) struct Resilvered {
 }
 
 impl Resilver<'_> {
-    /// `begin` is to start a transaction with no freeing or erasing left to do.
-    pub(crate) fn run(&self, begin: impl Fn() -> Result<Txn>) -> Result<Resilvered> {
+    pub(crate) fn run(&self) -> Result<Resilvered> {
         let (volume, mut found) = (&self.store.volume, Found::default());
-        let txn = begin()?;
+        let txn = tidy::begin(self.store, Priority::Destroy, Freed::GoesBack)?;
         let joining = volume.enlist(txn.base())?;
         let seats = || joining.members().filter_map(|member| txn.base().seat(member.guid));
         let mut from = seats().filter_map(|seat| seat.lacks_from).min().unwrap_or(txn.base().txg);
@@ -60,7 +60,9 @@ impl Resilver<'_> {
             }
         }
 
-        let mut txn = begin()?;
+        // A mount appends to its log without the write lock. It opens the new members as it resumes.
+        let (_pauses, mut txn);
+        (txn, _pauses) = begin_all_paused(self.store, Priority::Destroy)?;
         self.copy_blocks(txn.base(), from, &mut found)?;
         self.copy_the_rest(txn.base(), &mut found)?;
         volume.flush()?;
@@ -113,6 +115,7 @@ impl Resilver<'_> {
         self.store.repair_fixed(root).into_iter().try_for_each(|outcome| outcome.map(drop))?;
         let tree = self.store.pool_tree(root.catalog.clone());
         let inventory = Inventory::read(Catalog(&tree), root);
+        inventory.logs.iter().try_for_each(|log| volume.copy_mirrored(&log.area))?;
         let mut slots = inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks());
         slots.try_for_each(|block| self.copy_block(block, found))
     }

@@ -9,6 +9,7 @@ mod files;
 mod hostile;
 mod image;
 mod keys;
+mod members;
 mod memory;
 mod model;
 mod mounted;
@@ -16,6 +17,7 @@ mod operation;
 mod predict;
 mod recrypt;
 mod replication;
+mod shelf;
 mod tests;
 mod world;
 
