@@ -1,5 +1,6 @@
 //! `cenote bench`: measurements that anyone can rerun. Each is a ratio within one run.
 
+mod chart;
 mod child;
 mod ciphers;
 mod copy;
@@ -18,16 +19,19 @@ mod scratch;
 mod snapshots;
 mod steps;
 mod stream;
+mod svg;
 
 use std::io::{self, Write};
 use std::num::NonZero;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cenote_store::Progress;
+use cenote_store::{Progress, format_size};
 use clap::{Args, Subcommand, value_parser};
+use rustix::fs::{Access, access};
 
+use self::chart::{Chart, Kind};
 use self::copy::Workload;
 use self::report::Report;
 use self::steps::Steps;
@@ -98,7 +102,7 @@ pub enum Command {
         #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         runs: u32,
         #[command(flatten)]
-        style: Style,
+        output: Output,
     },
     /// Time re-encrypting a dataset, beside copying its files out and in
     Recrypt {
@@ -166,7 +170,16 @@ pub struct Options {
     #[arg(long, default_value_t = 5, value_name = "N", value_parser = value_parser!(u32).range(1..))]
     runs: u32,
     #[command(flatten)]
+    output: Output,
+}
+
+#[derive(Args)]
+pub struct Output {
+    #[command(flatten)]
     style: Style,
+    /// Also draw the results as a chart in this file
+    #[arg(long, value_name = "FILE")]
+    svg: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -210,60 +223,113 @@ fn note(style: Style, message: &str) {
     }
 }
 
+impl Output {
+    /// Runs a benchmark and shows its results. A chart that cannot be written is found out first.
+    fn show(self, chart: &Chart, runs: u32, benchmark: impl FnOnce() -> io::Result<Report>) -> Result {
+        let Some(file) = self.svg else { return Ok(benchmark()?.print(self.style)?) };
+        check_writable(&file).about("write", file.display())?;
+        let report = benchmark()?;
+        let drawn = std::fs::write(&file, chart.draw(&report, runs));
+        report.print(self.style)?;
+        drawn.about("write", file.display())
+    }
+}
+
+fn check_writable(file: &Path) -> io::Result<()> {
+    if file.is_dir() {
+        return Err(rustix::io::Errno::ISDIR.into());
+    }
+    let parent = Path::new(".").join(file.parent().unwrap_or(file));
+    Ok(access(if file.exists() { file } else { &parent }, Access::WRITE_OK)?)
+}
+
 impl Options {
     /// Runs a benchmark so that Ctrl-C makes it return, which removes its files.
     fn measure(
         self,
         context: &Context,
+        chart: &Chart,
         benchmark: impl FnOnce(&Common) -> io::Result<Report>,
-    ) -> io::Result<()> {
-        let (Self { dir, runs, style }, threads) = (self, context.threads.map(NonZero::get));
-        let common = Common { dir, runs, style, threads, progress: Arc::default() };
+    ) -> Result {
+        let (Self { dir, runs, output }, threads) = (self, context.threads.map(NonZero::get));
+        let common = Common { dir, runs, style: output.style, threads, progress: Arc::default() };
         signals::cancel_on_interrupt(common.progress.clone(), CLEANUP_GRACE)?;
-        benchmark(&common)?.print(style)
+        output.show(chart, runs, || benchmark(&common))
     }
 }
 
 impl Command {
+    fn chart(&self) -> Chart {
+        let cache = |is_cold: bool| if is_cold { "cold cache" } else { "warm cache" };
+        let (kind, title) = match *self {
+            Self::Copy { size, ref file, ref copy, .. } => {
+                let size = file.as_ref().and_then(|file| file.metadata().ok()).map_or(size, |own| own.len());
+                (Kind::Copies, format!("Copying a {} file, {}", format_size(size), cache(copy.cold)))
+            }
+            Self::Files { files, ref copy, .. } => {
+                (Kind::Copies, format!("Copying {files} small files, {}", cache(copy.cold)))
+            }
+            Self::Stream { size, cold, .. } => (
+                Kind::Stream,
+                format!("{} through a mount, 4K at a time, {}", format_size(size), cache(cold)),
+            ),
+            Self::Oltp { size, recrypt, .. } => (
+                if recrypt { Kind::Timeline } else { Kind::Operations },
+                format!("Random 8K reads and writes in a mounted {} file", format_size(size)),
+            ),
+            Self::Ciphers { .. } => (Kind::Ciphers, "Sealing 128K records on one core".into()),
+            Self::Layouts { size, .. } => {
+                (Kind::Layouts, format!("A {} file in each layout", format_size(size)))
+            }
+            Self::Recrypt { .. } => (Kind::Steps, "Encrypting a plain dataset".into()),
+            Self::Reduction { .. } => (Kind::Steps, "Compression and dedup: space and time".into()),
+            Self::Scale { .. } => (Kind::Steps, "Many files, and one large file".into()),
+            Self::Snapshots { .. } => (Kind::Steps, "Many snapshots, and replication".into()),
+        };
+        Chart { kind, title }
+    }
+
     pub fn run(self, context: &Context) -> Result {
         if cfg!(debug_assertions) && !context.quiet {
             text::warn("this is a debug build; build with --release for figures that mean something");
         }
+        let chart = self.chart();
         let (name, outcome) = match self {
             Self::Copy { size, file, copy, options } => {
                 let workload =
                     file.as_deref().map_or(Workload::RandomFile { bytes: size }, Workload::OwnFile);
-                ("copy", options.measure(context, |common| copy::run(&workload, common, &copy)))
+                ("copy", options.measure(context, &chart, |common| copy::run(&workload, common, &copy)))
             }
             Self::Files { files, copy, options } => (
                 "files",
-                options.measure(context, |common| copy::run(&Workload::SmallFiles { files }, common, &copy)),
+                options.measure(context, &chart, |common| {
+                    copy::run(&Workload::SmallFiles { files }, common, &copy)
+                }),
             ),
             Self::Stream { size, cold, options } => {
-                ("stream", options.measure(context, |common| stream::run(size, cold, common)))
+                ("stream", options.measure(context, &chart, |common| stream::run(size, cold, common)))
             }
             Self::Oltp { size, recrypt: true, options, .. } => {
-                ("oltp", options.measure(context, |common| oltp::run_across_recrypt(size, common)))
+                ("oltp", options.measure(context, &chart, |common| oltp::run_across_recrypt(size, common)))
             }
             Self::Oltp { size, seconds, options, .. } => {
-                ("oltp", options.measure(context, |common| oltp::run(size, seconds, common)))
+                ("oltp", options.measure(context, &chart, |common| oltp::run(size, seconds, common)))
             }
-            Self::Ciphers { runs, style } => (
-                "ciphers",
-                ciphers::run(Duration::from_millis(100) * runs, style).and_then(|report| report.print(style)),
-            ),
+            Self::Ciphers { runs, output: output @ Output { style, .. } } => {
+                ("ciphers", output.show(&chart, 1, || ciphers::run(Duration::from_millis(100) * runs, style)))
+            }
             Self::Recrypt { size, files, options } => {
-                ("recrypt", options.measure(context, |common| recrypt::run(size, files, common)))
+                ("recrypt", options.measure(context, &chart, |common| recrypt::run(size, files, common)))
             }
             Self::Reduction { corpus, size, entries, options } => (
                 "reduction",
-                options.measure(context, |common| reduction::run(&corpus, size, entries, common)),
+                options.measure(context, &chart, |common| reduction::run(&corpus, size, entries, common)),
             ),
             Self::Layouts { size, options } => {
-                ("layouts", options.measure(context, |common| layouts::run(size, common)))
+                ("layouts", options.measure(context, &chart, |common| layouts::run(size, common)))
             }
             Self::Scale { files, size, options } => {
-                ("scale", options.measure(context, |common| scale::run(files, size, common)))
+                ("scale", options.measure(context, &chart, |common| scale::run(files, size, common)))
             }
             Self::Snapshots { snapshots, size, options } => {
                 let benchmark = |common: &Common| {
@@ -272,7 +338,7 @@ impl Command {
                     replication::run(size, common, &mut steps)?;
                     Ok(steps.0)
                 };
-                ("snapshots", options.measure(context, benchmark))
+                ("snapshots", options.measure(context, &chart, benchmark))
             }
         };
         match outcome {

@@ -1,4 +1,4 @@
-//! A benchmark's results, held until it has cleaned up and then handed to the table printer.
+//! A benchmark's results, held until it has cleaned up and then handed to the table printer and the chart.
 
 use std::io;
 
@@ -64,6 +64,10 @@ impl Report {
         self.rows.push(row.into());
     }
 
+    pub fn rows(&self) -> impl Iterator<Item = Row<'_>> {
+        self.rows.iter().map(|figures| Row { keys: self.keys, figures })
+    }
+
     pub fn print(&self, style: Style) -> io::Result<()> {
         let columns = self.keys.iter().enumerate().map(|(index, key)| {
             let has_labels = self.rows.iter().any(|row| matches!(row[index], Figure::Label(_)));
@@ -74,5 +78,32 @@ impl Report {
             table.row(&row.iter().map(Figure::cell).collect::<Vec<_>>())?;
         }
         table.finish()
+    }
+}
+
+pub struct Row<'a> {
+    keys: &'static [&'static str],
+    figures: &'a [Figure],
+}
+
+impl Row<'_> {
+    fn figure(&self, key: &str) -> &Figure {
+        self.keys.iter().position(|own| *own == key).map_or(&Figure::Absent, |index| &self.figures[index])
+    }
+
+    /// Empty where the column is missing or holds no label.
+    pub fn label(&self, key: &str) -> &str {
+        if let Figure::Label(label) = self.figure(key) { label } else { "" }
+    }
+
+    pub fn number(&self, key: &str) -> Option<f64> {
+        match *self.figure(key) {
+            Figure::Seconds(number)
+            | Figure::Rate(number)
+            | Figure::Ratio(number)
+            | Figure::Number(number) => Some(number),
+            Figure::Bytes(bytes) => Some(bytes as f64),
+            Figure::Label(_) | Figure::Absent => None,
+        }
     }
 }

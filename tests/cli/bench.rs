@@ -9,13 +9,17 @@ use crate::support::{Sandbox, noise, wait_until};
 
 const ARMS: [&str; 4] = ["(host)", "off", "on", "aes-256-ccm"];
 
-/// The rows of a benchmark, which must leave the directory as it found it.
+/// The rows of a benchmark, which must chart them and otherwise leave the directory as it found it.
 fn rows(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
     let before = sandbox.run("find . | sort");
-    let printed = sandbox
-        .run(&format!("exec 3>&1; notes=$(cenote bench {arguments} --runs 1 -j 2>&1 >&3) || echo $notes"));
+    let printed = sandbox.run(&format!(
+        "exec 3>&1; notes=$(cenote bench {arguments} --runs 1 -j --svg chart 2>&1 >&3) || echo $notes"
+    ));
+    let rows: Vec<Value> = serde_json::from_str(&printed).expect(&printed);
+    let chart = sandbox.run("cat chart; rm chart");
+    assert!(chart.matches("<rect").count() == rows.len() && !chart.contains("NaN"), "{chart}");
     assert_eq!(sandbox.run("find . | sort"), before);
-    serde_json::from_str(&printed).expect(&printed)
+    rows
 }
 
 fn labels<'a>(rows: &'a [Value], key: &str) -> Vec<&'a str> {
@@ -121,6 +125,7 @@ fn a_benchmark_that_cannot_run_says_why_and_leaves_nothing() {
     let sandbox = Sandbox::new();
     for (script, cause) in [
         ("cenote bench copy --size 1E", "free; choose another directory"),
+        ("cenote bench copy --size 1E --svg missing/chart", "cannot write 'missing/chart': "),
         ("cenote bench copy --file .", "is not a regular file"),
         ("cenote bench copy --size 1M --out-dir missing", "'missing': No such file"),
         ("ulimit -f 8192; cenote bench copy --size 16M --out-dir .", "File too large"),
