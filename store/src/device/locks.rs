@@ -37,8 +37,11 @@ fn lockable(roster: &Roster, lock: Lock) -> impl Iterator<Item = &Arc<Member>> {
 }
 
 fn release(roster: &Roster, number: u64) -> io::Result<()> {
-    let outcomes = roster.open.iter().map(|member| member.device.try_lock(number, Lock::Released));
-    outcomes.fold(Ok(()), |so_far, outcome| so_far.and(outcome.map(drop)))
+    let mut outcome = Ok(());
+    for member in &roster.open {
+        outcome = outcome.and(member.device.try_lock(number, Lock::Released).map(drop));
+    }
+    outcome
 }
 
 impl PoolLocks<'_> {
