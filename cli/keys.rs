@@ -269,12 +269,16 @@ impl Keys {
         }
     }
 
-    /// The same, but `current` stands in if it would come from a pipe that has no more.
+    /// Whether a secret would be read from a pipe on standard input.
+    pub fn is_piped(&self, request: &KeyRequest) -> bool {
+        request.location == KeyLocation::Prompt && !self.stdin_has_data.get() && !io::stdin().is_terminal()
+    }
+
+    /// As [`Self::choose`], but `current` stands in if it would come from a pipe that has no more.
     pub fn choose_or(&self, request: &KeyRequest, current: Option<Secret>) -> Result<Secret> {
-        let is_piped = request.location == KeyLocation::Prompt && !io::stdin().is_terminal();
         let can_be_typed = typed_format(request).is_some();
         match current {
-            Some(current) if is_piped => {
+            Some(current) if self.is_piped(request) => {
                 let rest = read_line(&mut unbuffered_stdin()?)?;
                 match rest.as_ref() {
                     None => Ok(current),

@@ -56,7 +56,11 @@ impl Command {
         }
         let options = RecryptOptions { inherit: self.inherit, settings: parse_settings(&self.settings)? };
         let plan = pool.plan_recrypt(&name, &options)?;
-        if plan.lost_slots > 0 {
+        if plan.is_resumed && plan.datasets.is_empty() {
+            say(format_args!(
+                "'{name}' is re-encrypted already; this only erases what the last recrypt has left"
+            ));
+        } else if plan.lost_slots > 0 {
             let lost = plan.lost_slots;
             warn(format_args!(
                 "the new key of '{name}' has one slot; its {lost} other secret(s) must be added again"
@@ -91,7 +95,11 @@ fn secrets(context: &Context, pool: &Pool, name: &DatasetName, plan: &RecryptPla
             let current = keys.unlock_keeping_secret(pool, name)?;
             parent.iter().try_for_each(|parent| keys.unlock_another(pool, parent).about("unlock", parent))?;
             let current = current.filter(|_| plan.may_keep_secret);
-            request.as_ref().map(|request| keys.choose_or(request, current)).transpose()
+            let Some(request) = request else { return Ok(None) };
+            let new = keys.choose_or(request, current)?;
+            // A script may pipe in the old secret and then the new, although the key was at hand.
+            let is_old = keys.is_piped(request) && pool.prove(name, &new).is_ok();
+            if is_old { keys.choose_or(request, Some(new)).map(Some) } else { Ok(Some(new)) }
         }
     }
 }

@@ -113,6 +113,19 @@ fn a_key_is_unloaded_with_its_last_dataset_or_its_pool() {
     }
 }
 
+#[test]
+fn recrypt_loads_the_new_key_in_the_place_of_the_old() {
+    let Some(sandbox) = with_keyring() else { return };
+    sandbox.run("cenote load-key t/a <<< 'secret of a'");
+    for (piped, new) in [("second secret", "second secret"), (r"second secret\nthird secret", "third secret")]
+    {
+        sandbox.run(&format!(
+            "printf '{piped}' | cenote recrypt t/a; cenote ls t/a/child; cenote load-key -n t/a <<< '{new}'"
+        ));
+        assert_eq!(loaded(&guid(&sandbox)).len(), 1);
+    }
+}
+
 /// Makes `keyctl` fail, as a container's default filter does.
 #[expect(unsafe_code, reason = "a filter can only be installed between fork and exec")]
 fn without_keyring(command: &mut std::process::Command) -> &mut std::process::Command {

@@ -95,8 +95,11 @@ impl Pool {
             progress.check_cancelled()?;
             // What mounts have in memory is part of the lead, so it is judged again once they have committed.
             has_asked = is_close && !has_asked && self.have_mounts_commit(top)?;
-            if is_close && !has_asked && self.switch(&follower, top, after, &command)? {
-                break;
+            if is_close && !has_asked {
+                if self.switch(&follower, top, after, &command)? {
+                    break;
+                }
+                follower.postpone();
             }
             txn = self.begin(Priority::Grow)?;
         }

@@ -253,6 +253,11 @@ impl<'a> Follower<'a> {
         Ok(false)
     }
 
+    /// Notes that the switch has had to wait, so that the heads are followed anew.
+    pub(crate) fn postpone(&mut self) {
+        (self.rounds, self.lead) = (self.rounds.min(1), u64::MAX);
+    }
+
     /// The last step, for which mounts must be paused: converts what is left, and has every member
     /// change places with its shadow. It frees and erases nothing, so it is short.
     pub(crate) fn switch(&self, txn: &mut Txn) -> Result<()> {

@@ -41,11 +41,19 @@ impl Owner {
             Self::Receive => return "<unfinished receive>".into(),
             Self::Log => return "<intent log>".into(),
             Self::KeySlots => return "<key slots>".into(),
+            Self::Dataset(id) | Self::Snapshot(id) if is_of_shadow(catalog, id).unwrap_or(false) => {
+                return "<unfinished recrypt>".into();
+            }
             Self::Dataset(id) => (id, catalog.name_of(id).map(|name| name.to_string())),
             Self::Snapshot(id) => (id, catalog.snapshot_name(id).map(|name| name.to_string())),
         };
         name.unwrap_or_else(|_| format!("<object {}>", id.0))
     }
+}
+
+fn is_of_shadow(catalog: Catalog<'_>, object: ObjectId) -> Result<bool> {
+    let dataset = crate::dataset::users::dataset_of(catalog, object)?;
+    Ok(dataset != ObjectId::ROOT && catalog.dataset(dataset)?.parent.is_none())
 }
 
 /// One tree of the pool.
