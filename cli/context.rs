@@ -116,7 +116,7 @@ impl Context {
                 None => text::say("waiting for another process that is writing to the pool"),
             });
         }
-        pool.warning().into_iter().for_each(text::warn);
+        pool.warning().into_iter().chain(pool.feature_warning()).for_each(text::warn);
         if pool.is_redundant() || files.len() > 1 {
             discovery::warn(&pool);
         }

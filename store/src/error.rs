@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use crate::format::Malformed;
+use crate::format::feature::Newer;
 
 /// The result of everything that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -26,10 +27,10 @@ pub enum Error {
     Host { source: io::Error },
     #[error("'{}' is not a cenote pool", path.display())]
     NotAPool { path: PathBuf },
-    #[error(
-        "the pool has format version {found}, and this cenote reads version {supported}; use a newer cenote"
-    )]
+    #[error("the pool {}", Newer::Version { found: *found, supported: *supported })]
     UnsupportedVersion { found: u32, supported: u32 },
+    #[error("the pool {}", Newer::Features(names.clone()))]
+    UnsupportedFeatures { names: Vec<String> },
     #[error("'{}' is not empty; use -f to overwrite it", path.display())]
     NotEmpty { path: PathBuf },
     #[error("'{}' is truncated: it has {actual_bytes} bytes of {expected_bytes}", path.display())]
@@ -53,7 +54,7 @@ pub enum Error {
     #[error("{0}")]
     Damaged(Damage),
     #[error("the pool is read-only: {reason}")]
-    PoolReadOnly { reason: &'static str },
+    PoolReadOnly { reason: String },
     #[error("an earlier failure discarded the uncommitted changes; open the pool again")]
     Aborted,
     #[error("interrupted")]
@@ -231,6 +232,14 @@ impl Error {
         matches!(self, Self::Damaged(_))
     }
 
+    /// Whether no write to the pool can succeed, however long one waits.
+    pub(crate) fn bars_writing(&self) -> bool {
+        matches!(
+            self,
+            Self::UnsupportedVersion { .. } | Self::UnsupportedFeatures { .. } | Self::PoolReadOnly { .. }
+        )
+    }
+
     pub(crate) fn is_out_of_space(&self) -> bool {
         matches!(self, Self::PoolFull | Self::HostFull { .. } | Self::QuotaExceeded { .. })
     }
@@ -253,6 +262,15 @@ impl From<Fault> for Error {
 impl From<Malformed> for Error {
     fn from(Malformed(part): Malformed) -> Self {
         Fault::Malformed(part).into()
+    }
+}
+
+impl From<Newer> for Error {
+    fn from(newer: Newer) -> Self {
+        match newer {
+            Newer::Version { found, supported } => Self::UnsupportedVersion { found, supported },
+            Newer::Features(names) => Self::UnsupportedFeatures { names },
+        }
     }
 }
 

@@ -14,6 +14,7 @@ mod limits;
 mod loaded_keys;
 mod members;
 mod mounts;
+mod newer;
 mod pools;
 mod prompts;
 mod recrypt;

@@ -13,8 +13,10 @@ use super::aead::{Aead, Message};
 use super::{Domain, MasterKey, NameHasher, random};
 use crate::format::ids::{Checksum, Salt};
 use crate::format::pointer::Portable;
-use crate::format::{Cipher, VERSION, Wire};
+use crate::format::{Cipher, Wire};
 
+/// Starts the message of a root MAC. Replicas keep their MACs, so it is no pool's or stream's version.
+const ROOT_MAC_KIND: u8 = 1;
 const BLOCKS_PER_SALT: usize = 1 << 24;
 const CACHED_SUBKEYS: usize = 256;
 
@@ -133,7 +135,7 @@ impl Seal {
     /// The MAC that makes `root` the root of a tree under this key and cipher.
     pub(crate) fn root_mac(&self, root: &Portable) -> [u8; 32] {
         let Some(keyed) = &self.0 else { return [0; 32] };
-        let mut message = VERSION.encode();
+        let mut message = vec![ROOT_MAC_KIND];
         keyed.master.id().put(&mut message);
         keyed.cipher.put(&mut message);
         root.put(&mut message);

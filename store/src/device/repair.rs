@@ -219,7 +219,7 @@ impl Volume {
         repair: &mut Repair,
     ) -> Result<()> {
         // A write past the end would hide that all before it is gone too.
-        if member.device.is_writable() && fault != Fault::Truncated {
+        if member.device.is_writable() && self.check_features().is_ok() && fault != Fault::Truncated {
             self.rewrite(member, offset, good)?;
             repair.repaired_bytes += if member.has_failed() { 0 } else { good.len() as u64 };
         } else {

@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::Device;
+use crate::format::UNIT;
+use crate::format::frame::Rejected;
 use crate::format::geometry::label_offsets;
 use crate::format::ids::{Generation, Guid};
-use crate::format::label::{Label, LabelUnit};
+use crate::format::label::Label;
 use crate::format::layout::Layout;
 use crate::format::members::{ErrorCounts, Seat};
-use crate::format::{UNIT, VERSION};
 use crate::{Damage, Error, Fault, Result};
 
 /// Recognises a device by the first of its labels that is whole.
@@ -23,18 +24,16 @@ pub(crate) fn read_label(device: &dyn Device) -> Result<Label> {
     for offset in label_offsets() {
         let mut unit = vec![0; UNIT];
         match device.read(offset, &mut unit).map(|()| Label::from_unit(&unit)) {
-            Ok(LabelUnit::Valid(label)) => return Ok(label),
-            Ok(LabelUnit::Version(found)) => {
-                return Err(Error::UnsupportedVersion { found, supported: VERSION });
-            }
-            Ok(LabelUnit::Damaged) => {
+            Ok(Ok(label)) => return Ok(label),
+            Ok(Err(Rejected::Newer(newer))) => return Err(newer.into()),
+            Ok(Err(Rejected::Damaged | Rejected::Malformed)) => {
                 let location = Some((path.clone(), offset));
                 error = Error::Damaged(Damage { fault: Fault::Malformed("label"), location });
             }
             Err(source) if source.kind() != ErrorKind::UnexpectedEof => {
                 error = Error::Device { path: path.clone(), source };
             }
-            Ok(LabelUnit::Foreign) | Err(_) => {}
+            Ok(Err(Rejected::Foreign)) | Err(_) => {}
         }
     }
     Err(error)

@@ -15,6 +15,7 @@ use parking_lot::{Mutex, RwLock};
 use super::Device;
 use super::locks::HeldLocks;
 use super::roster::{Member, Roster, read_label};
+use crate::format::feature::{Features, Newer};
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Generation};
 use crate::format::label::Label;
@@ -31,6 +32,8 @@ pub(crate) struct Volume {
     failed: AtomicBool,
     /// Whether the root in use is sure to own the blocks that it names, so that a reader may rewrite them.
     pub(super) may_heal: AtomicBool,
+    /// Set while the newest root says that it takes a newer build to write the pool.
+    barred_by: Mutex<Option<Newer>>,
     pub(super) healed_bytes: AtomicU64,
     /// Held while the notes are rewritten. True once this handle has brought their paths up to date.
     pub(super) noting: Mutex<bool>,
@@ -41,8 +44,8 @@ pub(crate) struct Volume {
 impl Volume {
     pub(crate) fn new(label: Label, seats: &[Seat], members: Vec<Arc<Member>>) -> Self {
         let roster = RwLock::new(Arc::new(Roster::new(Generation(0), seats, members)));
-        let (held, failed, may_heal, healed_bytes, noting, strangers) = Default::default();
-        Self { label, roster, held, failed, may_heal, healed_bytes, noting, strangers }
+        let (held, failed, may_heal, barred_by, healed_bytes, noting, strangers) = Default::default();
+        Self { label, roster, held, failed, may_heal, barred_by, healed_bytes, noting, strangers }
     }
 
     /// Recognises members of one pool by their labels. They have no seats until a root is adopted.
@@ -89,8 +92,26 @@ impl Volume {
         self.roster.read().seats.len() > 1
     }
 
+    /// Takes in what the newest root requires of a writer.
+    pub(crate) fn require(&self, write_features: &Features) {
+        *self.barred_by.lock() = write_features.check().err();
+    }
+
+    /// Fails if writing takes a feature that this build lacks.
+    pub(crate) fn check_features(&self) -> Result<()> {
+        let reason = self.barred_by.lock().as_ref().map(|newer| format!("it {newer}"));
+        reason.map_or(Ok(()), |reason| Err(Error::PoolReadOnly { reason }))
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if !self.roster().sources().all(|(_, member)| member.device.is_writable()) {
+            return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing".into() });
+        }
+        self.check_features()
+    }
+
     pub(crate) fn is_writable(&self) -> bool {
-        self.roster().sources().all(|(_, member)| member.device.is_writable())
+        self.check_writable().is_ok()
     }
 
     /// Takes in how a change to a member went. Running out of space spoils nothing that

@@ -1,10 +1,10 @@
 //! The table of members in a root, and the notes that are kept about them.
 
+use super::frame::{Rejected, frame, unframe};
 use super::geometry::NOTES_UNITS;
 use super::ids::{Generation, Guid, Txg};
-use super::label::{decode_framed, frame};
 use super::layout::MAX_MEMBERS;
-use super::wire::{Decoded, wire_struct};
+use super::wire::wire_struct;
 
 const NOTES_MAGIC: &[u8; 8] = b"CENOTE\0N";
 /// A full set of members, and the replacement of one.
@@ -110,7 +110,7 @@ impl Notes {
         frame(NOTES_MAGIC, self, NOTES_UNITS).expect("their number and lengths are bounded")
     }
 
-    pub(crate) fn from_units(units: &[u8]) -> Decoded<Self> {
-        decode_framed(NOTES_MAGIC, units)
+    pub(crate) fn from_units(units: &[u8]) -> Result<Self, Rejected> {
+        unframe(NOTES_MAGIC, units)
     }
 }

@@ -1,10 +1,14 @@
 //! Every byte layout, with encoding beside decoding. Nothing here does I/O.
 //!
+//! The layouts are frozen. An addition to any of them is a named [`feature`].
+//!
 //! Decoders treat their input as hostile: they bound every length and every
 //! number that later code does arithmetic on, and return [`Malformed`].
 
 pub(crate) mod catalog;
 mod cipher;
+pub(crate) mod feature;
+pub(crate) mod frame;
 pub(crate) mod geometry;
 pub(crate) mod health;
 pub(crate) mod ids;

@@ -1,12 +1,13 @@
 //! The root record, whose write is the commit, and its witness.
 
+use super::feature::Features;
+use super::frame::{Rejected, frame, unframe};
 use super::ids::{Generation, Guid, Txg};
-use super::label::{decode_framed, frame};
 use super::members::{Seat, is_valid_table};
 use super::pointer::Pointer;
 use super::sharing::SharingRoot;
 use super::spacemap::SpaceRoot;
-use super::wire::{Decoded, Wire, wire_struct};
+use super::wire::{Wire, wire_struct};
 
 const ROOT_MAGIC: &[u8; 8] = b"CENOTE\0R";
 const WITNESS_MAGIC: &[u8; 8] = b"CENOTE\0W";
@@ -33,6 +34,8 @@ wire_struct! {
         pub catalog: Option<Pointer>,
         pub dead_lists: Option<Pointer>,
         pub sharing: SharingRoot,
+        /// Those that it takes to write the pool. Those that it takes to read it are in the frame.
+        pub write_features: Features,
     }
     valid = |r| r.ancestors.len() <= ANCESTORS && is_valid_table(&r.members);
 }
@@ -69,8 +72,8 @@ impl Root {
         frame(ROOT_MAGIC, self, 1)
     }
 
-    pub(crate) fn from_unit(unit: &[u8]) -> Decoded<Self> {
-        decode_framed(ROOT_MAGIC, unit)
+    pub(crate) fn from_unit(unit: &[u8]) -> Result<Self, Rejected> {
+        unframe(ROOT_MAGIC, unit)
     }
 }
 
@@ -89,7 +92,7 @@ impl Witness {
         frame(WITNESS_MAGIC, self, 1).expect("a witness is far smaller than a unit")
     }
 
-    pub(crate) fn from_unit(unit: &[u8]) -> Decoded<Self> {
-        decode_framed(WITNESS_MAGIC, unit)
+    pub(crate) fn from_unit(unit: &[u8]) -> Result<Self, Rejected> {
+        unframe(WITNESS_MAGIC, unit)
     }
 }

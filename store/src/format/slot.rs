@@ -3,9 +3,8 @@
 use std::fmt;
 use std::ops::{Range, RangeInclusive};
 
-use super::VERSION;
+use super::frame::{Rejected, frame_unpadded, unframe};
 use super::ids::{KeyId, SlotId};
-use super::label::unframe;
 use super::wire::{Wire, wire_enum, wire_struct};
 
 pub(crate) const MAX_SLOTS: usize = 8;
@@ -158,20 +157,16 @@ wire_struct! {
 }
 
 impl Backup {
-    /// Framed as a label is, without the padding.
     pub(crate) fn to_file(&self) -> Vec<u8> {
-        let checked = [&VERSION.to_le_bytes()[..], &self.encode()].concat();
-        [&BACKUP_MAGIC[..], &crc32fast::hash(&checked).to_le_bytes(), &checked].concat()
+        frame_unpadded(BACKUP_MAGIC, self)
     }
 
     /// The error says what is wrong with the file.
-    pub(crate) fn from_file(file: &[u8]) -> Result<Self, &'static str> {
-        const DAMAGED: &str = "the key backup is damaged";
-        match unframe(BACKUP_MAGIC, file) {
-            Ok((VERSION, body)) => Self::decode(body).map_err(|_| DAMAGED),
-            Ok(_) => Err("the key backup has another format version; use a newer cenote"),
-            Err(_) if file.starts_with(BACKUP_MAGIC) => Err(DAMAGED),
-            Err(_) => Err("the file is not a key backup"),
-        }
+    pub(crate) fn from_file(file: &[u8]) -> Result<Self, String> {
+        unframe(BACKUP_MAGIC, file).map_err(|rejected| match rejected {
+            Rejected::Foreign => "the file is not a key backup".into(),
+            Rejected::Damaged | Rejected::Malformed => "the key backup is damaged".into(),
+            Rejected::Newer(newer) => format!("the key backup {newer}"),
+        })
     }
 }

@@ -1,6 +1,7 @@
 //! The send stream: a preamble, then frames. `docs/stream.md` describes it.
 
 use super::Cipher;
+use super::feature::Features;
 use super::ids::{Guid, Txg};
 use super::node::{Key, Shape};
 use super::pointer::Portable;
@@ -14,6 +15,9 @@ pub(crate) const VERSION: u32 = 1;
 pub(crate) const PREAMBLE_BYTES: usize = 12;
 pub(crate) const HEADER_BYTES: usize = 13;
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
+
+/// A message with this tag, or a higher one, may be passed over by a receiver that does not know it.
+pub(crate) const FIRST_OPTIONAL_TAG: u8 = 128;
 
 pub(crate) fn preamble() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
@@ -193,5 +197,7 @@ wire_enum! {
         2 => End { end: End },
         /// Describes the record in the next frame.
         3 => Shared { hint: Hint },
+        /// Names what it takes to read the rest of the stream.
+        4 => Requires { features: Features },
     }
 }

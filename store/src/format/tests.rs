@@ -8,11 +8,12 @@ use fastrand::Rng;
 use super::catalog::{
     Bookmark, Dataset, Dead, DeadList, Encryption, HistoryEntry, Job, Keyring, Snapshot, Version,
 };
+use super::feature::{Feature, Features};
 use super::geometry::Geometry;
 use super::health::DamagedBlock;
 use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, ObjectId, Salt, Txg};
 use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
-use super::label::{Label, LabelUnit};
+use super::label::Label;
 use super::layout::Layout;
 use super::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, MAX_SEATS, Note, Notes, Seat};
 use super::node::{Key, Shape, StoredNode, put_value, take_value};
@@ -105,9 +106,9 @@ fn labels_roots_and_witnesses() {
         name: "tank".into(),
         geometry: Geometry::new(Layout { columns: 7, parity: 2 }, None),
     };
-    assert_eq!(Label::from_unit(&label.to_unit()), LabelUnit::Valid(label.clone()));
+    assert_eq!(Label::from_unit(&label.to_unit()), Ok(label.clone()));
     fuzz_framed(&label.to_unit(), |unit| match Label::from_unit(unit) {
-        LabelUnit::Valid(Label { geometry, .. }) => geometry.member_bytes(geometry.end_within(u64::MAX)) > 0,
+        Ok(Label { geometry, .. }) => geometry.member_bytes(geometry.end_within(u64::MAX)) > 0,
         _ => false,
     });
 
@@ -136,6 +137,7 @@ fn labels_roots_and_witnesses() {
             listed: Listed { blocks: 5, allocated_bytes: 1 << 20, referenced_bytes: 1 << 30 },
             ..Default::default()
         },
+        write_features: Features { all: vec![Feature { name: "org.example:x".into(), data: [1, 2].into() }] },
     };
     let unit = root.to_unit().unwrap();
     assert_eq!(Root::from_unit(&unit), Ok(root.clone()));
@@ -150,6 +152,31 @@ fn notes_of_members() {
     let largest = Notes { members: vec![note(MAX_NOTED_PATH_BYTES); MAX_SEATS], ..Notes::default() };
     assert_eq!(Notes::from_units(&largest.to_units()), Ok(largest));
     fuzz_wire(Notes { members: vec![note(9); 2], ..Notes::default() });
+}
+
+#[test]
+fn logs() {
+    use super::log::{self, Edit, Frame, Log};
+    let Pointer { portable, local } = pointer(9000);
+    let (guid, key) = (Guid([1; 8]), Key::new(2, 4, 7));
+    fuzz_wire(Log { guid, promised_bytes: 1 << 20, area: local.placement.extents.to_vec() });
+    fuzz_wire(vec![
+        Edit::Put { key, value: [1, 2].into() },
+        Edit::Delete { key },
+        Edit::Write { key, start: 300, bytes: [3; 5].into() },
+        Edit::Cut { key, length: 9 },
+        Edit::Punch { key, end: 90 },
+    ]);
+    let link = log::Link { log: guid, base_tag: [2; 16], base_birth: Txg(9), sequence: 3, previous: [4; 16] };
+    let part = Portable { codec: Codec::None, logical_bytes: 5, payload_bytes: 5, ..portable };
+    let frame = Frame { parts: vec![part; 2], payloads: vec![5; 10] };
+    let bytes = frame.to_bytes(&link);
+    assert_eq!(Frame::from_bytes(&bytes, &link.next(&frame.parts)), None);
+    fuzz(&bytes[log::PREFIX_BYTES..], |body| {
+        let crc = crc32fast::hash(&[&link.encode(), body].concat());
+        let bytes = [&crc.to_le_bytes(), &(body.len() as u32).to_le_bytes(), body].concat();
+        matches!(Frame::from_bytes(&bytes, &link), Some(Ok(frame)) if frame.to_bytes(&link) == bytes)
+    });
 }
 
 #[test]

@@ -112,7 +112,10 @@ impl Live {
             return Ok(turn);
         }
         let _waiting = self.store.mark_mount_waiting()?;
-        let taken = self.turn_in(tidy::begin(&self.store, Priority::Remove, Freed::Stays)?)?;
+        // Changes that can never be committed must not go on being accepted.
+        let txn = tidy::begin(&self.store, Priority::Remove, Freed::Stays)
+            .map_err(|error| if error.bars_writing() { self.fail(error) } else { error })?;
+        let taken = self.turn_in(txn)?;
         // From now on somebody may be waiting for it.
         self.wake();
         Ok(turn.insert(taken))

@@ -95,6 +95,11 @@ impl Pool {
         Some(format!("the newest root record of '{}' is unreadable; {consequence}", self.name))
     }
 
+    /// Why the pool can only be read, if a newer cenote has added a feature that writers must know.
+    pub fn feature_warning(&self) -> Option<String> {
+        self.store.volume.check_features().err().map(|error| format!("'{}': {error}", self.name))
+    }
+
     /// Reads the catalog as of the newest commit.
     pub(crate) fn inspect<T>(&self, read: impl FnOnce(Catalog<'_>, &View) -> Result<T>) -> Result<T> {
         let view = self.store.view()?;

@@ -31,9 +31,7 @@ impl Pool {
     fn claim_recrypt(&self, name: &DatasetName) -> Result<(ObjectId, Claim)> {
         let top = self.inspect(|catalog, _| catalog.find(name))?;
         // Without this, a file that cannot be locked for writing would pass for a busy one.
-        if !self.store.volume.is_writable() {
-            self.store.lock()?;
-        }
+        self.store.volume.check_writable()?;
         let busy = || Error::Busy { reason: "another recrypt of it is running".into() };
         Ok((top, self.store.claim(top)?.ok_or_else(busy)?))
     }

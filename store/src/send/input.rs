@@ -10,9 +10,10 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 
 use super::invalid;
 use crate::block::Buffer;
+use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;
-use crate::format::stream::{Chain, HEADER_BYTES, Header, MAGIC, Message, VERSION};
+use crate::format::stream::{Chain, FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, MAGIC, Message, VERSION};
 use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 
@@ -92,6 +93,10 @@ fn refusal(reason: impl Into<String>) -> Error {
     Error::InvalidStream { reason: reason.into() }
 }
 
+fn too_new(newer: Newer) -> Error {
+    refusal(format!("the stream {newer}"))
+}
+
 impl Decoder {
     /// Decodes one stream, or several that follow each other.
     fn streams(&mut self) -> Result<()> {
@@ -128,9 +133,7 @@ impl Decoder {
         }
         match u32::from_le_bytes(self.array()?) {
             VERSION => Ok(()),
-            found => Err(refusal(format!(
-                "the stream has format version {found}, and this cenote reads version {VERSION}; use a newer cenote"
-            ))),
+            found => Err(too_new(Newer::Version { found, supported: VERSION })),
         }
     }
 
@@ -151,7 +154,11 @@ impl Decoder {
         if !header.is_record {
             let mut body = vec![0; size];
             read(self, &mut body)?;
+            if body[0] >= FIRST_OPTIONAL_TAG {
+                return Ok(true);
+            }
             let message = match Message::decode(&body).map_err(invalid)? {
+                Message::Requires { features } => return features.check().map(|()| true).map_err(too_new),
                 _ if self.hint.is_some() => return Err(invalid(Malformed("order of frames"))),
                 Message::Shared { hint } => {
                     self.hint = Some(hint);

@@ -187,7 +187,9 @@ impl<'a> Session<'a> {
                 Event::Message(message) => match *message {
                     Message::Node { node } => self.store(|builder, txn| builder.add_node(txn, &node))?,
                     Message::End { end } => return Ok(end),
-                    Message::Begin { .. } | Message::Shared { .. } => return Err(out_of_order()),
+                    Message::Begin { .. } | Message::Shared { .. } | Message::Requires { .. } => {
+                        return Err(out_of_order());
+                    }
                 },
                 Event::Finished => return Err(out_of_order()),
             }

@@ -7,6 +7,7 @@ use super::ring::{self, Newest, Standing};
 use super::{Store, WriteLock};
 use crate::block::BlockWriter;
 use crate::device::Repair;
+use crate::format::feature::Features;
 use crate::format::geometry::RING_SLOTS;
 use crate::format::ids::{Generation, Txg};
 use crate::format::node::Key;
@@ -63,6 +64,7 @@ impl Txn {
             catalog: None,
             dead_lists: None,
             sharing: SharingRoot::default(),
+            write_features: Features::default(),
         };
         let mut txn = Self::on(lock, base, Allocator::create(volume, size)?, Priority::Grow);
         txn.is_discardable = false;
@@ -98,6 +100,7 @@ impl Txn {
             drop(lock);
             return Self::begin_unreleased(store.lock()?, priority);
         }
+        volume.check_features()?;
         volume.check_quorum()?;
         volume.check_length(base.space.end)?;
         // Rebuilding the map takes memory for each region, so the members must have them all.
@@ -111,7 +114,7 @@ impl Txn {
             Standing::Unwitnessed | Standing::Fallback => ring::confirm(&volume, &base)?,
             Standing::Stale => {
                 return Err(Error::PoolReadOnly {
-                    reason: "its newest root records are lost; copy the data out",
+                    reason: "its newest root records are lost; copy the data out".into(),
                 });
             }
         }

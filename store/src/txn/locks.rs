@@ -60,9 +60,7 @@ fn own_id() -> u64 {
 impl Store {
     /// Waits for the right to write.
     pub(crate) fn lock(self: &Arc<Self>) -> Result<WriteLock> {
-        if !self.volume.is_writable() {
-            return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing" });
-        }
+        self.volume.check_writable()?;
         let mut is_writing = self.locks.is_writing.lock();
         self.locks.queued.fetch_add(1, Relaxed);
         self.locks.writer_left.wait_while(&mut is_writing, |is_writing| *is_writing);

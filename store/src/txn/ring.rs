@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use super::election::{Candidate, elect};
 use crate::device::{Member, Repair, Volume};
+use crate::format::feature::Newer;
+use crate::format::frame::Rejected;
 use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, root_offsets, witness_offset};
 use crate::format::ids::{Generation, Guid, Txg};
 use crate::format::root::{Root, Witness};
@@ -19,7 +21,8 @@ pub(crate) enum Standing {
     Unwitnessed,
     /// One newer root is unreadable. This one is its fallback, and is whole.
     Fallback,
-    /// Several newer roots are unreadable, so its blocks may have been reused.
+    /// Several newer roots are unreadable, so its blocks may have been reused. Or one is
+    /// intact and malformed, and must not be overwritten as if it were torn.
     Stale,
 }
 
@@ -32,22 +35,23 @@ pub(crate) struct Newest {
 }
 
 /// The newest valid root among some copies of the slot that holds `generation`.
-fn newest_among(
-    volume: &Volume,
-    generation: Generation,
-    units: impl Iterator<Item = Vec<u8>>,
-) -> Option<Root> {
+fn newest_among(volume: &Volume, generation: Generation, roots: impl Iterator<Item = Root>) -> Option<Root> {
     let is_own = |root: &Root| {
         root.pool == volume.label().pool
             && root_offsets(root.generation) == root_offsets(generation)
             && root.members.iter().all(|seat| seat.column < volume.geometry().layout.columns)
     };
-    units.filter_map(|unit| Root::from_unit(&unit).ok()).filter(is_own).max_by_key(|root| root.generation)
+    roots.filter(is_own).max_by_key(|root| root.generation)
 }
 
 /// The newest valid root that a current member has in the slot that holds `generation`.
 fn read_slot(volume: &Volume, generation: Generation) -> Option<Root> {
-    newest_among(volume, generation, volume.read_fixed(&root_offsets(generation)).flatten())
+    let offsets = root_offsets(generation);
+    newest_among(
+        volume,
+        generation,
+        volume.read_fixed(&offsets).flatten().flat_map(|it| Root::from_unit(&it)),
+    )
 }
 
 /// One member's ring.
@@ -55,6 +59,10 @@ struct Ring<'a> {
     member: &'a Arc<Member>,
     witnessed: Option<Generation>,
     slots: Vec<Option<Root>>,
+    /// Set if some root is intact and needs a newer build. It may be the newest.
+    newer: Option<Newer>,
+    /// Whether some root is intact and makes no sense. It may be the newest too.
+    has_malformed: bool,
 }
 
 impl<'a> Ring<'a> {
@@ -66,8 +74,24 @@ impl<'a> Ring<'a> {
         // Read before the ring, so that a commit in between cannot put it ahead.
         let witness = read(witness_offset()).and_then(|unit| Witness::from_unit(&unit).ok());
         let witnessed = witness.filter(|it| it.pool == volume.label().pool).map(|it| it.generation);
-        let slot = |slot| newest_among(volume, slot, root_offsets(slot).into_iter().filter_map(read));
-        Self { member, witnessed, slots: (0..RING_SLOTS).map(Generation).map(slot).collect() }
+        let mut ring = Self { member, witnessed, slots: Vec::new(), newer: None, has_malformed: false };
+        for slot in (0..RING_SLOTS).map(Generation) {
+            let units = root_offsets(slot).into_iter().filter_map(read);
+            let roots = units.filter_map(|unit| ring.decode(&unit));
+            let newest = newest_among(volume, slot, roots);
+            ring.slots.push(newest);
+        }
+        ring
+    }
+
+    fn decode(&mut self, unit: &[u8]) -> Option<Root> {
+        match Root::from_unit(unit) {
+            Ok(root) => return Some(root),
+            Err(Rejected::Newer(newer)) => self.newer = Some(newer),
+            Err(Rejected::Malformed) => self.has_malformed = true,
+            Err(Rejected::Foreign | Rejected::Damaged) => {}
+        }
+        None
     }
 
     fn newest(&self) -> Option<&Root> {
@@ -77,12 +101,16 @@ impl<'a> Ring<'a> {
 
 /// Whether a device's own newest root says that it holds the pool.
 pub(crate) fn has_history(volume: &Volume, member: &Arc<Member>) -> bool {
-    Ring::read(volume, member).newest().is_some_and(|root| root.counts_on(member.guid))
+    let ring = Ring::read(volume, member);
+    ring.newer.is_some() || ring.newest().is_some_and(|root| root.counts_on(member.guid))
 }
 
 fn look(volume: &Volume) -> Result<Newest> {
     let roster = volume.roster();
     let mut rings: Vec<_> = roster.open.iter().map(|member| Ring::read(volume, member)).collect();
+    if let Some(newer) = rings.iter_mut().find_map(|ring| ring.newer.take()) {
+        return Err(newer.into());
+    }
     let candidates =
         rings.iter().filter_map(|ring| Some(Candidate { member: ring.member, root: ring.newest()? }));
     let root = elect(&candidates.collect::<Vec<_>>())?.ok_or(Malformed("root record"))?.clone();
@@ -94,6 +122,7 @@ fn look(volume: &Volume) -> Result<Newest> {
     };
     let witnessed = rings.iter().filter_map(|ring| ring.witnessed).max();
     let standing = match witnessed.and_then(|generation| generation.0.checked_sub(root.generation.0)) {
+        _ if rings.iter().any(|ring| ring.has_malformed) => Standing::Stale,
         Some(0) => Standing::Witnessed,
         Some(1) => Standing::Fallback,
         Some(_) => Standing::Stale,
@@ -123,10 +152,11 @@ pub(crate) fn survey(volume: &Volume, is_sure: bool) -> Result<Newest> {
             second_looks -= 1;
             continue;
         }
-        let newest = newest?;
+        let newest = newest.inspect_err(|_| volume.allow_healing(false))?;
         let has_more = volume.follow(&newest.root);
         volume.adopt(&newest.root, is_sure);
         if !has_more {
+            volume.require(&newest.root.write_features);
             volume.allow_healing(newest.standing != Standing::Stale);
             return Ok(newest);
         }

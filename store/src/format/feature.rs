@@ -1,0 +1,65 @@
+//! Named additions to the formats, which let them grow without a new version.
+//!
+//! This build implements none, so every feature that it meets is one that it does not know.
+
+use std::fmt;
+
+use super::wire::wire_struct;
+
+const MAX_FEATURES: usize = 64;
+const MAX_NAME_BYTES: usize = 64;
+
+wire_struct! {
+    /// One addition that is in use.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Feature {
+        pub name: String,
+        /// Whatever the feature wants to keep here.
+        pub data: Box<[u8]>,
+    }
+    valid = |f| (1..=MAX_NAME_BYTES).contains(&f.name.len())
+        && f.name.bytes().all(|byte| matches!(byte, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-' | b'.' | b':'));
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
+    pub(crate) struct Features {
+        pub all: Vec<Feature>,
+    }
+    valid = |f| f.all.len() <= MAX_FEATURES;
+}
+
+impl Features {
+    /// The names of those that this build does not implement.
+    pub(crate) fn unknown(&self) -> Vec<String> {
+        self.all.iter().map(|feature| feature.name.clone()).collect()
+    }
+
+    /// Fails unless this build implements them all.
+    pub(crate) fn check(&self) -> Result<(), Newer> {
+        let unknown = self.unknown();
+        if unknown.is_empty() { Ok(()) } else { Err(Newer::Features(unknown)) }
+    }
+}
+
+/// Why something intact is beyond this build. Its text follows a subject, such as "the pool".
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Newer {
+    Version { found: u32, supported: u32 },
+    Features(Vec<String>),
+}
+
+impl fmt::Display for Newer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Version { found, supported } => {
+                write!(f, "has format version {found}, and this cenote reads version {supported}")
+            }
+            Self::Features(names) => {
+                let plural = if names.len() == 1 { "" } else { "s" };
+                write!(f, "uses the feature{plural} '{}', which this cenote lacks", names.join("', '"))
+            }
+        }?;
+        f.write_str("; use a newer cenote")
+    }
+}
