@@ -6,6 +6,8 @@ use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use rustix::io::Errno;
+
 use crate::format::Malformed;
 use crate::format::feature::Newer;
 
@@ -253,6 +255,12 @@ impl Error {
     }
 }
 
+impl From<Errno> for Error {
+    fn from(errno: Errno) -> Self {
+        Self::host(errno)
+    }
+}
+
 impl From<Fault> for Error {
     fn from(fault: Fault) -> Self {
         Self::Damaged(Damage { fault, location: None })
@@ -262,6 +270,12 @@ impl From<Fault> for Error {
 impl From<Malformed> for Error {
     fn from(Malformed(part): Malformed) -> Self {
         Fault::Malformed(part).into()
+    }
+}
+
+impl From<Malformed> for Fault {
+    fn from(Malformed(part): Malformed) -> Self {
+        Self::Malformed(part)
     }
 }
 
@@ -289,10 +303,4 @@ fn describe(error: &io::Error) -> String {
 /// Bytes as a path.
 pub(crate) fn as_path(bytes: &[u8]) -> &Path {
     Path::new(OsStr::from_bytes(bytes))
-}
-
-impl From<Malformed> for Fault {
-    fn from(Malformed(part): Malformed) -> Self {
-        Self::Malformed(part)
-    }
 }

@@ -20,7 +20,7 @@ use crate::format::ids::Ino;
 use crate::format::inode::{Entry, FileType, Inode, Link};
 use crate::format::wire::ensure;
 use crate::fs::{Follow, Fs, Xattr, check_depth};
-use crate::tree::Value;
+use crate::tree::{Named, Value};
 use crate::{Error, Result};
 
 const ONTO_POOL: Error = Error::InvalidPath { reason: "the destination is the pool's own file" };
@@ -96,7 +96,7 @@ impl Finisher<'_, '_> {
             }
             Making::Special(spot) => {
                 let (kind, device) =
-                    (host::host_type(inode.file_type), sys::makedev(inode.device_major, inode.device_minor));
+                    (inode.file_type.on_host(), sys::makedev(inode.device_major, inode.device_minor));
                 spot.publish(|directory, name| {
                     sys::mknodat(directory, name, kind, Mode::RUSR | Mode::WUSR, device)
                 })?;
@@ -124,7 +124,7 @@ impl Finisher<'_, '_> {
 
 /// A dataset directory that is being walked.
 struct Level<'a> {
-    entries: Box<dyn Iterator<Item = Result<crate::tree::Named<Entry>>> + 'a>,
+    entries: Box<dyn Iterator<Item = Result<Named<Entry>>> + 'a>,
     directory: Arc<OwnedFd>,
     /// Whether this copy made it, so that nothing can be in the way.
     is_new: bool,
@@ -163,7 +163,7 @@ pub(crate) fn export(
         Err(Errno::NOENT) => None,
         stat => Some(
             stat.map_err(Error::from)
-                .and_then(|stat| Ok((host::file_type(stat.st_mode)?, host::identity(&stat))))?,
+                .and_then(|stat| Ok((FileType::of_mode(stat.st_mode)?, host::identity(&stat))))?,
         ),
     };
     let is_only = |file_type| only.is_some_and(|entry| entry.file_type == file_type);
@@ -293,7 +293,7 @@ impl<'a> Exporter<'a, '_> {
             None | Some(Err(Errno::NOENT)) => {}
             Some(Ok(_)) if copy.no_clobber => return Ok(None),
             Some(Ok(stat)) if self.members.contains(&host::identity(&stat)) => return Err(ONTO_POOL),
-            Some(Ok(stat)) if host::file_type(stat.st_mode)? == FileType::Directory => {
+            Some(Ok(stat)) if FileType::of_mode(stat.st_mode)? == FileType::Directory => {
                 return Err(Error::InvalidPath { reason: "a directory is in the way of this file" });
             }
             Some(other) => drop(other?),

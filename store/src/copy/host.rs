@@ -1,4 +1,4 @@
-//! Files on the host: their types, attributes and extended attributes.
+//! Files on the host: their identities, attributes and extended attributes.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
@@ -13,21 +13,6 @@ use crate::fs::Xattr;
 use crate::{Error, Result};
 
 const SET_ID_BITS: u32 = 0o6000;
-const TYPES: [(FileType, sys::FileType); 7] = [
-    (FileType::File, sys::FileType::RegularFile),
-    (FileType::Directory, sys::FileType::Directory),
-    (FileType::Symlink, sys::FileType::Symlink),
-    (FileType::Fifo, sys::FileType::Fifo),
-    (FileType::CharDevice, sys::FileType::CharacterDevice),
-    (FileType::BlockDevice, sys::FileType::BlockDevice),
-    (FileType::Socket, sys::FileType::Socket),
-];
-
-impl From<Errno> for Error {
-    fn from(errno: Errno) -> Self {
-        Self::host(errno)
-    }
-}
 
 /// A host file's device and inode number.
 pub(super) type Identity = (u64, u64);
@@ -39,15 +24,6 @@ pub(super) fn identity(stat: &Stat) -> Identity {
 /// The files that the pool itself is made of.
 pub(super) fn members(volume: &Volume) -> Vec<Identity> {
     volume.members().filter_map(|member| member.identity()).collect()
-}
-
-pub(crate) fn file_type(mode: u32) -> Result<FileType> {
-    let known = TYPES.iter().find(|(_, host)| *host == sys::FileType::from_raw_mode(mode));
-    known.map(|(own, _)| *own).ok_or(Error::InvalidPath { reason: "its type of file is unknown" })
-}
-
-pub(super) fn host_type(file_type: FileType) -> sys::FileType {
-    TYPES.iter().find(|(own, _)| *own == file_type).map_or(sys::FileType::Unknown, |(_, host)| *host)
 }
 
 pub(super) fn attributes(stat: &Stat) -> Attributes {

@@ -206,7 +206,7 @@ impl Importer<'_, '_, '_, '_> {
         self.ingest.between_files()?;
         let named =
             (!is_regular).then(|| sys::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)).transpose()?;
-        let fd = match named.as_ref().map_or(Ok(FileType::File), |stat| host::file_type(stat.st_mode))? {
+        let fd = match named.as_ref().map_or(Ok(FileType::File), |stat| FileType::of_mode(stat.st_mode))? {
             FileType::Directory if !self.ingest.copy.recursive => return Err(NEEDS_RECURSIVE),
             FileType::Directory => {
                 return self.directory(host::open_directory(parent, name)?, target).map(Some);
@@ -222,7 +222,7 @@ impl Importer<'_, '_, '_, '_> {
         };
         let Target::At(slot) = target else { return Err(Error::NotADirectory) };
         let stat = fd.as_ref().map(sys::fstat).transpose()?.or(named).ok_or(Errno::NOENT)?;
-        if host::file_type(stat.st_mode)? == FileType::Directory {
+        if FileType::of_mode(stat.st_mode)? == FileType::Directory {
             return Err(Error::IsADirectory);
         }
         self.file(parent, name, fd, &stat, slot).map(|()| None)
@@ -258,7 +258,7 @@ impl Importer<'_, '_, '_, '_> {
         slot: Slot,
     ) -> Result<()> {
         let (file_type, identity, path) =
-            (host::file_type(stat.st_mode)?, host::identity(stat), self.path.clone());
+            (FileType::of_mode(stat.st_mode)?, host::identity(stat), self.path.clone());
         if file_type == FileType::File && self.members.contains(&identity) {
             if !self.ingest.copy.recursive {
                 return Err(Error::InvalidPath { reason: "it is the pool's own file" });

@@ -14,13 +14,13 @@ use parking_lot::Mutex;
 
 use super::intake::{Intake, Step, Stored};
 use super::{Copy, WINDOW_BYTES, batch_bytes};
-use crate::Result;
 use crate::block::Buffer;
 use crate::dataset::head::Head;
 use crate::dataset::lease::Lease;
 use crate::format::inode::MAX_INLINE_BYTES;
 use crate::format::padded;
 use crate::txn::TURN;
+use crate::{Error, Result};
 
 /// A batch is sent off with this many steps, however few its bytes.
 const STEPS_PER_BATCH: usize = 1024;
@@ -106,7 +106,7 @@ impl<'a> Ingest<'_, 'a, '_> {
         let outcome = intake.failure.take().map_or_else(|| step(&mut intake), Err);
         if outcome.is_err() {
             self.is_halted = true;
-            intake.failure = Some(crate::Error::Aborted);
+            intake.failure = Some(Error::Aborted);
         }
         let notices = std::mem::take(&mut intake.notices);
         drop(intake);

@@ -17,7 +17,6 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) use export::export;
-pub(crate) use host::file_type;
 pub(crate) use import::{import, import_stream};
 pub(crate) use stream::export_stream;
 

@@ -1,6 +1,7 @@
 //! What datasets use and may still use, as ZFS reckons it.
 
 use super::catalog::Catalog;
+use super::log;
 use super::settings::Settings;
 use crate::device::Volume;
 use crate::format::catalog::{Dataset, Kind};
@@ -129,7 +130,7 @@ pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
 
 /// Those, and what is promised to the mounts of other datasets than the lineage's first.
 pub(crate) fn kept_for_others(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<u64> {
-    Ok(reserved_by_others(lineage).saturating_add(super::log::promised_to_others(catalog, lineage[0].0)?))
+    Ok(reserved_by_others(lineage).saturating_add(log::promised_to_others(catalog, lineage[0].0)?))
 }
 
 /// The `available` property: the bytes of files that are sure to fit, once

@@ -2,19 +2,89 @@
 
 use super::accounting::{self, Allowance};
 use super::catalog::Catalog;
-use super::head::{Ledger, open_fs};
-use super::log;
-use super::settings::Settings;
+use super::settings::{Reduction, Settings};
+use super::{dead, log, partial};
+use crate::block::Contents;
 use crate::crypto::Seal;
 use crate::format::Malformed;
-use crate::format::ids::ObjectId;
+use crate::format::catalog::{Dataset, Kind, Version};
+use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::{Pointer, Usage};
 use crate::fs::{Batch, Fs, Staged};
 use crate::space::Priority;
+use crate::tree::Tree;
 use crate::txn::{Store, Txn};
-use crate::{Error, Result};
+use crate::{Error, Fault, Result};
 
+/// Opens one version of a dataset's tree, once its root is shown to be authentic.
+pub(crate) fn open_fs(store: &Store, version: &Version, seal: Seal, reduction: Reduction) -> Result<Fs> {
+    if !seal.is_root(&version.root.portable, &version.mac) {
+        return Err(Fault::Authentication.into());
+    }
+    let (root, encoding) = (Some(version.root.clone()), reduction.with(seal));
+    Ok(Fs::new(Tree::open(store.volume.clone(), root, encoding, Contents::DatasetNode, store.limits)))
+}
+
+/// Charges a dataset for the references that it gains, and disposes of those that it loses.
+pub(crate) struct Ledger {
+    pub id: ObjectId,
+    pub record: Dataset,
+    /// The txg of the snapshot before `record.previous`.
+    before_previous: Txg,
+    /// Bytes that have become unique to `record.previous`.
+    newly_unique: u64,
+}
+
+impl Ledger {
+    pub(crate) fn open(catalog: Catalog<'_>, id: ObjectId) -> Result<Self> {
+        let record = catalog.dataset(id)?;
+        let previous = record.previous.map(|id| catalog.snapshot(id)).transpose()?;
+        Ok(Self {
+            id,
+            record,
+            before_previous: Txg::of(previous.and_then(|snapshot| snapshot.previous)),
+            newly_unique: 0,
+        })
+    }
+
+    pub(crate) fn gain(&mut self, usage: Usage) {
+        self.record.version.referenced += usage;
+        self.record.used_by_dataset += usage;
+    }
+
+    /// Frees a block, or lists it as dead if a snapshot still has it.
+    pub(crate) fn lose(&mut self, txn: &mut Txn, pointer: &Pointer) -> Result<()> {
+        let (record, birth, usage) = (&mut self.record, pointer.birth(), pointer.usage());
+        record.version.referenced -= usage;
+        let is_own = birth > Txg::of(record.origin);
+        if is_own {
+            record.used_by_dataset -= usage;
+        }
+        if birth > Txg::of(record.previous) {
+            return txn.blocks.free(&pointer.local.placement, birth);
+        }
+        record.dead.total += usage;
+        if is_own {
+            record.used_by_snapshots += usage;
+            self.newly_unique += if birth > self.before_previous { usage.allocated } else { 0 };
+        }
+        dead::add(&mut txn.dead_lists, record.dead.id, pointer)
+    }
+
+    /// Writes the record back to the catalog.
+    pub(crate) fn save(&mut self, txn: &mut Txn) -> Result<()> {
+        if let Some(id) = self.record.previous.filter(|_| self.newly_unique > 0) {
+            let mut previous = Catalog(&txn.catalog).snapshot(id)?;
+            previous.unique_bytes =
+                previous.unique_bytes.saturating_add(std::mem::take(&mut self.newly_unique));
+            txn.catalog.put(Kind::Snapshot.of(id), &previous)?;
+        }
+        accounting::save(txn, self.id, &self.record)
+    }
+}
+
+/// A dataset's ledger, with what decides how it is written and how far it may grow.
 pub(crate) struct Books {
     pub settings: Settings,
     pub ledger: Ledger,
@@ -28,7 +98,7 @@ pub(crate) struct Books {
 impl Books {
     pub(crate) fn open(catalog: Catalog<'_>, id: ObjectId) -> Result<Self> {
         let (lineage, ledger) = (catalog.lineage(id)?, Ledger::open(catalog, id)?);
-        super::partial::check_complete(catalog, id)?;
+        partial::check_complete(catalog, id)?;
         let on_top = |usage: Usage| {
             move |left: Allowance| Allowance { bytes: left.bytes.saturating_add(usage.allocated), ..left }
         };

@@ -8,7 +8,7 @@ use crate::format::catalog::{Dataset, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::pointer::Usage;
 use crate::txn::Txn;
-use crate::{DatasetName, Error, Result};
+use crate::{DatasetName, Error, Property, Result};
 
 /// Makes a dataset that starts as `origin`, under the same key.
 pub(crate) fn create(
@@ -117,7 +117,7 @@ fn recharge_from(txn: &mut Txn, id: ObjectId, origin: Option<ObjectId>) -> Resul
 
 fn move_encryption_root(txn: &mut Txn, from: ObjectId, to: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
-    let property = crate::Property::from(Native::KeyLocation);
+    let property = Property::from(Native::KeyLocation);
     let location = catalog.local_property(from, property.name())?;
     for (_, id) in catalog.find_all(&catalog.pool_name()?, true)? {
         let mut dataset = Catalog(&txn.catalog).dataset(id)?;

@@ -1,10 +1,10 @@
 //! Creating datasets, and deciding how each is encrypted.
 
-use super::accounting;
 use super::catalog::{Catalog, names};
 use super::keyring::{self, KeyLocation, KeyRequest, Unlocked};
 use super::property::{Native, Property, Setting};
 use super::settings;
+use super::{accounting, partial};
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal, Secret, random_guid, slots};
 use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Trust, Version};
@@ -174,7 +174,7 @@ pub(crate) fn ancestors(
             Some(_) if !parents && !missing.is_empty() => {
                 return Err(Error::NoSuchParent { name: name.to_string() });
             }
-            Some(id) => return super::partial::check_complete(catalog, id).map(|()| (id, missing)),
+            Some(id) => return partial::check_complete(catalog, id).map(|()| (id, missing)),
             None => missing.insert(0, ancestor),
         }
     }

@@ -1,91 +1,17 @@
-//! A dataset that is being written: its tree, and the accounting of what that gains and loses.
+//! Changing a dataset's files within one transaction, so that a step that fails halfway is never committed.
 
 use std::ops::Range;
 
-use super::accounting;
 use super::books::{Books, absorb_log};
 use super::catalog::Catalog;
-use super::dead;
-use super::settings::Reduction;
-use crate::block::Contents;
 use crate::crypto::Seal;
-use crate::format::catalog::{Dataset, Kind, Version};
-use crate::format::ids::{Ino, ObjectId, Txg};
+use crate::format::ids::{Ino, ObjectId};
 use crate::format::inode::{Attributes, FileType, Inode};
 use crate::format::node::Key;
-use crate::format::pointer::{Pointer, Usage};
 use crate::fs::{Fs, Removal, Slot, keys_of};
 use crate::space::Priority;
-use crate::tree::Tree;
-use crate::txn::{Store, Txn};
-use crate::{Error, Fault, Result};
-
-/// Opens one version of a dataset's tree, once its root is shown to be authentic.
-pub(crate) fn open_fs(store: &Store, version: &Version, seal: Seal, reduction: Reduction) -> Result<Fs> {
-    if !seal.is_root(&version.root.portable, &version.mac) {
-        return Err(Fault::Authentication.into());
-    }
-    let (root, encoding) = (Some(version.root.clone()), reduction.with(seal));
-    Ok(Fs::new(Tree::open(store.volume.clone(), root, encoding, Contents::DatasetNode, store.limits)))
-}
-
-/// Charges a dataset for the references that it gains, and disposes of those that it loses.
-pub(crate) struct Ledger {
-    pub id: ObjectId,
-    pub record: Dataset,
-    /// The txg of the snapshot before `record.previous`.
-    before_previous: Txg,
-    /// Bytes that have become unique to `record.previous`.
-    newly_unique: u64,
-}
-
-impl Ledger {
-    pub(crate) fn open(catalog: Catalog<'_>, id: ObjectId) -> Result<Self> {
-        let record = catalog.dataset(id)?;
-        let previous = record.previous.map(|id| catalog.snapshot(id)).transpose()?;
-        Ok(Self {
-            id,
-            record,
-            before_previous: Txg::of(previous.and_then(|snapshot| snapshot.previous)),
-            newly_unique: 0,
-        })
-    }
-
-    pub(crate) fn gain(&mut self, usage: Usage) {
-        self.record.version.referenced += usage;
-        self.record.used_by_dataset += usage;
-    }
-
-    /// Frees a block, or lists it as dead if a snapshot still has it.
-    pub(crate) fn lose(&mut self, txn: &mut Txn, pointer: &Pointer) -> Result<()> {
-        let (record, birth, usage) = (&mut self.record, pointer.birth(), pointer.usage());
-        record.version.referenced -= usage;
-        let is_own = birth > Txg::of(record.origin);
-        if is_own {
-            record.used_by_dataset -= usage;
-        }
-        if birth > Txg::of(record.previous) {
-            return txn.blocks.free(&pointer.local.placement, birth);
-        }
-        record.dead.total += usage;
-        if is_own {
-            record.used_by_snapshots += usage;
-            self.newly_unique += if birth > self.before_previous { usage.allocated } else { 0 };
-        }
-        dead::add(&mut txn.dead_lists, record.dead.id, pointer)
-    }
-
-    /// Writes the record back to the catalog.
-    pub(crate) fn save(&mut self, txn: &mut Txn) -> Result<()> {
-        if let Some(id) = self.record.previous.filter(|_| self.newly_unique > 0) {
-            let mut previous = Catalog(&txn.catalog).snapshot(id)?;
-            previous.unique_bytes =
-                previous.unique_bytes.saturating_add(std::mem::take(&mut self.newly_unique));
-            txn.catalog.put(Kind::Snapshot.of(id), &previous)?;
-        }
-        accounting::save(txn, self.id, &self.record)
-    }
-}
+use crate::txn::Txn;
+use crate::{Error, Result};
 
 /// A dataset's file system, open for writing within a transaction. Its mount, if any, must be paused.
 pub(crate) struct Head {

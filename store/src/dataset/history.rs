@@ -1,6 +1,7 @@
 //! The pool's log of administrative commands. File names and secrets never enter it.
 
 use super::catalog::Catalog;
+use super::property::Setting;
 use crate::Result;
 use crate::format::catalog::{HistoryEntry, Kind, POOL};
 use crate::format::inode::Timestamp;
@@ -28,4 +29,9 @@ pub(crate) fn record(catalog: &mut Tree, command: &str) -> Result<()> {
 
 pub(crate) fn entries(catalog: Catalog<'_>) -> Result<Vec<HistoryEntry>> {
     catalog.0.range(Kind::History.of(POOL).onwards()).map(|item| item?.value.decode()).collect()
+}
+
+/// Settings as they would be typed after `flag`.
+pub(crate) fn spell(flag: &str, settings: &[Setting]) -> String {
+    settings.iter().map(|setting| format!("{flag}{setting} ")).collect()
 }

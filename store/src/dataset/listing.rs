@@ -1,18 +1,19 @@
 //! Listing datasets, snapshots and bookmarks, and reading their properties.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
-use super::accounting;
 use super::catalog::{Catalog, names};
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
 use super::settings;
+use super::{accounting, partial, rebuild, users};
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::slot::{Kdf, SlotHeader};
-use crate::{DatasetName, Name, Result};
+use crate::txn::Store;
+use crate::{DatasetName, Error, Name, Result};
 
 /// The value of a property.
 #[derive(Clone, Debug, PartialEq)]
@@ -76,7 +77,7 @@ pub struct Selection {
 #[derive(Clone, Copy)]
 pub(crate) struct Listing<'a> {
     pub catalog: Catalog<'a>,
-    pub store: &'a crate::txn::Store,
+    pub store: &'a Store,
     pub unlocked: &'a Unlocked,
     pub pool_free_bytes: u64,
     /// The size of the dedup index.
@@ -103,7 +104,7 @@ struct Wanted {
     itself: bool,
     all_snapshots: bool,
     all_bookmarks: bool,
-    snapshots: std::collections::BTreeSet<ObjectId>,
+    snapshots: BTreeSet<ObjectId>,
     bookmarks: Vec<String>,
 }
 
@@ -117,7 +118,7 @@ impl Listing<'_> {
     ) -> Result<()> {
         let mut wanted: BTreeMap<(DatasetName, ObjectId), Wanted> = BTreeMap::new();
         for name in names {
-            let own = || Ok::<_, crate::Error>((name.dataset().clone(), self.catalog.find(name.dataset())?));
+            let own = || Ok::<_, Error>((name.dataset().clone(), self.catalog.find(name.dataset())?));
             match name {
                 Name::Snapshot(snapshot) => {
                     let id = self.catalog.find_snapshot(snapshot)?;
@@ -213,7 +214,7 @@ impl Entry<'_> {
             Object::Snapshot(id, _) => Some(id),
             Object::Bookmark(_) => return Ok(properties),
         };
-        let mut users = std::collections::BTreeSet::new();
+        let mut users = BTreeSet::new();
         for id in own.into_iter().chain(self.lineage.iter().map(|(id, _)| *id)) {
             for set in names::<String>(Kind::Property, id).all(self.listing.catalog.0) {
                 users.insert(String::from_utf8_lossy(&set?.name).into_owned());
@@ -330,10 +331,10 @@ impl Entry<'_> {
                 .map(|id| catalog.snapshot_name(id))
                 .transpose()?
                 .map_or(PropertyValue::Absent, text),
-            Native::ResumeToken => super::partial::of(catalog, self.lineage[0].0)?
+            Native::ResumeToken => partial::of(catalog, self.lineage[0].0)?
                 .map_or(PropertyValue::Absent, |partial| text(partial.position().token())),
             Native::Recrypt => {
-                super::rebuild::status(catalog, self.lineage[0].0)?.map_or(PropertyValue::Absent, text)
+                rebuild::status(catalog, self.lineage[0].0)?.map_or(PropertyValue::Absent, text)
             }
             Native::Quota => return limit(dataset.quota),
             Native::RefQuota => return limit(dataset.refquota),
@@ -380,7 +381,7 @@ impl Entry<'_> {
             });
         };
         let sets = || keyring::current_sets(catalog, encryption.key);
-        let first_slot = || Ok::<_, crate::Error>(sets()?.slots()?[0].header.clone());
+        let first_slot = || Ok::<_, Error>(sets()?.slots()?[0].header.clone());
         let cost = |header: SlotHeader| match header.kdf {
             Kdf::Argon2id { cost } => Some(cost),
             Kdf::HkdfSha256 => None,
@@ -401,7 +402,7 @@ impl Entry<'_> {
             Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
             Native::KeyStatus => Some(text(
                 if self.listing.unlocked.is_at_hand(encryption.key)
-                    || !super::users::mounts_under(self.listing.store, catalog, encryption.key)?.is_empty()
+                    || !users::mounts_under(self.listing.store, catalog, encryption.key)?.is_empty()
                 {
                     "available"
                 } else {

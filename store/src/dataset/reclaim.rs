@@ -11,6 +11,7 @@ use crate::format::catalog::{Dead, Job, Kind, POOL};
 use crate::format::ids::{ListId, ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::Pointer;
+use crate::format::wire::ensure;
 use crate::sharing::Blocks;
 use crate::space::Priority;
 use crate::tree::{Flow, Item, NodeReader, Place, Visitor, walk};
@@ -71,7 +72,7 @@ fn step(txn: &mut Txn, job: Job) -> Result<Option<Job>> {
         }
         Job::ForgetList { list } => take_entries(txn, Key::object(list.0), |_, _, _| Ok(()))?,
         Job::MergeList { from, into } => {
-            crate::format::wire::ensure(from != into, "reclaim job")?;
+            ensure(from != into, "reclaim job")?;
             take_entries(txn, Key::object(from.0), |txn, key, dead| {
                 dead::add_entry(&mut txn.dead_lists, Key { object: into.0, ..key }, dead)
             })?

@@ -4,7 +4,8 @@ use super::accounting::{self, Charge};
 use super::catalog::{Catalog, names};
 use super::create::make_parents;
 use super::keyring::Unlocked;
-use crate::format::catalog::Kind;
+use super::rebuild;
+use crate::format::catalog::{Bookmark, Kind};
 use crate::format::ids::ObjectId;
 use crate::txn::Txn;
 use crate::{BookmarkName, DatasetName, Error, Result, SnapshotName};
@@ -14,7 +15,7 @@ pub(crate) fn check_suffixes(catalog: Catalog<'_>, id: ObjectId, name: &DatasetN
     for snapshot in names::<ObjectId>(Kind::SnapshotName, id).all(catalog.0) {
         name.snapshot(&String::from_utf8_lossy(&snapshot?.name))?;
     }
-    for bookmark in names::<crate::format::catalog::Bookmark>(Kind::Bookmark, id).all(catalog.0) {
+    for bookmark in names::<Bookmark>(Kind::Bookmark, id).all(catalog.0) {
         format!("{name}#{}", String::from_utf8_lossy(&bookmark?.name)).parse::<BookmarkName>()?;
     }
     Ok(())
@@ -29,7 +30,7 @@ pub(crate) fn rename_dataset(
 ) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let id = catalog.find(old)?;
-    super::rebuild::check_idle(catalog, id)?;
+    rebuild::check_idle(catalog, id)?;
     let mut dataset = catalog.dataset(id)?;
     let Some(old_parent) = dataset.parent else {
         return Err(Error::refused(old, "a pool's root dataset cannot be renamed"));

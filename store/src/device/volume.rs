@@ -12,9 +12,9 @@ use std::thread;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::Device;
 use super::locks::HeldLocks;
 use super::roster::{Member, Roster, read_label};
+use super::{Device, write_zeros};
 use crate::format::feature::{Features, Newer};
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Generation};
@@ -188,7 +188,7 @@ impl Volume {
     /// Leaves nothing of what addresses of one region held. Unless they must stay backed, the host may take them.
     pub(crate) fn zero(&self, addresses: Range<Address>, stays_backed: bool) -> Result<()> {
         self.mutate(|seat, member| match self.geometry().bytes_of(seat.column, &addresses) {
-            Some(range) if stays_backed => super::write_zeros(&*member.device, range),
+            Some(range) if stays_backed => write_zeros(&*member.device, range),
             range => range.map_or(Ok(()), |range| member.device.zero(range)),
         })
     }

@@ -53,16 +53,14 @@ impl Fs {
         number: u64,
         value: Option<Value>,
     ) -> Result<()> {
-        let allocated = |value: Option<&Value>| {
-            value.and_then(Value::pointer).map_or(0, |pointer| pointer.usage().allocated)
-        };
-        let (key, gained) = (Kind::Record.of(ino).at(number), allocated(value.as_ref()));
+        let (key, gained) =
+            (Kind::Record.of(ino).at(number), value.as_ref().map_or(0, Value::allocated_bytes));
         let old = match value {
             Some(value) => self.tree.insert(key, value)?,
             None => self.tree.remove(key)?,
         };
-        inode.allocated_bytes =
-            inode.allocated_bytes.saturating_add(gained).saturating_sub(allocated(old.as_ref()));
+        let lost = old.as_ref().map_or(0, Value::allocated_bytes);
+        inode.allocated_bytes = inode.allocated_bytes.saturating_add(gained).saturating_sub(lost);
         Ok(())
     }
 

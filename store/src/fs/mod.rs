@@ -4,6 +4,7 @@
 //! each call, and each call is bounded: removing a large file takes many.
 
 mod data;
+mod file_type;
 mod namespace;
 mod orphans;
 mod path;

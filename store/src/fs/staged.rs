@@ -50,10 +50,6 @@ fn is_inline(key: Key, bytes: &[u8]) -> bool {
     key.index == 0 && (1..=MAX_INLINE_BYTES).contains(&bytes.len())
 }
 
-fn allocated(value: Option<&Value>) -> u64 {
-    value.and_then(Value::pointer).map_or(0, |pointer| pointer.usage().allocated)
-}
-
 impl Batch {
     /// The key after its last.
     pub(crate) fn end(&self) -> Key {
@@ -168,7 +164,7 @@ impl Staged {
             self.bytes += padded(bytes.len());
             self.grown_bytes += padded(bytes.len());
             self.records.insert(key, Arc::new(bytes));
-            self.reallocate(Ino(key.object), 0, allocated(stored.as_ref()))?;
+            self.reallocate(Ino(key.object), 0, stored.as_ref().map_or(0, Value::allocated_bytes))?;
         }
         let record = Arc::make_mut(self.records.entry(key).or_default());
         let before = padded(record.len());
@@ -226,7 +222,7 @@ impl Staged {
             let (mut last, mut lost) = (None, 0);
             for item in self.fs.tree.range(first..first.at(end)).take(RECORDS_PER_STEP) {
                 let item = item?;
-                (last, lost) = (Some(item.key), lost + allocated(Some(&item.value)));
+                (last, lost) = (Some(item.key), lost + item.value.allocated_bytes());
             }
             let Some(last) = last else { break };
             self.fs.tree.remove_range(first..last.successor())?;
@@ -244,7 +240,7 @@ impl Staged {
     }
 
     fn put_record(&mut self, key: Key, value: Value) -> Result<()> {
-        let gained = allocated(Some(&value));
+        let gained = value.allocated_bytes();
         self.fs.tree.insert(key, value)?;
         self.reallocate(Ino(key.object), gained, 0)
     }

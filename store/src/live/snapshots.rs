@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use rustix::io::Errno;
 
 use super::{Live, Node, Stat};
+use crate::dataset::books::open_fs;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::head::open_fs;
 use crate::dataset::settings::Reduction;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::inode::{Attributes, Inode};

@@ -1,8 +1,7 @@
 //! A mount's files as they are now, and how much more may be asked of memory and of the pool.
 
-use crate::dataset::books::Books;
+use crate::dataset::books::{Books, open_fs};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::head::open_fs;
 use crate::dataset::lease::Unsealed;
 use crate::dataset::log;
 use crate::dataset::settings::Settings;

@@ -151,8 +151,8 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let device = (rustix::fs::major(device.into()), rustix::fs::minor(device.into()));
-        let new = crate::copy::file_type(mode)
-            .map(|file_type| Creation { device, ..creation(file_type, mode, owner) });
+        let new =
+            FileType::of_mode(mode).map(|file_type| Creation { device, ..creation(file_type, mode, owner) });
         reply_entry(reply, new.and_then(|new| self.live.create(node(parent), Some(name.as_bytes()), &new)));
     }
 

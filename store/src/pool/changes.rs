@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use super::Pool;
-use crate::dataset::head::open_fs;
+use crate::dataset::books::open_fs;
 use crate::dataset::settings::Reduction;
 use crate::dataset::snapshots;
 use crate::format::ids::{Ino, Txg};

@@ -1,8 +1,8 @@
 //! Administering datasets: creation, properties and listing.
 
 use super::Pool;
-use super::lifecycle::spell;
 use crate::dataset::catalog::Catalog;
+use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
 use crate::dataset::{accounting, create, rename, settings};
 use crate::space::Priority;

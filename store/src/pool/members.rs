@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::Pool;
-use super::lifecycle::{device_error, open_devices};
+use super::devices::{device_error, open_devices};
 use crate::device::{FileDevice, Volume, read_label};
 use crate::format::layout::{self, MAX_MEMBERS};
 use crate::format::members::Seat;

@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::lifecycle::{check_empty, check_size, device_error, open_new_member};
+use super::devices::{check_empty, device_error, open_new_member};
+use super::lifecycle::check_size;
 use super::members::TOO_MANY_MEMBERS;
 use super::{MemberState, MemberStatus, Pool};
 use crate::crypto::random_guid;

@@ -2,6 +2,7 @@
 
 mod changes;
 mod datasets;
+mod devices;
 mod file;
 mod health;
 mod keys;

@@ -8,10 +8,10 @@ use std::time::SystemTime;
 
 use super::{File, Pool};
 use crate::copy::{self, Copy};
+use crate::dataset::books::open_fs;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::head::open_fs;
-use crate::dataset::log;
 use crate::dataset::settings::Reduction;
+use crate::dataset::{log, partial};
 use crate::error::as_path;
 use crate::format::ids::Ino;
 use crate::format::inode::{FileType, Inode};
@@ -117,7 +117,7 @@ impl Pool {
             let tree = self.store.pool_tree(view.root.catalog.clone());
             let catalog = Catalog(&tree);
             let (id, snapshot) = catalog.find_files(name)?;
-            crate::dataset::partial::check_complete(catalog, id)?;
+            partial::check_complete(catalog, id)?;
             let dataset = catalog.dataset(id)?;
             let seal = self.unlocked.seal(catalog, id, &dataset)?;
             let version =

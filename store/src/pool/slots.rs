@@ -5,10 +5,10 @@ use std::sync::Arc;
 
 use super::Pool;
 use super::keys::KeyOwner;
-use super::lifecycle::spell;
 use crate::crypto::{MasterKey, slots};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::create::KeyChoice;
+use crate::dataset::history::spell;
 use crate::dataset::property::Native;
 use crate::dataset::slots::{Draft, Search, Sets};
 use crate::dataset::{keyring, settings};

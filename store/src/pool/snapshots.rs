@@ -1,10 +1,10 @@
 //! Administering snapshots and clones, and destroying things. None of it needs a key.
 
 use super::Pool;
-use super::lifecycle::spell;
 use crate::crypto::random_guid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
+use crate::dataset::history::spell;
 use crate::dataset::lease::begin_paused;
 use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots, users};
 use crate::format::inode::Timestamp;

@@ -8,9 +8,8 @@ use std::mem::take;
 use super::reseal::{Change, Resealer};
 use crate::block::Pipeline;
 use crate::crypto::aead::BATCH_RECORDS;
-use crate::dataset::books::Books;
+use crate::dataset::books::{Books, open_fs};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::head::open_fs;
 use crate::dataset::settings::Reduction;
 use crate::format::catalog::Version;
 use crate::format::ids::{Ino, ObjectId};
@@ -184,10 +183,6 @@ struct Shadow<'a> {
     relinked: Option<Ino>,
 }
 
-fn allocated(value: Option<&Value>) -> u64 {
-    value.and_then(Value::pointer).map_or(0, |pointer| pointer.usage().allocated)
-}
-
 impl Shadow<'_> {
     fn apply(&mut self, Change { key, old, new, .. }: Change) -> Result<()> {
         let (ino, is) = (Ino(key.object), |kind: Kind| key.object > 0 && key.kind == kind as u64);
@@ -227,12 +222,12 @@ impl Shadow<'_> {
         } else if let Some(inode) = new.as_ref().filter(|_| key == Kind::Inode.of(ino) && key.object > 0) {
             self.put_inode(ino, inode.decode()?)?;
         } else {
-            let gained = allocated(new.as_ref());
+            let gained = new.as_ref().map_or(0, Value::allocated_bytes);
             let replaced = match new {
                 Some(value) => self.fs.tree.insert(key, value)?,
                 None => self.fs.tree.remove(key)?,
             };
-            let lost = allocated(replaced.as_ref());
+            let lost = replaced.as_ref().map_or(0, Value::allocated_bytes);
             if is(Kind::Record)
                 && gained != lost
                 && let Some(mut inode) = self.fs.tree.get_as::<Inode>(Kind::Inode.of(ino))?
@@ -251,7 +246,7 @@ impl Shadow<'_> {
             Some(present) => present.allocated_bytes,
             None => {
                 let records = self.fs.tree.range(Kind::Record.of(ino).onwards());
-                records.map(|item| Ok(allocated(Some(&item?.value)))).sum::<Result<u64>>()?
+                records.map(|item| Ok(item?.value.allocated_bytes())).sum::<Result<u64>>()?
             }
         };
         self.fs.put_inode(ino, &inode)

@@ -9,11 +9,11 @@ use super::follow::copy_name;
 use crate::dataset::catalog::{Catalog, names};
 use crate::dataset::property::Native;
 use crate::dataset::{accounting, log, rebuild, snapshots};
-use crate::format::Malformed;
 use crate::format::catalog::{Bookmark, Encryption, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
+use crate::format::{Malformed, Wire};
 use crate::space::Priority;
 use crate::txn::Txn;
 use crate::{Error, Result};
@@ -114,7 +114,7 @@ fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(
     Ok(moved)
 }
 
-fn move_named<T: crate::format::Wire>(txn: &mut Txn, kind: Kind, from: ObjectId, to: ObjectId) -> Result<()> {
+fn move_named<T: Wire>(txn: &mut Txn, kind: Kind, from: ObjectId, to: ObjectId) -> Result<()> {
     for item in names::<T>(kind, from).all(&txn.catalog).collect::<Result<Vec<_>>>()? {
         names(kind, to).set(&mut txn.catalog, &item.name, &item.value)?;
         txn.catalog.remove(Key { index: item.index, ..kind.of(from) })?;

@@ -6,6 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use crate::dataset::catalog::Catalog;
+use crate::dataset::users;
 use crate::format::catalog::{Dataset, DeadList, Job, Keyring, Kind, Partial, Snapshot, Version};
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::log::Log;
@@ -52,7 +53,7 @@ impl Owner {
 }
 
 fn is_of_shadow(catalog: Catalog<'_>, object: ObjectId) -> Result<bool> {
-    let dataset = crate::dataset::users::dataset_of(catalog, object)?;
+    let dataset = users::dataset_of(catalog, object)?;
     Ok(dataset != ObjectId::ROOT && catalog.dataset(dataset)?.parent.is_none())
 }
 

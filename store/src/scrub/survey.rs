@@ -13,6 +13,7 @@ use crate::format::catalog::{Dataset, Dead, Snapshot};
 use crate::format::ids::{Checksum, ListId, ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::{Local, Placement, Pointer, Usage};
+use crate::format::wire::ensure;
 use crate::name::MAX_LEVELS;
 use crate::sharing::{Table, is_record};
 use crate::space::Reachable;
@@ -69,7 +70,7 @@ impl Digest {
             let item = item?;
             let dead: Dead = item.value.decode()?;
             let is_in_place = item.key.index == dead.placement.address().0;
-            crate::format::wire::ensure(is_in_place, "dead list")?;
+            ensure(is_in_place, "dead list")?;
             lists.entry(ListId(item.key.object)).or_default().add(Txg(item.key.kind), &dead);
         }
         Ok(lists)

@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use crate::dataset::catalog::{Catalog, names};
 use crate::dataset::{keyring, snapshots};
+use crate::format::Malformed;
 use crate::format::catalog::{Kind, Snapshot, Version};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::stream::{Base, Begin, Position, Sealing, SentProperty};
@@ -173,7 +174,7 @@ impl Plan {
             }
             // A dataset can be the clone of its own descendant. It then goes in full.
             if waiting.len() == before && std::mem::replace(&mut is_stuck, true) {
-                return Err(crate::format::Malformed("dataset hierarchy").into());
+                return Err(Malformed("dataset hierarchy").into());
             }
             due = waiting;
         }

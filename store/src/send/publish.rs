@@ -2,8 +2,8 @@
 
 use super::plan::setting_of;
 use super::target::{Incoming, Target, later_snapshots};
+use crate::dataset::books::Ledger;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::head::Ledger;
 use crate::dataset::property::Native;
 use crate::dataset::{
     accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users,

@@ -11,7 +11,9 @@ use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::stream::{Base, Begin};
-use crate::{DatasetName, DestroyOptions, Error, Name, Property, Result, Setting, SnapshotName};
+use crate::{
+    DatasetName, DestroyOptions, Error, Name, Property, Result, Setting, SnapshotName, SnapshotSelector,
+};
 
 /// How a stream is received.
 #[derive(Clone, Debug, Default)]
@@ -258,6 +260,6 @@ pub(super) fn later_snapshots(catalog: Catalog<'_>, name: &DatasetName, base: Ob
     let Some(first) = catalog.snapshots(catalog.find(name)?, Some(base)).next() else {
         return Ok(Doomed::default());
     };
-    let range = crate::SnapshotSelector::Range { first: Some(catalog.snapshot(first?)?.name), last: None };
+    let range = SnapshotSelector::Range { first: Some(catalog.snapshot(first?)?.name), last: None };
     Doomed::snapshots(catalog, name, &[range], &DestroyOptions::default())
 }

@@ -2,13 +2,13 @@
 
 use super::Blocks;
 use super::dedup::reference;
-use crate::Result;
 use crate::block::{Contents, read_block};
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::padded;
 use crate::format::pointer::Local;
 use crate::format::sharing::Listing;
+use crate::{Error, Result};
 
 /// What is known of a record that the pool may have already.
 pub(crate) struct Kinship {
@@ -40,7 +40,7 @@ impl Blocks {
             }
             then.cloned().into_iter().for_each(&mut *hand_over);
             *start = end;
-            Ok::<_, crate::Error>(())
+            Ok::<_, Error>(())
         };
         let mut offset = 0;
         for (at, (&size, kinship)) in sizes.iter().zip(kinships).enumerate() {

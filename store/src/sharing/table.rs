@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::backlog::Backlog;
 use super::index::{Index, flush_tree};
+use super::is_record;
 use crate::Result;
 use crate::block::{BlockWriter, Compression, Contents, Encoding};
 use crate::crypto::Seal;
@@ -138,7 +139,7 @@ impl Table {
     }
 
     pub(super) fn share(&mut self, local: &Local, source: Option<Key>) -> Result<()> {
-        ensure(super::is_record(&local.placement), "shared block")?;
+        ensure(is_record(&local.placement), "shared block")?;
         if self.is_suspended {
             return Ok(());
         }

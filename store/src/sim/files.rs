@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use crate::{Copy, Error, FileType, Progress, Reader, Result, Writer};
+use crate::{Copy, Error, FileType, FileWriter, Progress, Reader, Result, Writer};
 
 /// The contents of a file.
 #[derive(Clone, PartialEq, Eq)]
@@ -174,7 +174,7 @@ impl Edit {
     }
 
     pub(super) fn run(&self, writer: &mut Writer) -> Result<()> {
-        let write_at = |mut file: crate::FileWriter<'_>, offset: usize, bytes: &Bytes| {
+        let write_at = |mut file: FileWriter<'_>, offset: usize, bytes: &Bytes| {
             file.seek(SeekFrom::Start(offset as u64))?;
             file.write_all(&bytes.0).and_then(|()| file.flush())
         };

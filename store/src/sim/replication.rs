@@ -10,6 +10,7 @@ use super::model::{Legal, Model, Object, ROOT, dataset_of};
 use super::operation::Operation;
 use super::tests::{run_seed, seeds};
 use super::world::World;
+use crate::format::ids::Guid;
 use crate::{Error, Outgoing, Pool, Progress, PropertyValue, ReceiveOptions, Result, Selection, SendOptions};
 
 const MAX_DATASETS: usize = 5;
@@ -89,7 +90,7 @@ fn values(pool: &Pool, property: &str) -> Result<BTreeMap<String, PropertyValue>
     Ok(values)
 }
 
-fn lineage(world: &World, dataset: &str) -> Result<crate::format::ids::Guid> {
+fn lineage(world: &World, dataset: &str) -> Result<Guid> {
     world.pool.inspect(|catalog, _| Ok(catalog.dataset(catalog.find(&dataset.parse()?)?)?.lineage))
 }
 

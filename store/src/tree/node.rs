@@ -52,6 +52,11 @@ impl Value {
         }
     }
 
+    /// The space that it takes outside its leaf.
+    pub(crate) fn allocated_bytes(&self) -> u64 {
+        self.pointer().map_or(0, |pointer| pointer.usage().allocated)
+    }
+
     pub(super) fn weight(&self) -> usize {
         KEY_WEIGHT + self.bytes().map_or(POINTER_WEIGHT, <[u8]>::len)
     }

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use super::Store;
 use super::locks::{MOUNT_WAITING, Mark, USERS};
 use crate::Result;
+use crate::crypto::random_guid;
 use crate::format::ids::ObjectId;
 
 /// The longest that a job keeps a mount waiting, its commit aside.
@@ -24,7 +25,7 @@ pub(crate) struct Token(pub NonZero<u32>);
 
 impl Token {
     pub(crate) fn random() -> Self {
-        let number = crate::crypto::random_guid().number() as u32 >> (32 - TOKEN_BITS);
+        let number = random_guid().number() as u32 >> (32 - TOKEN_BITS);
         Self(NonZero::new(number).unwrap_or(NonZero::<u32>::MIN))
     }
 }

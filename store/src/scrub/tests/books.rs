@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::DestroyOptions;
-use crate::dataset::{accounting, dead};
+use crate::dataset::{accounting, dead, keyring};
 use crate::format::catalog::{Dead, Kind};
 use crate::format::ids::{ListId, ObjectId};
 use crate::space::{Priority, Stream};
@@ -73,7 +73,7 @@ fn each_planted_fault_is_found() {
         ("belongs to nothing", |txn, _, record| dead::add(&mut txn.dead_lists, ListId(9999), record)),
         ("matches no record", |txn, id, _| txn.catalog.put(Kind::SnapshotOrder.of(id).at(9999), &())),
         ("a key counts 3 datasets, and 2 use it", |txn, id, _| {
-            crate::dataset::keyring::retain(txn, Catalog(&txn.catalog).dataset(id)?.encryption.unwrap().key)
+            keyring::retain(txn, Catalog(&txn.catalog).dataset(id)?.encryption.unwrap().key)
         }),
     ];
     let sound = with_history();

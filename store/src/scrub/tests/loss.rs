@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::books::with_history;
 use super::*;
-use crate::{Copy, Damaged, DestroyOptions, Error, Notice, Severity};
+use crate::{Copy, Damaged, DestroyOptions, Error, Notice, Severity, SnapshotSelector};
 
 const RECURSIVE: DestroyOptions = DestroyOptions { recursive: true, dependents: true, dry_run: false };
 
@@ -152,7 +152,7 @@ fn the_recount_waits_for_the_last_snapshot_that_has_a_lost_node() {
     assert_eq!(names(&report.damaged), ["tank/vault@one", "tank/vault@two"]);
 
     for short in ["two", "one"] {
-        let selector = crate::SnapshotSelector::One(short.into());
+        let selector = SnapshotSelector::One(short.into());
         fixture.pool.destroy_snapshots(&dataset("tank/vault"), &[selector], &RECURSIVE).unwrap();
     }
     fixture.assert_sound();

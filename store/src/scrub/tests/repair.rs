@@ -3,6 +3,7 @@
 use super::books::with_history;
 use super::*;
 use crate::Error;
+use crate::dataset::keyring::keyrings;
 use crate::format::geometry::{LABEL_AREA_UNITS, label_offsets, root_offsets, witness_offset};
 use crate::format::root::Root;
 use crate::format::spacemap::{PageId, SLOTS};
@@ -42,7 +43,7 @@ impl Fixture {
     }
 
     fn key_slots(&self) -> Placement {
-        let first = |catalog: Catalog<'_>| crate::dataset::keyring::keyrings().all(catalog.0).next().unwrap();
+        let first = |catalog: Catalog<'_>| keyrings().all(catalog.0).next().unwrap();
         self.pool.inspect(|catalog, _| first(catalog)).unwrap().value.slots.placement
     }
 }

@@ -6,8 +6,10 @@ use super::*;
 use crate::DestroyOptions;
 use crate::format::ids::Address;
 use crate::format::sharing::{Count, SharingRoot};
+use crate::scrub::recount::recount;
 use crate::sharing::Table;
 use crate::space::Priority;
+use crate::txn::Txn;
 
 const FILE: (&str, usize) = ("/file", 40 * RECORD);
 const ALL: DestroyOptions = DestroyOptions { recursive: true, dependents: true, dry_run: false };
@@ -34,7 +36,7 @@ impl Fixture {
     /// Changes the count of the first record of [`FILE`].
     fn cook(&self, change: impl FnOnce(&mut Table, Count) -> Result<()>) {
         let address = self.addresses("tank/vault")[0];
-        let cook = |txn: &mut crate::txn::Txn| {
+        let cook = |txn: &mut Txn| {
             let mut table = txn.blocks.table();
             let count = table.get(address)?.unwrap();
             change(&mut table, count)
@@ -113,7 +115,7 @@ fn wrong_counts_are_found_by_check_and_mended_by_a_recount() {
         fixture.cook(cook);
         let problems = fixture.pool.check().unwrap().problems;
         assert!(problems.iter().any(|problem| problem.contains(expected)), "{expected}: {problems:#?}");
-        assert!(crate::scrub::recount::recount(&fixture.pool.store).unwrap());
+        assert!(recount(&fixture.pool.store).unwrap());
         fixture.assert_sound();
         assert!(fixture.sharing().listed.blocks >= 42);
         fixture.assert_empties();

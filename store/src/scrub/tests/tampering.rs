@@ -8,7 +8,7 @@ use crate::block::read_block;
 use crate::dataset::accounting;
 use crate::format::catalog::Version;
 use crate::format::geometry::label_offsets;
-use crate::format::ids::Checksum;
+use crate::format::ids::{Checksum, ObjectId};
 use crate::format::node::StoredNode;
 use crate::format::pointer::Local;
 use crate::format::{Wire, padded};
@@ -36,7 +36,7 @@ impl Fixture {
         self.pool.change(Priority::Grow, "edit", edit).unwrap();
     }
 
-    fn vault_id(&self) -> crate::format::ids::ObjectId {
+    fn vault_id(&self) -> ObjectId {
         self.pool.inspect(|catalog, _| catalog.find(&dataset("tank/vault"))).unwrap()
     }
 

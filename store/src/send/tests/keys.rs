@@ -1,6 +1,7 @@
 //! What a stream can and cannot do to a replica's keys.
 
 use super::*;
+use crate::Error;
 use crate::format::slot::SlotSet;
 use crate::format::stream::{Begin, SentProperty};
 
@@ -27,7 +28,7 @@ fn an_encrypted_stream_holds_no_cleartext() {
         let source = Site::new("tank");
         source.create("tank/a", &[own, &["compression=off"]].concat());
         source.edit("tank/a", |writer| {
-            writer.create("telltale")?.write_all(&b"telltale".repeat(2000)).map_err(crate::Error::host)
+            writer.create("telltale")?.write_all(&b"telltale".repeat(2000)).map_err(Error::host)
         });
         source.snapshot("tank/a@1");
         assert_eq!(source.full("tank/a@1").windows(8).any(|window| window == b"telltale"), is_visible);

@@ -19,8 +19,8 @@ use crate::format::layout::Layout;
 use crate::format::stream::{self, Chain, HEADER_BYTES, Header, Message, PREAMBLE_BYTES};
 use crate::tree::Limits;
 use crate::{
-    DatasetOptions, DestroyOptions, FileType, Outgoing, Pool, PoolOptions, Progress, PropertyValue,
-    ReceiveOptions, Result, Secret, Selection, SendOptions, Setting, SnapshotSelector,
+    DatasetOptions, DestroyOptions, Entry, FileType, Name, Outgoing, Pool, PoolOptions, Progress,
+    PropertyValue, ReceiveOptions, Result, Secret, Selection, SendOptions, Setting, SnapshotSelector, Writer,
 };
 
 /// A few files make a deep tree, and a receive commits every 64 KiB.
@@ -153,7 +153,7 @@ impl Site {
         self.pool.create_dataset(&name.parse().unwrap(), &options, Some(&secret())).unwrap();
     }
 
-    fn edit(&self, name: &str, edit: impl FnOnce(&mut crate::Writer) -> Result<()>) {
+    fn edit(&self, name: &str, edit: impl FnOnce(&mut Writer) -> Result<()>) {
         let mut writer = self.pool.write(&name.parse().unwrap()).unwrap();
         edit(&mut writer).unwrap();
         writer.commit().unwrap();
@@ -208,7 +208,7 @@ impl Site {
 
     fn get(&self, name: &str, property: &str) -> String {
         let mut value = String::new();
-        let visit = |entry: &crate::Entry<'_>| {
+        let visit = |entry: &Entry<'_>| {
             value = match entry.get(&property.parse()?)?.0 {
                 PropertyValue::Text(text) => text,
                 PropertyValue::Bytes(number) | PropertyValue::Number(number) => number.to_string(),
@@ -226,7 +226,7 @@ impl Site {
     fn listing(&self) -> Vec<(String, PropertyValue)> {
         let (mut rows, all) =
             (Vec::new(), Selection { depth: 99, datasets: true, snapshots: true, bookmarks: false });
-        let visit = |entry: &crate::Entry<'_>| {
+        let visit = |entry: &Entry<'_>| {
             entry.get(&"used".parse()?).map(|(used, _)| rows.push((entry.name().to_string(), used)))
         };
         self.pool.list(&[self.pool.name().clone().into()], &all, visit).unwrap();
@@ -239,7 +239,7 @@ impl Site {
 
     /// The files at the top of a dataset or snapshot, read through a handle that knows only the secret.
     fn files(&self, name: &str) -> std::io::Result<BTreeMap<PathBuf, Vec<u8>>> {
-        let (pool, name) = (Pool::open_on(self.device.clone(), LIMITS)?, name.parse::<crate::Name>()?);
+        let (pool, name) = (Pool::open_on(self.device.clone(), LIMITS)?, name.parse::<Name>()?);
         if pool.key_request(name.dataset())?.is_some() {
             pool.unlock(name.dataset(), &secret())?;
         }

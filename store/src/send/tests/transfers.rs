@@ -1,6 +1,7 @@
 //! Streams that arrive, and targets that refuse them.
 
 use super::*;
+use crate::Block;
 
 fn replicating() -> SendOptions {
     SendOptions { replicate: true, ..Default::default() }
@@ -194,7 +195,7 @@ fn a_stream_that_does_not_fit_its_target_is_refused() {
 #[test]
 fn a_send_stops_at_a_damaged_record() {
     let source = Site::source(&[]);
-    let spoil = |block: crate::Block| {
+    let spoil = |block: Block| {
         source.device.bytes.lock()[block.member_offset as usize] ^= 1;
         Ok(())
     };

@@ -6,6 +6,7 @@ use fastrand::Rng;
 
 use super::{Aead, BATCH_RECORDS, Kernel, MAX_DATA_BYTES, Message};
 use crate::format::Cipher;
+use crate::measure_ciphers;
 
 mod known_answers;
 
@@ -221,7 +222,7 @@ fn debug_output_does_not_depend_on_the_key() {
 
 #[test]
 fn the_benchmark_selects_one_kernel_for_each_suite() {
-    let speeds = crate::measure_ciphers(std::time::Duration::ZERO);
+    let speeds = measure_ciphers(std::time::Duration::ZERO);
     let selected = speeds.iter().filter(|speed| speed.selected);
     assert_eq!(selected.map(|speed| speed.cipher).collect::<Vec<_>>(), Cipher::ALL);
 }
