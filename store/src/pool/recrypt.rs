@@ -6,7 +6,7 @@ use super::Pool;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::lease::begin_paused_for;
 use crate::dataset::slots::Search;
-use crate::dataset::{history, keyring};
+use crate::dataset::{history, keyring, tidy};
 use crate::format::catalog::{Encryption, Trust};
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Goal, Rekey};
@@ -158,11 +158,16 @@ impl Pool {
     pub fn erase_after_recrypt(&self, name: &DatasetName, progress: &Progress) -> Result<bool> {
         let (top, _claim) = self.claim_recrypt(name)?;
         loop {
-            let mut txn = self.begin(Priority::Destroy)?;
+            // Zeroing gives the space back to the host in short steps. All at once, that would hold up mounts.
+            let mut txn = tidy::begin(&self.store, Priority::Destroy, Freed::Stays)?;
+            self.unlocked.unload_unused(Catalog(&txn.catalog))?;
             match recrypt::erase(&mut txn, top)? {
                 Erased::Blocked => return Ok(false),
-                Erased::Partly => self.finish(txn).and_then(|()| progress.check_cancelled())?,
-                Erased::Wholly => return self.finish(txn).map(|()| true),
+                Erased::Partly => txn.commit().and_then(|()| progress.check_cancelled())?,
+                Erased::Wholly => {
+                    txn.freed = Freed::GoesBack;
+                    return self.finish(txn).map(|()| true);
+                }
             }
         }
     }

@@ -88,7 +88,9 @@ pub(crate) fn erase(txn: &mut Txn, top: ObjectId) -> Result<Erased> {
             Some(Stage::Zeroing { region: 0 })
         }
         Stage::Zeroing { region } => {
-            txn.blocks.allocator().zero_free(region, BYTES_PER_STEP)?.map(|region| Stage::Zeroing { region })
+            // Punching many small holes is slow, so beside a mount it is one region at a time.
+            let budget = if txn.store().in_use()?.is_empty() { BYTES_PER_STEP } else { 1 };
+            txn.blocks.allocator().zero_free(region, budget)?.map(|region| Stage::Zeroing { region })
         }
     };
     match next {
