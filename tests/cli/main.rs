@@ -8,6 +8,7 @@ mod copies;
 mod damage;
 mod datasets;
 mod files;
+mod frozen;
 mod key_slots;
 mod keys;
 mod limits;

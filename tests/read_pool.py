@@ -1,0 +1,368 @@
+#!/usr/bin/env python3
+"""Extracts a dataset from a pool by following docs/format.md, to show that the page is enough.
+
+It verifies all that it reads, and expects every member to be present and undamaged.
+It restores names, contents and symbolic links, and holds the dataset in memory.
+"""
+
+import argparse
+import functools
+import hmac
+import io
+import os
+import struct
+import unicodedata
+import zlib
+from collections import namedtuple
+from pathlib import Path
+
+import argon2.low_level as argon2
+import lz4.block
+import xxhash
+import zstandard
+from blake3 import blake3
+from cryptography.exceptions import InvalidTag
+from cryptography.hazmat.primitives.ciphers.aead import AESCCM, AESGCM
+from cryptography.hazmat.primitives.hashes import SHA256
+from cryptography.hazmat.primitives.kdf.hkdf import HKDF
+
+UNIT = 4096
+Portable = namedtuple("Portable", "codec logical length salt nonce tag encoded")
+Local = namedtuple("Local", "birth checksum length extents")
+Pointer = namedtuple("Pointer", "portable local")
+
+
+def check(holds, what):
+    if not holds:
+        raise SystemExit(f"bad {what}")
+
+
+def xxh3(data):
+    return xxhash.xxh3_128_intdigest(data).to_bytes(16, "little")
+
+
+def hkdf(salt, key, info):
+    return HKDF(SHA256(), 32, salt, info).derive(key)
+
+
+def encode(number):
+    return bytes([number]) if number < 128 else bytes([number & 127 | 128]) + encode(number >> 7)
+
+
+class Fields(io.BytesIO):
+    """Encodings, Pointers."""
+
+    def byte(self):
+        return self.read(1)[0]
+
+    def number(self):
+        low = self.byte()
+        return low if low < 128 else low & 127 | self.number() << 7
+
+    def numbers(self, count):
+        return tuple(self.number() for _ in range(count))
+
+    def string(self):
+        return self.read(self.number())
+
+    def optional(self, field):
+        return field() if self.byte() else None
+
+    def list(self, field):
+        return [field() for _ in range(self.number())]
+
+    def since(self, start):
+        return self.getvalue()[start : self.tell()]
+
+    def portable(self):
+        start = self.tell()
+        return Portable(self.byte(), *self.numbers(2), *map(self.read, (8, 12, 16)), self.since(start))
+
+    def extents(self):
+        return self.list(lambda: self.numbers(2))
+
+    def local(self):
+        return Local(self.number(), self.read(16), self.number(), self.extents())
+
+    def pointer(self):
+        return Pointer(self.portable(), self.local())
+
+
+@functools.cache
+def field_tables():
+    """The logarithm of each nonzero symbol, and the symbol for each logarithm."""
+    elements = [0]
+    for element in "0001 ACCA 3C0E 163E C582 ED2E 914C 4012 6C98 10D8 6A72 B900 FDB8 FB34 FF38 991E".split():
+        elements += [other ^ int(element, 16) for other in elements]
+    symbols, powers, power = {element: at for at, element in enumerate(elements)}, [], 1
+    for _ in range(65535):
+        powers.append(symbols[power])
+        power = power << 1 ^ (0x1002D if power >> 15 else 0)
+    return {symbol: log for log, symbol in enumerate(powers)}, powers
+
+
+def parity_shard(point, parity, shards):
+    """Stripes: Lagrange interpolation, in which subtraction is exclusive or."""
+    logs, powers = field_tables()
+    m, total = 1 << (parity - 1).bit_length(), bytearray(len(shards[0]))
+    for own, shard in enumerate(shards, m):
+        others = [own ^ step for step in range(1, m)]
+        factor = sum(logs[point ^ other] - logs[own ^ other] for other in others)
+        for low in (at for at in range(len(shard)) if at % 64 < 32):
+            if symbol := shard[low] | shard[low + 32] << 8:
+                product = powers[(logs[symbol] + factor) % 65535]
+                total[low] ^= product & 255
+                total[low + 32] ^= product >> 8
+    return total
+
+
+def unframe(member, unit, letter):
+    frame = member[unit * UNIT :][:UNIT]
+    magic, crc, version = struct.unpack_from("<8sII", frame)
+    if magic != b"CENOTE\0" + letter or crc != zlib.crc32(frame[12:]):
+        return None
+    body = Fields(frame[16:])
+    check(version == 1 and body.number() == 0, "version or features")
+    return body
+
+
+class Pool:
+    """A member, Stripes."""
+
+    def __init__(self, paths):
+        members, roots = {}, []
+        for member in (Path(path).read_bytes() for path in paths):
+            label = unframe(member, 0, b"L")
+            _, guid, _ = label.read(8), label.read(8), label.string()
+            self.width, self.parity, self.region_units = label.numbers(3)
+            members[guid] = member
+            for root in filter(None, (unframe(member, slot, b"R") for slot in range(1, 5))):
+                root.read(8)
+                roots.append((root.number(), root))
+        _, root = max(roots, key=lambda found: found[0])
+        root.list(lambda: root.read(4))
+        self.columns = {}
+        for _ in range(root.number()):
+            guid, column = root.read(8), root.number()
+            root.optional(root.number), root.number()
+            if root.optional(root.number) is None:
+                self.columns[column] = members[guid]
+            root.optional(lambda: root.read(8))
+        root.number(), root.optional(root.number), root.numbers(2)
+        root.number(), root.read(8), root.numbers(2), root.optional(root.number), root.number()
+        root.byte()
+        self.catalog = Tree(self, root.optional(root.pointer))
+
+    def unit(self, address):
+        region, within = divmod(address, self.region_units)
+        unit = 272 + region * (30 + self.region_units // self.width) + 30 + within // self.width
+        return self.columns[address % self.width][unit * UNIT : (unit + 1) * UNIT]
+
+    def shards(self, address, units):
+        span = units + self.parity * -(-units // (self.width - self.parity))
+        shard = lambda first: b"".join(map(self.unit, range(address + first, address + span, self.width)))
+        return [shard(first) for first in range(min(span, self.width))]
+
+    def stripe(self, extent):
+        shards = self.shards(*extent)
+        content = shards[self.parity :]
+        for point in range(self.parity):
+            check(parity_shard(point, self.parity, content) == shards[point], "parity")
+        return b"".join(content)
+
+    def mirrored(self, extent):
+        copies = b"".join(self.shards(*extent))
+        return copies[: len(copies) // UNIT // (self.parity + 1) * UNIT]
+
+    def block(self, local):
+        block = b"".join(map(self.stripe, local.extents))[: local.length]
+        check(xxh3(block) == local.checksum, "checksum")
+        return block
+
+
+class Tree:
+    """Nodes. `items` has each key's value, with records read."""
+
+    def __init__(self, pool, root, master=None, cipher=None):
+        self.pool, self.master, self.cipher, self.items = pool, master, cipher, {}
+        self.name_key = hkdf(b"", master, b"cenote names") if master else bytes(32)
+        self.add(root)
+
+    def open(self, portable, associated, payload):
+        if self.master:
+            key = hkdf(portable.salt, self.master, b"cenote block" + bytes([self.cipher]))
+            mode = AESCCM if self.cipher <= 3 else AESGCM
+            aead = mode(key[: (16, 24, 32)[(self.cipher - 1) % 3]])
+            payload = aead.decrypt(portable.nonce, payload + portable.tag, associated)
+        else:
+            check(xxh3(associated + payload) == portable.tag, "tag")
+        if portable.codec == 1:
+            payload = lz4.block.decompress(payload, portable.logical)
+        elif portable.codec == 2:
+            payload = zstandard.decompress(payload, portable.logical)
+        check(len(payload) == portable.logical, "length")
+        return payload
+
+    def add(self, pointer):
+        node = Fields(self.pool.block(pointer.local))
+        level, entries = node.number(), node.list(lambda: (node.numbers(3), node.optional(node.portable)))
+        shape = node.since(0)
+        entries = [(key, portable and Pointer(portable, node.local())) for key, portable in entries]
+        values = Fields(self.open(pointer.portable, shape, node.read()))
+        for key, child in entries:
+            if level > 0:
+                self.add(child)
+            elif child:
+                self.items[key] = self.open(child.portable, b"", self.pool.block(child.local))
+            else:
+                self.items[key] = values.string()
+
+    def of(self, owner, kind):
+        return {key[2]: value for key, value in self.items.items() if key[:2] == (owner, kind)}
+
+    def named(self, owner, kind):
+        found = {}
+        for index, value in self.of(owner, kind).items():
+            content = Fields(value)
+            name = content.string()
+            digest = blake3(struct.pack("<QQ", owner, kind) + name, key=self.name_key).digest(8)
+            check(int.from_bytes(digest, "little") >> 9 == index >> 8, "index")
+            found[name] = content
+        return found
+
+
+def key_bytes(key_format, secret):
+    if key_format == 2:
+        return secret
+    line = secret.decode("utf-8-sig").split("\n")[0].removesuffix("\r")
+    if key_format == 0:
+        return unicodedata.normalize("NFC", line).encode()
+    return bytes.fromhex(line) if key_format == 1 else line.replace("-", "").upper().encode()
+
+
+def unwrap(slots, key_id, secret):
+    """Keys: the master key, if `secret` opens the next slot."""
+    slots.read(8), slots.number()
+    start, key_format = slots.tell(), slots.byte()
+    memory, passes = slots.numbers(2) if slots.byte() == 1 else (None, None)
+    salt, _, _ = slots.read(32), slots.number(), slots.string()
+    header, nonce, wrapped = slots.since(start), slots.read(12), slots.read(48)
+    try:
+        material = key_bytes(key_format, secret)
+        if memory:
+            key = argon2.hash_secret_raw(material, salt, passes, memory, 4, 32, argon2.Type.ID, 0x13)
+        else:
+            key = hkdf(salt, material, b"cenote slot")
+        return AESGCM(key).decrypt(nonce, wrapped, key_id + header)
+    except (ValueError, InvalidTag):
+        return None
+
+
+def mac(master, purpose, message):
+    return hmac.digest(hkdf(b"", master, b"cenote " + purpose), message, "sha256")
+
+
+def unlock(pool, key_id, secret):
+    keyring = pool.catalog.named(0, 9)[key_id]
+    _, own, _, waiting = keyring.number(), keyring.local(), keyring.byte(), keyring.list(keyring.local)
+    for slots in (Fields(pool.block(local)) for local in [own, *waiting]):
+        slots.read(16), slots.number()
+        if master := next(filter(None, slots.list(lambda: unwrap(slots, key_id, secret))), None):
+            slots.list(lambda: slots.read(8))
+            check(mac(master, b"slots", slots.since(0)) == slots.read(32), "slot-set MAC")
+            check(hkdf(b"", master, b"cenote key id")[:16] == key_id, "key id")
+            return master
+    raise SystemExit("wrong key")
+
+
+def apply(edits, items):
+    while tag := edits.read(1):
+        key = edits.numbers(3)
+        if tag[0] == 0:
+            items[key] = edits.string()
+        elif tag[0] == 1:
+            items.pop(key, None)
+        elif tag[0] == 2:
+            start, data, old = edits.number(), edits.string(), items.get(key, b"")
+            items[key] = old[:start].ljust(start, b"\0") + data + old[start + len(data) :]
+        elif tag[0] == 3:
+            items[key] = items.get(key, b"")[: edits.number()]
+        else:
+            end = (*key[:2], edits.number())
+            for gone in [other for other in items if key <= other < end]:
+                del items[gone]
+
+
+def replay(tree, root, log):
+    """The intent log."""
+    guid, _, area = log.read(8), log.number(), b"".join(map(tree.pool.mirrored, log.extents()))
+    at, number, previous = 0, 0, bytes(16)
+    while at < len(area):
+        link = guid + root.portable.tag + encode(root.local.birth) + encode(number) + previous
+        crc, length = struct.unpack_from("<II", area, at)
+        body = Fields(area[at + 8 : at + 8 + length])
+        if length == 0 or crc != zlib.crc32(link + body.getvalue()):
+            return
+        parts, edits = body.list(body.portable), b""
+        for position, part in enumerate(parts):
+            edits += tree.open(part, b"CENOTE\0I" + link + bytes([position, len(parts)]), body.read(part.length))
+        apply(Fields(edits), tree.items)
+        at, number, previous = at + -(-(8 + length) // UNIT) * UNIT, number + 1, parts[-1].tag
+
+
+def version(record):
+    """The catalog: reads a dataset or snapshot from its name up to the end of its version."""
+    record.string(), record.read(8), record.number()
+    root, root_mac, _ = record.pointer(), record.read(32), record.numbers(3)
+    return root, root_mac
+
+
+def open_files(pool, name, secret):
+    catalog, (path, _, snapshot), owner = pool.catalog, name.encode().partition(b"@"), 1
+    for component in path.split(b"/")[1:]:
+        owner = catalog.named(owner, 3)[component].number()
+    dataset = Fields(catalog.items[owner, 0, 0])
+    dataset.optional(dataset.number)
+    root, root_mac = version(dataset)
+    key_id, cipher = dataset.optional(lambda: (dataset.read(16), dataset.byte())) or (None, None)
+    if snapshot:
+        record = Fields(catalog.items[catalog.named(owner, 4)[snapshot].number(), 1, 0])
+        record.number()
+        root, root_mac = version(record)
+    master = key_id and unlock(pool, key_id, secret)
+    if master:
+        check(mac(master, b"root", b"\1" + key_id + bytes([cipher]) + root.portable.encoded) == root_mac, "root MAC")
+    tree = Tree(pool, root, master, cipher)
+    if not snapshot and (log := catalog.items.get((0, 15, owner))):
+        replay(tree, root, Fields(log))
+    return tree
+
+
+def extract(tree, number, path):
+    """A dataset's tree."""
+    inode = Fields(tree.items[number, 0, 0])
+    file_type, _, _ = inode.byte(), inode.numbers(10), inode.optional(lambda: inode.numbers(2))
+    size, _, record_size = inode.numbers(3)
+    if file_type == 0:
+        with open(path, "xb") as file:
+            for index, record in tree.of(number, 4).items():
+                file.seek(index * record_size)
+                file.write(record)
+            file.truncate(size)
+    elif file_type == 1:
+        os.mkdir(path)
+        for name, entry in tree.named(number, 3).items():
+            check(b"/" not in name, "file name")
+            extract(tree, entry.number(), path + b"/" + name)
+    elif file_type == 2:
+        os.symlink(tree.items[number, 4, 0], path)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--key-file", type=lambda path: Path(path).read_bytes(), default=b"")
+    parser.add_argument("dataset", help="POOL/DATASET[@SNAPSHOT]")
+    parser.add_argument("directory", type=os.fsencode, help="where the files go; it must not exist")
+    parser.add_argument("members", nargs="+")
+    given = parser.parse_args()
+    extract(open_files(Pool(given.members), given.dataset, given.key_file), 1, given.directory)
