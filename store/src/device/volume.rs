@@ -30,6 +30,8 @@ pub(crate) struct Volume {
     /// Set once a write or flush has failed on a member that the pool cannot do without.
     /// A retried flush can succeed although the data is gone, so nothing is written after that.
     failed: AtomicBool,
+    /// Held during a flush. The host reports a lost write to only one of two that overlap.
+    flushing: Mutex<()>,
     /// Whether the root in use is sure to own the blocks that it names, so that a reader may rewrite them.
     pub(super) may_heal: AtomicBool,
     /// Set while the newest root says that it takes a newer build to write the pool.
@@ -44,8 +46,8 @@ pub(crate) struct Volume {
 impl Volume {
     pub(crate) fn new(label: Label, seats: &[Seat], members: Vec<Arc<Member>>) -> Self {
         let roster = RwLock::new(Arc::new(Roster::new(Generation(0), seats, members)));
-        let (held, failed, may_heal, barred_by, healed_bytes, noting, strangers) = Default::default();
-        Self { label, roster, held, failed, may_heal, barred_by, healed_bytes, noting, strangers }
+        let (held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers) = Default::default();
+        Self { label, roster, held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers }
     }
 
     /// Recognises members of one pool by their labels. They have no seats until a root is adopted.
@@ -162,8 +164,14 @@ impl Volume {
         if self.failed.load(Relaxed) { Err(Error::Aborted) } else { Ok(()) }
     }
 
+    /// Starts writing out all that is dirty, and does not wait.
+    pub(crate) fn start_flush(&self) {
+        self.roster().targets().for_each(|(_, member)| member.device.start_flush(0..i64::MAX as u64));
+    }
+
     /// Flushes the members, all at once.
     pub(crate) fn flush(&self) -> Result<()> {
+        let _alone = self.flushing.lock();
         self.check_usable()?;
         let roster = self.roster();
         let members: Vec<&Member> = roster.targets().map(|(_, member)| &**member).collect();

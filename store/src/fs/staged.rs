@@ -56,8 +56,8 @@ impl Batch {
         self.0.last().map_or(Key::MAX, |(key, _)| key.successor())
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.0.len()
+    pub(crate) fn bytes(&self) -> usize {
+        self.0.iter().map(|(_, bytes)| padded(bytes.len())).sum()
     }
 
     /// Stores those that need a block.

@@ -115,9 +115,7 @@ impl Live {
 
     fn work(&self, keeper: &mut Keeper) -> Result<(), Error> {
         self.reap(keeper)?;
-        let (is_changed, record_bytes) =
-            self.state().map(|state| (state.is_changed(), state.files.record_bytes()))?;
-        if !is_changed && keeper.turn.is_none() {
+        if !self.state()?.is_changed() && keeper.turn.is_none() {
             return Ok(());
         }
         let is_urgent = keeper
@@ -126,10 +124,8 @@ impl Live {
             .is_some_and(|turn| turn.shrunk_bytes() >= FREED_BYTES || self.store.is_writer_waiting());
         if is_urgent || keeper.due_since.get_or_insert_with(Instant::now).elapsed() >= COMMIT_DELAY {
             self.commit(keeper)
-        } else if record_bytes >= self.budget.eager_bytes() {
-            self.write_out(keeper)
         } else {
-            Ok(())
+            self.write_down_to(keeper, self.budget.eager_bytes())
         }
     }
 }

@@ -20,7 +20,7 @@ use crate::{Error, Result};
 
 /// A log starts at this size, and grows by this factor each time that it fills.
 const FIRST_LOG_BYTES: u64 = 4 << 20;
-const LOG_GROWTH: u64 = 4;
+const LOG_GROWTH: u64 = 6;
 /// The orphans that are taken on at a time, of those that others have left.
 const STRAYS_PER_ROUND: usize = 4096;
 /// A dataset that has shrunk by this much gives the space back to the host.
@@ -37,6 +37,8 @@ pub(super) struct Turn {
 pub(super) struct Keeper {
     /// Empty between calls, so no worker outlives a turn.
     pipeline: Pipeline<(Batch, Result<Vec<Option<Pointer>>>)>,
+    /// Where the next batch starts. It goes round, so a record that is often rewritten is seldom stored.
+    next: Key,
     pub turn: Option<Turn>,
     /// When it was first seen that there is something to commit.
     pub due_since: Option<Instant>,
@@ -50,7 +52,14 @@ impl Keeper {
     pub(super) fn new(threads: usize) -> Self {
         // The threads that take the kernel's requests, and the programs that make them, need cores too.
         let pipeline = Pipeline::new(threads / 2);
-        Self { pipeline, turn: None, due_since: None, log_bytes: FIRST_LOG_BYTES, has_kept_space: false }
+        Self {
+            pipeline,
+            next: Key::MIN,
+            turn: None,
+            due_since: None,
+            log_bytes: FIRST_LOG_BYTES,
+            has_kept_space: false,
+        }
     }
 
     pub(super) fn grow_log(&mut self, capacity_bytes: u64) {
@@ -134,25 +143,35 @@ impl Live {
         Ok(outcome)
     }
 
-    /// Stores the records that are in memory now, while others go on writing. If there is no room
-    /// for some after all, they stay there, and nothing else is admitted.
+    /// Stores the records that are in memory now, while others go on writing.
     pub(super) fn write_out(&self, keeper: &mut Keeper) -> Result<()> {
+        keeper.next = Key::MIN;
+        self.write_down_to(keeper, 0)
+    }
+
+    /// Stores records until about `kept_bytes` of those there now are left, and sends them on their
+    /// way to the disk, so that the next `fsync` need not wait for them. If there is no room for some
+    /// after all, they stay in memory, and nothing else is admitted.
+    pub(super) fn write_down_to(&self, keeper: &mut Keeper, kept_bytes: usize) -> Result<()> {
         let (mut left, encoding) = {
-            let state = self.state()?;
-            (state.files.record_count(), state.files.fs.tree.encoding().clone())
+            let files = &self.state()?.files;
+            if files.records(keeper.next..Key::MAX).next().is_none() {
+                keeper.next = Key::MIN;
+            }
+            (files.record_bytes().saturating_sub(kept_bytes), files.fs.tree.encoding().clone())
         };
         if left == 0 {
             return Ok(());
         }
-        let (turn, pipeline) = (self.turn(&mut keeper.turn)?, &mut keeper.pipeline);
-        let (mut next, mut outcome) = (Key::MIN, Ok(()));
+        let (turn, pipeline, next) = (self.turn(&mut keeper.turn)?, &mut keeper.pipeline, &mut keeper.next);
+        let mut outcome = Ok(());
         loop {
             if left > 0
                 && outcome.is_ok()
                 && !pipeline.is_full()
-                && let Some(batch) = { self.state.read().files.batch(next) }
+                && let Some(batch) = { self.state.read().files.batch(*next) }
             {
-                (next, left) = (batch.end(), left.saturating_sub(batch.len()));
+                (*next, left) = (batch.end(), left.saturating_sub(batch.bytes()));
                 let (blocks, encoding, birth) = (turn.txn.blocks.clone(), encoding.clone(), turn.txn.txg());
                 pipeline.submit(move || {
                     let pointers = batch.store(&blocks, &encoding, birth);
@@ -161,6 +180,7 @@ impl Live {
                 continue;
             }
             let Some((batch, pointers)) = pipeline.next() else { break };
+            self.store.volume.start_flush();
             let installed = pointers.and_then(|pointers| {
                 self.account(turn, |state, turn| {
                     turn.books.install(&mut turn.txn, &mut state.files, batch, pointers)
@@ -235,7 +255,7 @@ impl Live {
         self.write_out(keeper)?;
         let turn = self.turn(&mut keeper.turn)?;
         if !self.is_read_only {
-            let bytes = keeper.log_bytes.min(self.budget.record_bytes() as u64).min(turn.free_bytes() / 32);
+            let bytes = keeper.log_bytes.min(self.budget.log_bytes()).min(turn.free_bytes() / 32);
             log::extend(&mut turn.txn, self.dataset, bytes).map_err(|error| self.fail(error))?;
         }
 

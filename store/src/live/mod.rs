@@ -200,7 +200,7 @@ impl Live {
             let outcome = change(&mut state);
             if std::mem::take(&mut state.is_half_changed) {
                 return outcome.map_err(|error| self.fail(error));
-            } else if state.files.record_bytes() >= self.budget.eager_bytes() {
+            } else if state.files.record_bytes() > self.budget.eager_bytes() {
                 self.wake();
             }
             let Some(wanted_bytes) = state.wanted_bytes.take() else { return outcome };

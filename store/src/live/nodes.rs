@@ -69,8 +69,9 @@ impl Stat {
         let (ino, mut inode) = (node.ino(), inode_of(files, node.ino())?);
         let in_memory = files.records(Kind::Record.of(ino).onwards()).take(COUNTED_RECORDS);
         let in_memory: usize = in_memory.map(|(_, bytes)| bytes.len().next_multiple_of(UNIT)).sum();
-        // Programs take a file without blocks for one big hole.
-        inode.allocated_bytes = inode.allocated_bytes.saturating_add(in_memory as u64).max(inode.size.min(1));
+        // Programs take a file with too few blocks for a sparse one, and with none for one big hole.
+        inode.allocated_bytes =
+            inode.allocated_bytes.saturating_add(in_memory as u64).max(inode.size.min(UNIT as u64));
         if inode.first_link.is_none() && ino != Ino::ROOT {
             inode.links = 0;
         }

@@ -6,7 +6,7 @@ use crate::dataset::lease::Unsealed;
 use crate::dataset::log;
 use crate::dataset::settings::Settings;
 use crate::format::ids::ObjectId;
-use crate::format::log::MAX_FRAME_BYTES;
+use crate::format::log::{MAX_FRAME_BYTES, MAX_REPLAY_BYTES};
 use crate::format::pointer::Pointer;
 use crate::fs::{Fs, Staged};
 use crate::tree::Limits;
@@ -30,7 +30,12 @@ impl Budget {
 
     /// Past this they are stored in the background.
     pub(super) fn eager_bytes(self) -> usize {
-        (self.0 / 16).min(16 << 20)
+        (self.0 / 16).min(4 << 20)
+    }
+
+    /// The largest log. It takes no memory until it is replayed.
+    pub(super) fn log_bytes(self) -> u64 {
+        (self.0.min(MAX_REPLAY_BYTES) / 2) as u64
     }
 
     pub(super) fn read_bytes(self) -> usize {

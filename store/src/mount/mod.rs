@@ -39,6 +39,7 @@ pub struct Mount {
     listener: UnixListener,
     searches: Receiver<Search>,
     point: MountPoint,
+    store: Arc<Store>,
 }
 
 /// Says what a failure to mount most likely means.
@@ -80,7 +81,7 @@ impl Mount {
         let (session, point) = found.inspect_err(|_| drop(live.close()))?;
         let server =
             Server { live, kernel: session.notifier(), device: point.device, pausing: Default::default() };
-        Ok(Self { session, server: Arc::new(server), listener, searches, point })
+        Ok(Self { session, server: Arc::new(server), listener, searches, point, store: store.clone() })
     }
 
     /// Where it is mounted.
@@ -92,7 +93,7 @@ impl Mount {
     ///
     /// After an error, the dataset has all that was committed or `fsync`ed before it.
     pub fn serve(self) -> Result<()> {
-        let Self { session, server, listener, searches, .. } = self;
+        let Self { session, server, listener, searches, store, .. } = self;
         let (live, has_ended) = (&*server.live, AtomicBool::new(false));
         thread::scope(|scope| {
             scope.spawn(|| seek::serve(live, &server.kernel, &searches));
@@ -109,7 +110,7 @@ impl Mount {
                 }
             });
             let served = session.run().map_err(Error::host);
-            let closed = live.close();
+            let closed = live.close().inspect(|()| crate::scrub::recount_if_due(&store));
             has_ended.store(true, SeqCst);
             live.wake();
             let _ = rustix::net::shutdown(&listener, Shutdown::Both);
