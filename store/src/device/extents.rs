@@ -193,6 +193,12 @@ impl Volume {
         self.mutate(|seat, member| write_column(&*member.device, seat.column, pieces, bulk_bytes))
     }
 
+    /// Overwrites space that the host has already. Asking it for that again would put a
+    /// commit of its own journal into the next flush.
+    pub(super) fn rewrite_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+        self.mutate(|seat, member| write_column(&*member.device, seat.column, pieces, usize::MAX))
+    }
+
     /// Writes `bytes`, which fill `extents` exactly, and their parity.
     pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8]) -> Result<()> {
         Stripes::new(self.geometry(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces))

@@ -52,7 +52,7 @@ impl Volume {
     /// Writes whole units to every copy of an area, from its unit `first` on.
     pub(crate) fn write_mirrored(&self, area: &[Extent], first: u32, bytes: &[u8]) -> Result<()> {
         let mut parts = 0..=self.geometry().layout.parity;
-        parts.try_for_each(|part| self.write_pieces(&self.mirrored_pieces(area, part, first, bytes)?))
+        parts.try_for_each(|part| self.rewrite_pieces(&self.mirrored_pieces(area, part, first, bytes)?))
     }
 
     /// Reads whole units of one copy of an area, and verifies nothing. After a crash or damage the

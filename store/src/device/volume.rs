@@ -46,7 +46,8 @@ pub(crate) struct Volume {
 impl Volume {
     pub(crate) fn new(label: Label, seats: &[Seat], members: Vec<Arc<Member>>) -> Self {
         let roster = RwLock::new(Arc::new(Roster::new(Generation(0), seats, members)));
-        let (held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers) = Default::default();
+        let (held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers) =
+            Default::default();
         Self { label, roster, held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers }
     }
 

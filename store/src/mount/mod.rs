@@ -55,6 +55,12 @@ fn explain(error: io::Error) -> Error {
     Error::host(io::Error::new(error.kind(), reason))
 }
 
+/// Has the kernel read a batch of records at a time, and not one. Only root may, and nothing depends on it.
+fn widen_read_ahead(point: &MountPoint) {
+    let (major, minor) = (rustix::fs::major(point.device), rustix::fs::minor(point.device));
+    let _ = std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
+}
+
 impl Mount {
     /// `directory` is canonical.
     pub(crate) fn new(
@@ -79,6 +85,7 @@ impl Mount {
             Ok((session, point.ok_or(Error::NotFound)?))
         });
         let (session, point) = found.inspect_err(|_| drop(live.close()))?;
+        widen_read_ahead(&point);
         let server =
             Server { live, kernel: session.notifier(), device: point.device, pausing: Default::default() };
         Ok(Self { session, server: Arc::new(server), listener, searches, point, store: store.clone() })
