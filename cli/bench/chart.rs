@@ -23,9 +23,9 @@ pub struct Chart {
 impl Chart {
     pub fn draw(&self, report: &Report, runs: u32) -> String {
         let rows: Vec<_> = report.rows().collect();
-        let spread = match runs {
+        let spread = |count: &str| match runs {
             1 => "One run.".into(),
-            _ => format!("The median of up to {runs} runs; whiskers span all of them."),
+            _ => format!("The median of {count}{runs} runs; whiskers span all of them."),
         };
         let legend = match self.kind {
             Kind::Timeline => {
@@ -38,11 +38,16 @@ impl Chart {
                 return svg::line(&self.title, legend, &rows.iter().map(point).collect::<Vec<_>>());
             }
             Kind::Ciphers => "Longer is better. One run. Faint kernels are not selected.".into(),
-            Kind::Steps => format!("Shorter is better; each step has its own scale. {spread}"),
-            _ => format!("Longer is better. {}", spread.replace("up to ", "")),
+            Kind::Steps => format!("Shorter is better; each step has its own scale. {}", spread("up to ")),
+            _ => format!("Longer is better. {}", spread("")),
         };
         let group = |rows: &[Row<'_>]| Group {
             heading: self.heading(&rows[0]),
+            scale: match self.kind {
+                // What follows a comma names a variant of the step.
+                Kind::Steps => rows[0].label("step").split(',').take(1).collect(),
+                _ => String::new(),
+            },
             bars: rows.iter().enumerate().map(|(index, row)| self.bar(row, index)).collect(),
         };
         let groups: Vec<_> = rows.chunk_by(|a, b| self.heading(a) == self.heading(b)).map(group).collect();
@@ -108,8 +113,18 @@ fn encryption(label: &str) -> String {
 
 #[cfg(test)]
 mod tests {
-    use super::super::report::Figure::{Rate, Seconds};
+    use super::super::report::Figure::{Number, Rate, Seconds};
     use super::*;
+
+    #[test]
+    fn a_stall_is_drawn_at_its_full_length() {
+        let mut report = Report::new(&["seconds", "phase", "iops"]);
+        for (seconds, phase, rate) in [(0.0, "off", 90.0), (1.0, "recrypt", 0.0), (3.0, "on", 90.0)] {
+            report.push([Number(seconds), phase.into(), Number(rate)]);
+        }
+        let drawn = Chart { kind: Kind::Timeline, title: String::new() }.draw(&report, 1);
+        assert!(drawn.contains("H257.0V330.0H603.0V115.8H776"), "{drawn}");
+    }
 
     #[test]
     fn a_bar_is_compared_with_the_baseline_above_it_and_its_whisker_spans_the_runs() {

@@ -18,7 +18,7 @@ const HEADER: f64 = 56.0;
 const ROW: f64 = 24.0;
 const BAR: f64 = 16.0;
 /// Wide enough for the average character of any likely font.
-const CHARACTER: f64 = 7.2;
+const CHARACTER: f64 = 7.5;
 /// Where the longest bar ends, and the right edges of the two columns of figures.
 const BARS_END: f64 = 610.0;
 const VALUES_END: f64 = 718.0;
@@ -30,7 +30,7 @@ const BOLD: &str = r#" font-weight="bold""#;
 const DASHED: &str = r#" stroke-dasharray="4 3""#;
 const FAINT: &str = r#" opacity="0.3""#;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy)]
 pub enum Unit {
     BytesPerSecond,
     OperationsPerSecond,
@@ -84,6 +84,8 @@ pub struct Bar {
 
 pub struct Group {
     pub heading: String,
+    /// Groups that agree in this are drawn to one scale.
+    pub scale: String,
     pub bars: Vec<Bar>,
 }
 
@@ -145,10 +147,10 @@ impl<'a> Canvas<'a> {
     }
 }
 
-/// Horizontal bars from zero. Rates share one scale; times and sizes get one for each group.
+/// Horizontal bars from zero.
 pub fn bars(title: &str, legend: &str, groups: &[Group]) -> String {
-    let all = || groups.iter().flat_map(|group| &group.bars);
-    let longest_label = all().map(|bar| bar.label.chars().count()).max().unwrap_or(0);
+    let longest_label =
+        groups.iter().flat_map(|group| &group.bars).map(|bar| bar.label.chars().count()).max().unwrap_or(0);
     let left = (3.0 * MARGIN + longest_label as f64 * CHARACTER).min(BARS_END / 2.0);
     let (mut canvas, mut y) = (Canvas::new(title, legend), HEADER);
     for group in groups {
@@ -157,13 +159,10 @@ pub fn bars(title: &str, legend: &str, groups: &[Group]) -> String {
             canvas.text(MARGIN, y + BAR, BOLD, &group.heading);
             y += ROW;
         }
+        let peers = groups.iter().filter(|peer| peer.scale == group.scale).flat_map(|peer| &peer.bars);
+        let most = peers.map(|peer| peer.high).fold(f64::MIN_POSITIVE, f64::max);
+        let x = |value: f64| left + value / most * (BARS_END - left);
         for (index, bar) in group.bars.iter().enumerate() {
-            let peers: Vec<_> = match bar.unit {
-                Unit::Bytes | Unit::Seconds => group.bars.iter().collect(),
-                _ => all().collect(),
-            };
-            let most = peers.iter().map(|peer| peer.high).fold(f64::MIN_POSITIVE, f64::max);
-            let x = |value: f64| left + value / most * (BARS_END - left);
             let (middle, text_y) = (y + ROW / 2.0, y + ROW / 2.0 + 4.5);
             let (colour, opacity) = match bar.role {
                 Role::Compared | Role::Alone => (ACCENT, 1.0),
@@ -202,11 +201,14 @@ fn tick_step(most: f64) -> u64 {
     steps.find(|&step| 5.0 * step as f64 >= most).unwrap_or(u64::MAX)
 }
 
-/// A rate over time. Every second phase is shaded, and the mean of the first is the baseline.
+/// A rate over time, in steps: each holds until the next, so that a stall shows at its full length.
+/// Every second phase is shaded, and the mean of the first is the baseline.
 pub fn line(title: &str, legend: &str, points: &[Point]) -> String {
     let (left, right, top, bottom) = (84.0, WIDTH - 2.0 * MARGIN, HEADER + 1.5 * ROW, 330.0);
     let most = points.iter().map(|point| point.rate).fold(1.0, f64::max);
-    let end = points.iter().map(|point| point.seconds).fold(1.0, f64::max);
+    // The last interval is taken to be as long as the first.
+    let end =
+        (points.last().into_iter().chain(points.get(1)).map(|point| point.seconds).sum::<f64>()).max(1.0);
     let (rate_step, time_step) = (tick_step(most), tick_step(end / 2.0));
     let ceiling = (most as u64 + 1).next_multiple_of(rate_step);
     let x = |seconds: f64| left + seconds / end * (right - left);
@@ -238,8 +240,9 @@ pub fn line(title: &str, legend: &str, points: &[Point]) -> String {
             canvas.rectangle([from, top, to - from, bottom - top], ACCENT, 0.12);
         }
     }
-    let path: Vec<_> =
-        points.iter().map(|point| format!("{:.1} {:.1}", x(point.seconds), y(point.rate))).collect();
-    canvas.stroke(&format!("M{}", path.join("L")), ACCENT, r#" stroke-width="2.5" stroke-linejoin="round""#);
+    let steps = points.iter().map(|point| format!("H{:.1}V{:.1}", x(point.seconds), y(point.rate)));
+    let start = y(points.first().map_or(0.0, |point| point.rate));
+    let path = format!("M{left} {start:.1}{}H{right}", steps.collect::<String>());
+    canvas.stroke(&path, ACCENT, r#" stroke-width="2.5" stroke-linejoin="round""#);
     canvas.finish(bottom + 20.0 + MARGIN)
 }
