@@ -26,11 +26,15 @@ pub struct Globals {
     #[arg(long, global = true, value_name = "FILE")]
     key_file: Option<PathBuf>,
     /// Use at most this many worker threads
-    #[arg(long, global = true, env = "CENOTE_THREADS", value_name = "N")]
+    #[arg(long, global = true, env = "CENOTE_THREADS", value_name = "N", value_parser = threads)]
     threads: Option<NonZero<usize>>,
     /// Show no progress
     #[arg(short, long, global = true)]
     quiet: bool,
+}
+
+fn threads(text: &str) -> Result<NonZero<usize>, &'static str> {
+    text.parse().map_err(|_| "expected a whole number, 1 or more")
 }
 
 pub struct Context {

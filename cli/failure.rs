@@ -79,9 +79,9 @@ impl From<Error> for Failure {
         let exit = match (&error, error.severity()) {
             (Error::Interrupted, _) => Exit::Interrupted,
             (Error::Host { source }, _) if source.kind() == io::ErrorKind::BrokenPipe => Exit::ClosedPipe,
-            (_, Severity::Failure) => Exit::Failure,
             (_, Severity::Key) => Exit::Key,
             (_, Severity::Damage) => Exit::Damage,
+            _ => Exit::Failure,
         };
         match &error {
             Error::NoSuchDataset { name } => Self::new(exit, &error).about("open", name),

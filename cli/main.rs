@@ -52,7 +52,10 @@ fn raise_open_file_limit() {
 
 fn main() -> ExitCode {
     keys::forbid_core_dumps();
-    let Cli { command, globals } = Cli::parse();
+    // A request for help fails too, and is answered by the definition that has the examples.
+    let Cli { command, globals } = Cli::try_parse().unwrap_or_else(|error| {
+        commands::manual::definition().try_get_matches().err().unwrap_or(error).exit()
+    });
     raise_open_file_limit();
     signals::survive_file_size_limit();
     let context = Context::new(globals);

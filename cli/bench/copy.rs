@@ -5,7 +5,7 @@ use std::io;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use cenote_store::{Copy, DatasetName, DatasetOptions, Notice, Pool, Progress, Secret, format_size};
+use cenote_store::{Copier, DatasetName, DatasetOptions, Notice, Pool, Progress, Secret, format_size};
 use fastrand::Rng;
 
 use super::child::{POOL, Target};
@@ -121,11 +121,9 @@ fn make_datasets(file: &Path, secret: &Secret) -> io::Result<(Pool, Vec<Arm>)> {
         let name: DatasetName = format!("{POOL}/{name}").parse()?;
         let secret = (encryption != "off").then_some(secret);
         let setting = secret.map(|_| format!("encryption={encryption}").parse()).transpose()?;
-        creator.create_dataset(
-            &name,
-            &DatasetOptions { settings: setting.into_iter().collect(), ..Default::default() },
-            secret,
-        )?;
+        let mut options = DatasetOptions::default();
+        options.settings.extend(setting);
+        creator.create_dataset(&name, &options, secret)?;
         let unlock = secret.map(|secret| time(|| Ok(pool.unlock(&name, secret)?))).transpose()?;
         arms.push(Arm::Dataset { name, encryption, unlock_seconds: unlock.map(|sample| sample.seconds) });
     }
@@ -222,7 +220,7 @@ impl Bench<'_> {
         measure::output(&mut cp).map(drop)
     }
 
-    fn store_copy(&self, work: impl FnOnce(&mut Copy<'_>) -> cenote_store::Result<()>) -> io::Result<()> {
+    fn store_copy(&self, work: impl FnOnce(&mut Copier<'_>) -> cenote_store::Result<()>) -> io::Result<()> {
         strictly(self.is_tree, self.progress, work)
     }
 }
@@ -231,15 +229,17 @@ impl Bench<'_> {
 pub fn strictly(
     recursive: bool,
     progress: &Progress,
-    work: impl FnOnce(&mut Copy<'_>) -> cenote_store::Result<()>,
+    work: impl FnOnce(&mut Copier<'_>) -> cenote_store::Result<()>,
 ) -> io::Result<()> {
     let mut failure = None;
     let mut report = |notice| {
-        if let Notice::Failed { path, error } = notice {
+        if let Notice::Failed { path, error, .. } = notice {
             failure.get_or_insert(about(&path)(error.into()));
         }
     };
-    work(&mut Copy { recursive, no_clobber: false, progress, report: &mut report })?;
+    let mut copier = Copier::new(progress, &mut report);
+    copier.recursive = recursive;
+    work(&mut copier)?;
     failure.map_or(Ok(()), Err)
 }
 

@@ -14,6 +14,8 @@ const CHUNK_BYTES: u64 = 1 << 20;
 const FILES_PER_DIRECTORY: u64 = 64;
 const DIRECTORIES_PER_GROUP: u64 = 32;
 const MEDIAN_FILE_BYTES: f64 = 2.4 * 1024.0;
+/// For a sigma of 1, the median times the square root of e.
+pub const MEAN_FILE_BYTES: u64 = (MEDIAN_FILE_BYTES * 1.6487) as u64;
 
 /// The room that a file of [`write_tree`] takes on average, in 4 KiB blocks and with its inode.
 pub const ROOM_PER_SMALL_FILE: u64 = 7 << 10;

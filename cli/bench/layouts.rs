@@ -3,7 +3,7 @@
 use std::io;
 use std::path::{Path, PathBuf};
 
-use cenote_store::{Copy, DatasetName, Layout, Pool, PoolOptions, Secret, format_size};
+use cenote_store::{Copier, DatasetName, Layout, Pool, PoolOptions, Secret, format_size};
 use fastrand::Rng;
 
 use super::child::POOL;
@@ -65,7 +65,7 @@ impl Bench<'_> {
         Ok(pool)
     }
 
-    fn copy(&self, work: impl FnOnce(&mut Copy<'_>) -> cenote_store::Result<()>) -> io::Result<()> {
+    fn copy(&self, work: impl FnOnce(&mut Copier<'_>) -> cenote_store::Result<()>) -> io::Result<()> {
         strictly(false, &self.common.progress, work)
     }
 
@@ -80,7 +80,8 @@ impl Bench<'_> {
     fn trial(&self, arm: &Arm) -> io::Result<[Sample; 3]> {
         let files: Vec<_> = (0..arm.members).map(|at| self.home.join(&format!("member-{at}"))).collect();
         let settings = vec!["encryption=on".parse()?, "keyformat=raw".parse()?];
-        let options = PoolOptions { settings, ..Default::default() };
+        let mut options = PoolOptions::default();
+        options.settings = settings;
         Pool::create_over(arm.layout, &files, &self.name, &options, Some(&self.secret))?;
         let whole = self.open(&files)?;
         self.home.sync()?;

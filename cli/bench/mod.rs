@@ -66,6 +66,9 @@ pub enum Command {
         /// The number of files; their median size is 2.4K
         #[arg(long, default_value_t = 20_000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
         files: u64,
+        /// As many files as hold about this much
+        #[arg(long, value_name = "N", value_parser = size, conflicts_with = "files")]
+        size: Option<u64>,
         #[command(flatten)]
         copy: CopyOptions,
         #[command(flatten)]
@@ -101,6 +104,12 @@ pub enum Command {
         /// Measure each for this many tenths of a second
         #[arg(long, default_value_t = 3, value_name = "N", value_parser = value_parser!(u32).range(1..))]
         runs: u32,
+        /// Accepted as by the other benchmarks; this one uses no files
+        #[arg(long)]
+        dir: Option<PathBuf>,
+        /// Accepted as by the other benchmarks; this one always seals 128K records
+        #[arg(long, value_name = "N", value_parser = size)]
+        size: Option<u64>,
         #[command(flatten)]
         output: Output,
     },
@@ -289,7 +298,10 @@ impl Command {
         Chart { kind, title }
     }
 
-    pub fn run(self, context: &Context) -> Result {
+    pub fn run(mut self, context: &Context) -> Result {
+        if let Self::Files { files, size: Some(bytes), .. } = &mut self {
+            *files = bytes.div_ceil(data::MEAN_FILE_BYTES);
+        }
         if cfg!(debug_assertions) && !context.quiet {
             text::warn("this is a debug build; build with --release for figures that mean something");
         }
@@ -300,7 +312,7 @@ impl Command {
                     file.as_deref().map_or(Workload::RandomFile { bytes: size }, Workload::OwnFile);
                 ("copy", options.measure(context, &chart, |common| copy::run(&workload, common, &copy)))
             }
-            Self::Files { files, copy, options } => (
+            Self::Files { files, copy, options, .. } => (
                 "files",
                 options.measure(context, &chart, |common| {
                     copy::run(&Workload::SmallFiles { files }, common, &copy)
@@ -315,7 +327,7 @@ impl Command {
             Self::Oltp { size, seconds, options, .. } => {
                 ("oltp", options.measure(context, &chart, |common| oltp::run(size, seconds, common)))
             }
-            Self::Ciphers { runs, output: output @ Output { style, .. } } => {
+            Self::Ciphers { runs, output: output @ Output { style, .. }, .. } => {
                 ("ciphers", output.show(&chart, 1, || ciphers::run(Duration::from_millis(100) * runs, style)))
             }
             Self::Recrypt { size, files, options } => {

@@ -13,7 +13,9 @@ pub struct Scratch(TempDir);
 
 /// Puts the name of the file that an error is about in front of it.
 pub fn about(path: &Path) -> impl Fn(io::Error) -> io::Error {
-    move |error| io::Error::new(error.kind(), format!("'{}': {error}", path.display()))
+    move |error| {
+        io::Error::new(error.kind(), format!("'{}': {}", path.display(), crate::failure::host(error)))
+    }
 }
 
 fn free_bytes(directory: &Path) -> io::Result<u64> {

@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use cenote_store::{Copy, Error, Name, Notice, Progress, Reader, format_size};
+use cenote_store::{Copier, Error, Name, Notice, Progress, Reader, format_size};
 use clap::{Args, Subcommand};
 use rustix::time::{ClockId, clock_gettime};
 use serde_json::json;
@@ -105,18 +105,20 @@ impl<'a> Transfer<'a> {
     fn run(
         &self,
         spell: impl Fn(&Path) -> String,
-        copy: impl FnOnce(&mut Copy<'_>) -> Result<(), Error>,
+        copy: impl FnOnce(&mut Copier<'_>) -> Result<(), Error>,
     ) -> Result<(), Error> {
         let mut report = |notice| {
             self.job.suspend(|| match notice {
-                Notice::Failed { path, error } => {
+                Notice::Failed { path, error, .. } => {
                     self.context.report(Failure::from(error).about("copy", spell(&path)))
                 }
-                Notice::Warning { path, message } => warn(format_args!("'{}': {message}", spell(&path))),
+                Notice::Warning { path, message, .. } => warn(format_args!("'{}': {message}", spell(&path))),
             });
         };
-        let Options { recursive, no_clobber, .. } = *self.options;
-        copy(&mut Copy { recursive, no_clobber, progress: self.job.progress(), report: &mut report })
+        let mut copier = Copier::new(self.job.progress(), &mut report);
+        copier.recursive = self.options.recursive;
+        copier.no_clobber = self.options.no_clobber;
+        copy(&mut copier)
     }
 
     fn finish(self, out: &mut dyn Write) -> Result {

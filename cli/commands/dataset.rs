@@ -50,7 +50,10 @@ pub struct Creation {
 
 impl Creation {
     pub fn parse(&self) -> Result<DatasetOptions> {
-        Ok(DatasetOptions { parents: self.parents, settings: parse_settings(&self.settings)? })
+        let mut options = DatasetOptions::default();
+        options.parents = self.parents;
+        options.settings = parse_settings(&self.settings)?;
+        Ok(options)
     }
 }
 
@@ -110,7 +113,9 @@ pub fn prepare_arrival(context: &Context, pool: &Pool, name: &DatasetName, paren
         return Err(Failure::other("datasets must be within the same pool"));
     }
     if let Some(parent) = name.parent().filter(|_| parents) {
-        let plan = pool.plan_create(&parent, &DatasetOptions { parents, settings: Vec::new() })?;
+        let mut options = DatasetOptions::default();
+        options.parents = parents;
+        let plan = pool.plan_create(&parent, &options)?;
         plan.unlock.iter().try_for_each(|ancestor| context.keys.unlock(pool, ancestor))?;
     }
     Ok(())
@@ -149,11 +154,10 @@ fn parse_selector(dataset: &DatasetName, selector: &str) -> Result<SnapshotSelec
 
 impl Destroy {
     fn run(&self, context: &Context) -> Result {
-        let options = DestroyOptions {
-            recursive: self.recursive || self.dependents,
-            dependents: self.dependents,
-            dry_run: self.dry_run,
-        };
+        let mut options = DestroyOptions::default();
+        options.recursive = self.recursive || self.dependents;
+        options.dependents = self.dependents;
+        options.dry_run = self.dry_run;
         let destroyed = match self.name.split_once('@') {
             Some((dataset, selectors)) => {
                 let dataset = dataset.parse()?;

@@ -64,11 +64,11 @@ impl Command {
         let (mark, rest) = match &change.kind {
             ChangeKind::Added => ('+', String::new()),
             ChangeKind::Removed => ('-', String::new()),
-            ChangeKind::Modified => ('M', String::new()),
             ChangeKind::Linked(more) => ('M', format!("\t({more:+})")),
             ChangeKind::Renamed(to) => {
                 ('R', format!("{}{}", if self.scripted { "\t" } else { " -> " }, shown(to)))
             }
+            _ => ('M', String::new()),
         };
         let file_type = match change.file_type {
             _ if !self.types => "",

@@ -33,6 +33,9 @@ pub struct Status {
     /// List what is damaged; by file, where the key is in --key-file or a keylocation file
     #[arg(short)]
     verbose: bool,
+    /// Show only pools that are not healthy
+    #[arg(short = 'x')]
+    only_unhealthy: bool,
     /// Print a JSON array with an object for each pool
     #[arg(short, long)]
     json: bool,
@@ -89,7 +92,9 @@ impl Scrub {
         let failures = if self.decrypt { unlock_all(context, pool)? } else { Vec::new() };
         failures.into_iter().for_each(|failure| context.report(failure));
         let (job, start) = (Job::with_grace(context, "scrubbing", Duration::from_secs(5))?, Instant::now());
-        let report = pool.scrub(&ScrubOptions { decrypt: self.decrypt }, job.progress())?;
+        let mut options = ScrubOptions::default();
+        options.decrypt = self.decrypt;
+        let report = pool.scrub(&options, job.progress())?;
         drop(job);
         writeln!(
             io::stdout(),
@@ -208,6 +213,12 @@ impl Status {
     pub fn run(&self, context: &Context) -> Result {
         let (mut objects, mut separator) = (Vec::new(), "");
         for_each_pool_or_faulted(context, &self.names, |name, pool| {
+            if let (true, Ok(pool)) = (self.only_unhealthy, &pool)
+                && state(pool, &pool.status()?, &pool.health()?) == "ONLINE"
+                && members::troubles(name, &pool.members()?).is_empty()
+            {
+                return Ok(());
+            }
             if !self.json {
                 write!(io::stdout(), "{}", std::mem::replace(&mut separator, "\n"))?;
             }
@@ -231,6 +242,11 @@ impl Status {
         })?;
         if self.json {
             writeln!(io::stdout(), "{:#}", json!(objects))?;
+        } else if self.only_unhealthy && separator.is_empty() && context.exit() == Exit::Success {
+            if self.names.is_empty() {
+                writeln!(io::stdout(), "all pools are healthy")?;
+            }
+            self.names.iter().try_for_each(|name| writeln!(io::stdout(), "pool '{name}' is healthy"))?;
         }
         Ok(())
     }

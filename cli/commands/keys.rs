@@ -144,7 +144,9 @@ impl Command {
 
 /// The encryption roots at and beneath a dataset.
 pub fn roots_within(pool: &Pool, top: &DatasetName) -> Result<BTreeSet<DatasetName>> {
-    let selection = Selection { depth: usize::MAX, datasets: true, snapshots: false, bookmarks: false };
+    let mut selection = Selection::default();
+    selection.depth = usize::MAX;
+    selection.datasets = true;
     let mut roots = BTreeSet::new();
     pool.list(&[top.clone().into()], &selection, |entry| {
         roots.extend(pool.encryption_root(entry.name().dataset())?.filter(|root| root.is_within(top)));
@@ -228,7 +230,11 @@ fn stored_secret(pool: &Pool, name: &DatasetName) -> Result<Option<(PathBuf, Opt
 
 impl NewSecret {
     fn options(&self, is_recovery: bool) -> Result<KeyOptions> {
-        Ok(KeyOptions { settings: parse_settings(&self.settings)?, label: self.label.clone(), is_recovery })
+        let mut options = KeyOptions::default();
+        options.settings = parse_settings(&self.settings)?;
+        options.label = self.label.clone();
+        options.is_recovery = is_recovery;
+        Ok(options)
     }
 
     fn change(&self, context: &Context, pool: &Pool, name: &DatasetName) -> Result {

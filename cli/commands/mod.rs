@@ -9,6 +9,7 @@ mod inspect;
 mod keys;
 mod list;
 mod ls;
+pub mod manual;
 pub mod members;
 mod pool;
 mod pool_properties;
@@ -58,6 +59,8 @@ pub enum Command {
     /// Measure speed and memory on this machine
     #[command(subcommand)]
     Bench(crate::bench::Command),
+    #[command(flatten)]
+    Manual(manual::Command),
 }
 
 impl Command {
@@ -76,6 +79,7 @@ impl Command {
             Self::Recrypt(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
+            Self::Manual(command) => command.run(),
         }
     }
 }

@@ -166,7 +166,10 @@ impl Create {
     fn run(&self, context: &Context) -> Result {
         let (name, (layout, files)) = (parse_pool_name(&self.name)?, self.layout_and_files()?);
         let size = self.pool_settings.iter().try_fold(None, |_, setting| parse_size_setting(setting))?;
-        let options = PoolOptions { force: self.force, size, settings: parse_settings(&self.settings)? };
+        let mut options = PoolOptions::default();
+        options.force = self.force;
+        options.size = size;
+        options.settings = parse_settings(&self.settings)?;
         if let others @ [_, ..] = &namesakes(name.as_str(), &files)?[..] {
             return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));
         }

@@ -17,18 +17,8 @@ const READER_POLL: Duration = Duration::from_millis(200);
 /// A reader that is gone by then is not worth a word.
 const QUIET_POLLS: u32 = 5;
 
-const EXAMPLES: &str = "\
-Examples:
-  cenote recrypt -o encryption=on tank/data             encrypt it, under a new secret
-  cenote recrypt -o encryption=aes-256-ccm tank/vault   change the cipher, and keep the key
-  cenote recrypt tank/vault                             make a fresh master key
-  cenote recrypt -i tank/vault/moved                    take the parent's key
-  cenote recrypt -o encryption=off tank/vault           decrypt it
-
-It needs room for a second copy. If it is cut short, run it again.";
-
 #[derive(Args)]
-#[command(after_help = EXAMPLES)]
+#[command(after_help = "It needs room for a second copy. If it is cut short, run it again.")]
 pub struct Command {
     /// Join the parent's encryption root
     #[arg(short)]
@@ -54,7 +44,9 @@ impl Command {
             pool.abandon_recrypt(&name)?;
             return erase(&pool, &name, &Job::start(context, "erasing")?);
         }
-        let options = RecryptOptions { inherit: self.inherit, settings: parse_settings(&self.settings)? };
+        let mut options = RecryptOptions::default();
+        options.inherit = self.inherit;
+        options.settings = parse_settings(&self.settings)?;
         let plan = pool.plan_recrypt(&name, &options)?;
         if plan.is_resumed && plan.datasets.is_empty() {
             say(format_args!(
@@ -120,7 +112,9 @@ fn erase(pool: &Pool, name: &DatasetName, job: &Job) -> Result {
 
 /// A child whose `encryption=off` is its own stays as it is.
 fn warn_of_plain_children(pool: &Pool, plan: &RecryptPlan) -> Result {
-    let children = cenote_store::Selection { depth: 1, datasets: true, ..Default::default() };
+    let mut children = cenote_store::Selection::default();
+    children.depth = 1;
+    children.datasets = true;
     let mut others = Vec::new();
     pool.list(&plan.datasets.iter().cloned().map(Into::into).collect::<Vec<_>>(), &children, |entry| {
         others.extend(Some(entry.name().dataset()).filter(|name| !plan.datasets.contains(name)).cloned());

@@ -19,18 +19,12 @@ use crate::text::say;
 /// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
 const PIPE_BYTES: usize = 1 << 20;
 
-const EXAMPLES: &str = "\
-Examples:
-  cenote send tank/vault@monday | ssh host cenote receive -s backup/vault
-  cenote send -i @monday tank/vault@tuesday | ssh host cenote receive -s backup/vault";
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Write a snapshot, or the changes up to it, to standard output; needs no key
-    #[command(after_help = EXAMPLES)]
     Send(Send),
     /// Make snapshots from a stream on standard input; needs no key
-    #[command(visible_alias = "recv", after_help = EXAMPLES)]
+    #[command(visible_alias = "recv")]
     Receive(Receive),
 }
 
@@ -138,12 +132,11 @@ impl Send {
     fn prepare(&self, context: &Context, name: &str) -> Result<Outgoing> {
         let snapshot: SnapshotName = name.parse()?;
         let from = self.from.as_ref().or(self.all_from.as_ref());
-        let options = SendOptions {
-            from: from.map(|from| relative_to(snapshot.dataset(), from)).transpose()?,
-            intermediates: self.all_from.is_some(),
-            replicate: self.replicate,
-            properties: self.properties,
-        };
+        let mut options = SendOptions::default();
+        options.from = from.map(|from| relative_to(snapshot.dataset(), from)).transpose()?;
+        options.intermediates = self.all_from.is_some();
+        options.replicate = self.replicate;
+        options.properties = self.properties;
         Ok(context.pool_holding(&snapshot.clone().into())?.send(&snapshot, &options)?)
     }
 
@@ -197,12 +190,11 @@ impl Receive {
 
     fn run(&self, context: &Context) -> Result {
         let target: Name = self.target.parse()?;
-        let options = ReceiveOptions {
-            force: self.force,
-            resumable: self.resumable,
-            settings: parse_settings(&self.settings)?,
-            excluded: self.excluded.iter().map(|property| property.parse()).collect::<Result<_, _>>()?,
-        };
+        let mut options = ReceiveOptions::default();
+        options.force = self.force;
+        options.resumable = self.resumable;
+        options.settings = parse_settings(&self.settings)?;
+        options.excluded = self.excluded.iter().map(|property| property.parse()).collect::<Result<_, _>>()?;
         let pool = context.pool_for_new(target.dataset())?;
         if io::stdin().is_terminal() {
             return Err(Failure::other(

@@ -41,12 +41,12 @@ impl Scope {
         let datasets = includes(Type::Filesystem);
         // Asking for only the snapshots of a dataset implies looking beneath it.
         let depth = if self.recursive || !has_names { usize::MAX } else { usize::from(!datasets) };
-        Selection {
-            depth: self.depth.unwrap_or(depth),
-            datasets,
-            snapshots: includes(Type::Snapshot),
-            bookmarks: includes(Type::Bookmark),
-        }
+        let mut selection = Selection::default();
+        selection.depth = self.depth.unwrap_or(depth);
+        selection.datasets = datasets;
+        selection.snapshots = includes(Type::Snapshot);
+        selection.bookmarks = includes(Type::Bookmark);
+        selection
     }
 
     /// Visits what is selected at and beneath `names`, or in every pool. Bad names are reported and passed over.

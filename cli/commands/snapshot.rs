@@ -98,8 +98,9 @@ impl Command {
                 take(context, &names, recursive, &settings).about("create snapshot", &names[0])
             }
             Self::Rollback { recursive, dependents, snapshot } => {
-                let options =
-                    DestroyOptions { recursive: recursive || dependents, dependents, dry_run: false };
+                let mut options = DestroyOptions::default();
+                options.recursive = recursive || dependents;
+                options.dependents = dependents;
                 rollback(context, &snapshot, &options).about("rollback to", &snapshot)
             }
             Self::Clone { options, snapshot, dataset } => {
@@ -169,8 +170,10 @@ fn promote(context: &Context, name: &str) -> Result {
 
 /// The snapshots with the same short name in a snapshot's dataset and its descendants.
 fn namesakes(pool: &Pool, name: &SnapshotName) -> Result<Vec<SnapshotName>> {
-    let (mut found, selection) =
-        (Vec::new(), Selection { depth: usize::MAX, datasets: true, ..Selection::default() });
+    let mut selection = Selection::default();
+    selection.depth = usize::MAX;
+    selection.datasets = true;
+    let mut found = Vec::new();
     pool.list(&[name.dataset().clone().into()], &selection, |entry| {
         // A descendant's name may be too long to have such a snapshot.
         if let Ok(namesake) = entry.name().dataset().snapshot(name.short())

@@ -74,8 +74,9 @@ pub fn detach(point: &MountPoint, is_lazy: bool) -> Result {
     }
     let mut helper = Command::new("fusermount3");
     helper.env("LC_ALL", "C").arg(if is_lazy { "-uz" } else { "-u" }).arg("--").arg(&point.directory);
-    let output =
-        helper.output().map_err(|error| Failure::other(format_args!("cannot run fusermount3: {error}")))?;
+    let output = helper.output().map_err(|error| {
+        Failure::other(format_args!("cannot run fusermount3: {}", crate::failure::host(error)))
+    })?;
     match String::from_utf8_lossy(&output.stderr).trim_end() {
         _ if output.status.success() => Ok(()),
         complaint if complaint.ends_with("busy") => Err(busy()),

@@ -20,12 +20,7 @@ Mount options:
   allow_other   let other users in, as permissions allow
   noexec        run no programs
   suid, dev     honour set-ID bits, and device nodes (root only)
-  memory=SIZE   the most for changes and caches [default: 256M]
-
-Examples:
-  cenote mount tank/vault ~/vault
-  cenote mount -o allow_other,memory=1G tank/db /srv/db
-  cenote mount tank/vault@monday /mnt/monday";
+  memory=SIZE   the most for changes and caches [default: 256M]";
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -46,10 +41,7 @@ pub enum Command {
         directory: Option<PathBuf>,
     },
     /// Unmount, and wait until every write is durable
-    #[command(
-        alias = "umount",
-        after_help = "Examples:\n  cenote unmount ~/vault\n  cenote unmount tank/vault"
-    )]
+    #[command(visible_alias = "umount")]
     Unmount {
         #[arg(required = true, value_name = "DIR|DATASET")]
         targets: Vec<PathBuf>,

@@ -168,6 +168,7 @@ impl fmt::Display for Damage {
 
 /// The classes of error that callers treat differently, least grave first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Severity {
     /// Any failure that is not one of the others.
     Failure,
@@ -294,10 +295,14 @@ impl From<Error> for io::Error {
     }
 }
 
-/// An I/O error's text without its "(os error N)".
+/// An I/O error's text in the style of the others: in lower case, and without its "(os error N)".
 fn describe(error: &io::Error) -> String {
     let text = error.to_string();
-    text.split(" (os error").next().unwrap_or(&text).to_owned()
+    let mut text = text.split(" (os error").next().unwrap_or(&text).to_owned();
+    if let (Some(_), Some(initial)) = (error.raw_os_error(), text.get_mut(..1)) {
+        initial.make_ascii_lowercase();
+    }
+    text
 }
 
 /// Bytes as a path.

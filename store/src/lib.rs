@@ -14,7 +14,8 @@
 //! let pool = Pool::create(&path, &"tank".parse()?, &PoolOptions::default(), None)?;
 //! let vault: DatasetName = "tank/vault".parse()?;
 //! let secret = Secret::new("correct horse battery");
-//! let options = DatasetOptions { settings: vec!["encryption=on".parse()?], ..Default::default() };
+//! let mut options = DatasetOptions::default();
+//! options.settings.push("encryption=on".parse()?);
 //! pool.create_dataset(&vault, &options, Some(&secret))?;
 //!
 //! let mut writer = pool.write(&vault)?;
@@ -29,6 +30,12 @@
 //! # Ok(())
 //! # }
 //! ```
+//!
+//! # Stability
+//!
+//! Options, reports and most enums are `#[non_exhaustive]`, so that they can grow: start options
+//! from their `default()`, and give a `match` a last arm. Items that this documentation hides serve
+//! the `cenote` command and its benchmarks. They are unstable, and may change in any release.
 
 // Each layer uses only those in the groups above it.
 mod error;
@@ -66,7 +73,8 @@ mod pool;
 #[cfg(test)]
 mod sim;
 
-pub use copy::{Copy, Notice};
+pub use copy::{Copier, Notice};
+#[doc(hidden)]
 pub use crypto::speed::{CipherSpeed, measure_ciphers};
 pub use crypto::{KernelKeyring, Secret};
 pub use dataset::create::{CreatePlan, DatasetOptions};

@@ -23,7 +23,7 @@ fn check_length(name: &str) -> Result<()> {
 fn check_component(name: &str, component: &str) -> Result<()> {
     let allowed = |c: char| c.is_ascii_alphanumeric() || "_-.: ".contains(c);
     let reason = match component.chars().find(|&c| !allowed(c)) {
-        Some(bad) => format!("invalid character '{}' in name", bad.escape_default()),
+        Some(bad) => format!("invalid character '{}' in name", bad.escape_debug()),
         None if component.is_empty() => "empty component in name".into(),
         None if matches!(component, "." | "..") => format!("invalid component '{component}' in name"),
         None if component.ends_with(':') => "invalid name: a component cannot end in ':'".into(),

@@ -130,7 +130,7 @@ fn files_that_are_not_whole_pools() {
         cannot open 'empty': 'empty' is not a cenote pool
         [1]
         $ cenote --pool nope list
-        cannot open 'nope': nope: No such file or directory
+        cannot open 'nope': nope: no such file or directory
         [1]
         $ cenote cp-in noise tank/plain && truncate -s -3M tank.pool
         $ cenote cp-out tank/plain:/noise out 2> errors

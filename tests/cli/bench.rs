@@ -48,7 +48,7 @@ fn copy_prints_the_datasets_and_then_every_arm_in_both_directions() {
 fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
     let sandbox = Sandbox::new();
     sandbox.write("own", noise(200_000, 1));
-    for arguments in ["copy --file own --cold", "files --files 70"] {
+    for arguments in ["copy --file own --cold", "files --size 280K"] {
         let rows = rows(&sandbox, &format!("{arguments} --out-dir . --no-mount"));
         assert_eq!(labels(&rows, "encryption"), ARMS.repeat(2));
         assert_eq!(labels(&rows, "copy"), [["in"; 4], ["out"; 4]].concat());
@@ -127,8 +127,8 @@ fn a_benchmark_that_cannot_run_says_why_and_leaves_nothing() {
         ("cenote bench copy --size 1E", "free; choose another directory"),
         ("cenote bench copy --size 1E --svg missing/chart", "cannot write 'missing/chart': "),
         ("cenote bench copy --file .", "is not a regular file"),
-        ("cenote bench copy --size 1M --out-dir missing", "'missing': No such file"),
-        ("ulimit -f 8192; cenote bench copy --size 16M --out-dir .", "File too large"),
+        ("cenote bench copy --size 1M --out-dir missing", "'missing': no such file"),
+        ("ulimit -f 8192; cenote bench copy --size 16M --out-dir .", "file too large"),
     ] {
         let (status, printed) = sandbox.outcome(script);
         assert!(status == 1 && printed.contains(cause), "{script}: {printed}");

@@ -92,7 +92,7 @@ fn destinations_follow_the_rules_of_cp() {
         $ mkdir dir out && echo one > dir/f && echo two > g
         $ cenote cp-in dir nope g tank/plain
         cannot copy 'dir': it is a directory; use -r to copy it
-        cannot copy 'nope': No such file or directory
+        cannot copy 'nope': no such file or directory
         [1]
         $ cenote cp-in -r dir tank/plain:/new && cenote cp-in -r dir tank/plain:/new && cenote cp-in -r dir/. tank/plain
         $ cenote ls tank/plain tank/plain:/new
@@ -184,7 +184,7 @@ fn a_copy_that_does_not_fit_leaves_the_old_file() {
         8K
         $ cenote pool set size=none t && cenote cp-in large t && mkdir out && echo old > out/large
         $ ulimit -f 1024; cenote cp-out t:/large out
-        cannot copy 't:/large': File too large
+        cannot copy 't:/large': file too large
         [1]
         $ ls -A out && cat out/large
         large

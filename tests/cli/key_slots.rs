@@ -144,7 +144,7 @@ fn bad_input_changes_nothing() {
         cannot change key for 't/e': no passphrase on standard input; pipe one in, or use --key-file
         [3]
         $ cenote change-key -o keylocation=nope t/e <<< 'old secret'
-        cannot change key for 't/e': cannot read key file '$PWD/nope': No such file or directory
+        cannot change key for 't/e': cannot read key file '$PWD/nope': no such file or directory
         [3]
         $ cenote change-key -o encryption=aes-128-gcm t/e
         cannot change key for 't/e': 'encryption' cannot be changed without rewriting the data; use recrypt
@@ -169,13 +169,13 @@ fn bad_input_changes_nothing() {
         cannot restore key of 't/e': the backup is of another key: another dataset's, or one from before a recrypt
         cannot restore key of 't/e': the file is not a key backup
         cannot restore key of 't/e': the key backup is damaged
-        cannot read 'nope': No such file or directory
+        cannot read 'nope': no such file or directory
         [1]
         $ cenote --key-file <(echo 'bad secret') restore-key t/e own
         cannot restore key of 't/e': wrong key for 't/e'
         [3]
         $ cenote backup-key t/e t.pool
-        cannot create 't.pool': File exists
+        cannot create 't.pool': file exists
         [1]
         ",
     );

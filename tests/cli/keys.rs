@@ -159,7 +159,7 @@ fn each_bad_key_has_its_own_message() {
         cannot create 'tank/d': a key was supplied, but 'tank/d' would not be encrypted; add encryption=on
         [3]
         $ cenote --key-file nope ls tank/vault
-        cannot unlock 'tank/vault': cannot read key file 'nope': No such file or directory
+        cannot unlock 'tank/vault': cannot read key file 'nope': no such file or directory
         [3]
         $ cenote create $ENCRYPTED tank/d
         cannot create 'tank/d': no passphrase on standard input; pipe one in, or use --key-file
@@ -185,7 +185,7 @@ fn each_bad_key_has_its_own_message() {
         $ rm key; cenote ls tank/nope tank/vault
         cannot open 'tank/nope': dataset does not exist
         did you mean 'tank:/nope'?
-        cannot unlock 'tank/vault': cannot read key file '$PWD/key': No such file or directory
+        cannot unlock 'tank/vault': cannot read key file '$PWD/key': no such file or directory
         [3]
         ",
     );

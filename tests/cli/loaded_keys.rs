@@ -6,14 +6,11 @@ use std::os::unix::process::CommandExt;
 use std::process::Stdio;
 use std::{fs, io};
 
-use crate::support::{Sandbox, wait_until};
+use crate::support::{Sandbox, join_private_keyring, wait_until};
 
 /// With `t/a`, its child `t/a/child`, and `t/b`. `None` where the kernel has no keyring to give.
-#[expect(unsafe_code, reason = "no crate in use wraps this call")]
 fn with_keyring() -> Option<Sandbox> {
-    // SAFETY: it takes no memory, and changes only this thread's keyring, which its children inherit.
-    if unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) } < 0 {
-        eprintln!("skipped: the kernel keyring is blocked: {}", io::Error::last_os_error());
+    if !join_private_keyring() {
         return None;
     }
     let sandbox = Sandbox::new();

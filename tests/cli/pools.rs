@@ -36,7 +36,7 @@ fn a_pool_is_all_in_its_file() {
         $ echo kept | cenote cp-in - tank/vault:/note
         $ mv tank.pool moved
         $ cenote ls tank/vault
-        cannot open 'tank': $PWD/tank.pool: No such file or directory
+        cannot open 'tank': $PWD/tank.pool: no such file or directory
         if it has moved, use 'cenote pool import FILE'; to forget it, 'cenote pool export tank'
         [1]
         $ cenote --pool moved cp-out tank/vault:/note -
@@ -123,6 +123,20 @@ fn size_status_and_history() {
         History for 'tank':
         cenote pool create -o size=67108864 -O compression=zstd tank
         cenote pool set size=1610612736 tank
+        ",
+    );
+}
+
+#[test]
+fn status_x_shows_only_pools_with_a_problem() {
+    Sandbox::with_pool().transcript(
+        "
+        $ cenote pool create safe mirror a b && cenote pool status -x && cenote pool status -x tank
+        all pools are healthy
+        pool 'tank' is healthy
+        $ rm b; cenote pool status -x 2>/dev/null | grep 'pool:\\|state:\\|healthy'
+          pool: safe
+         state: DEGRADED
         ",
     );
 }

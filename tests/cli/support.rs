@@ -160,7 +160,9 @@ impl Drop for Sandbox {
         for pool in files.flat_map(Pool::open) {
             let check = pool.check().unwrap();
             assert!(check.is_clean(), "{check:#?}");
-            let scrub = pool.scrub(&ScrubOptions { decrypt: true }, &Progress::default()).unwrap();
+            let mut options = ScrubOptions::default();
+            options.decrypt = true;
+            let scrub = pool.scrub(&options, &Progress::default()).unwrap();
             assert!(!scrub.has_damage(), "{scrub:#?}");
         }
     }
@@ -185,4 +187,16 @@ pub fn wait_until(what: &str, mut is_so: impl FnMut() -> bool) {
         assert!(start.elapsed() < PATIENCE, "gave up waiting until {what}");
         thread::sleep(Duration::from_millis(5));
     }
+}
+
+/// Gives this test a session keyring of its own, unless the kernel has none to give.
+#[expect(unsafe_code, reason = "no crate in use wraps this call")]
+pub fn join_private_keyring() -> bool {
+    // SAFETY: it takes no memory, and changes only this thread's keyring, which its children inherit.
+    let is_joined =
+        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) } >= 0;
+    if !is_joined {
+        eprintln!("skipped: the kernel keyring is blocked: {}", io::Error::last_os_error());
+    }
+    is_joined
 }

@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::egress::{Consumer, Egress, Run};
 use super::host::{self, Handle, Identity};
 use super::publish::{Draft, Spot};
-use super::{Copy, NEEDS_RECURSIVE, base_name, ends_in_slash, export_stream};
+use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash, export_stream};
 use crate::error::as_path;
 use crate::format::ids::Ino;
 use crate::format::inode::{Entry, FileType, Inode, Link};
@@ -54,7 +54,7 @@ struct Step {
 
 /// Finishes files, in order.
 struct Finisher<'a, 'c> {
-    copy: &'a mut Copy<'c>,
+    copy: &'a mut Copier<'c>,
     /// What has gone wrong with the records of the file that comes next.
     failure: Option<Error>,
     /// Where files with more names to come are on the host, and how many more.
@@ -151,7 +151,7 @@ pub(crate) fn export(
     threads: usize,
     sources: &[PathBuf],
     destination: &Path,
-    copy: &mut Copy<'_>,
+    copy: &mut Copier<'_>,
 ) -> Result<()> {
     let members = host::members(fs.tree.volume());
     let only = match sources {

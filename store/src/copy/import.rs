@@ -14,7 +14,7 @@ use rustix::io::Errno;
 use super::host::{self, Handle, Identity};
 use super::ingest::{Ingest, ingest};
 use super::intake::{Incoming, Step};
-use super::{Copy, NEEDS_RECURSIVE, base_name, ends_in_slash};
+use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash};
 use crate::dataset::lease::Lease;
 use crate::error::as_path;
 use crate::format::ids::Ino;
@@ -59,7 +59,7 @@ pub(crate) fn import(
     threads: usize,
     sources: &[PathBuf],
     destination: &Path,
-    copy: &mut Copy<'_>,
+    copy: &mut Copier<'_>,
 ) -> Result<()> {
     let head = lease.head()?;
     let directory = match head.fs.resolve(destination, Follow::Yes) {
@@ -103,7 +103,7 @@ pub(crate) fn import_stream(
     threads: usize,
     stream: &mut dyn Read,
     destination: &Path,
-    copy: &mut Copy<'_>,
+    copy: &mut Copier<'_>,
 ) -> Result<()> {
     let head = lease.head()?;
     if ends_in_slash(destination) || head.fs.resolve(&destination.join(""), Follow::Yes).is_ok() {

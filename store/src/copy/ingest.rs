@@ -13,7 +13,7 @@ use crossbeam_channel::{RecvTimeoutError, bounded};
 use parking_lot::Mutex;
 
 use super::intake::{Intake, Step, Stored};
-use super::{Copy, WINDOW_BYTES, batch_bytes};
+use super::{Copier, WINDOW_BYTES, batch_bytes};
 use crate::block::Buffer;
 use crate::dataset::head::Head;
 use crate::dataset::lease::Lease;
@@ -45,7 +45,7 @@ struct Batch {
 pub(super) struct Ingest<'i, 'a, 'c> {
     /// Shared with the thread that steps aside for mounts.
     intake: &'i Mutex<Intake<'a>>,
-    pub copy: &'i mut Copy<'c>,
+    pub copy: &'i mut Copier<'c>,
     batch: Batch,
     pub record_bytes: u32,
     /// Set once a source may itself be waiting for this copy, which no worker may then wait for.
@@ -76,7 +76,7 @@ impl Batch {
 pub(super) fn ingest<'c>(
     lease: &mut Lease,
     threads: usize,
-    copy: &mut Copy<'c>,
+    copy: &mut Copier<'c>,
     feed: impl FnOnce(&mut Ingest<'_, '_, 'c>) -> Result<()>,
 ) -> Result<()> {
     let (store, record_bytes) = (lease.store().clone(), lease.head()?.books.settings.record_bytes);

@@ -31,7 +31,8 @@ const WINDOW_BYTES: usize = 48 << 20;
 const NEEDS_RECURSIVE: Error = Error::InvalidPath { reason: "it is a directory; use -r to copy it" };
 
 /// How a copy behaves, and where it reports.
-pub struct Copy<'a> {
+#[non_exhaustive]
+pub struct Copier<'a> {
     /// Copy directories, with all beneath them.
     pub recursive: bool,
     /// Leave files that exist alone.
@@ -46,6 +47,7 @@ pub struct Copy<'a> {
 #[derive(Debug)]
 pub enum Notice {
     /// It was not copied.
+    #[non_exhaustive]
     Failed {
         /// Its path at the source.
         path: PathBuf,
@@ -53,6 +55,7 @@ pub enum Notice {
         error: Error,
     },
     /// It was skipped on purpose, or copied without some attribute.
+    #[non_exhaustive]
     Warning {
         /// Its path at the source.
         path: PathBuf,
@@ -61,7 +64,12 @@ pub enum Notice {
     },
 }
 
-impl Copy<'_> {
+impl<'a> Copier<'a> {
+    /// One that refuses directories, and replaces files that exist.
+    pub fn new(progress: &'a Progress, report: &'a mut dyn FnMut(Notice)) -> Self {
+        Self { recursive: false, no_clobber: false, progress, report }
+    }
+
     fn fail(&mut self, path: &Path, error: Error) {
         (self.report)(Notice::Failed { path: path.into(), error });
     }

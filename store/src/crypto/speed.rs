@@ -10,6 +10,7 @@ const RECORD_BYTES: usize = 128 << 10;
 /// One kernel's speed on one core.
 #[doc(hidden)]
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct CipherSpeed {
     /// The suite.
     pub cipher: Cipher,

@@ -20,6 +20,7 @@ use crate::{DatasetName, Error, Result};
 
 /// How a dataset is to be made.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct DatasetOptions {
     /// Make missing ancestors too, and succeed if the dataset exists.
     pub parents: bool,

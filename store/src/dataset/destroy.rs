@@ -15,6 +15,7 @@ use crate::{BookmarkName, DatasetName, Error, Name, Result, SnapshotName};
 
 /// How far a destroy or rollback may reach.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct DestroyOptions {
     /// Take descendants and snapshots too; for a rollback, later snapshots.
     pub recursive: bool,
@@ -36,6 +37,7 @@ pub struct Destroyed {
 
 /// Picks snapshots of a dataset by their short names.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum SnapshotSelector {
     /// One snapshot.
     One(String),

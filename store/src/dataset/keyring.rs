@@ -25,6 +25,7 @@ use crate::{DatasetName, Error, Fault, Result};
 
 /// Where a secret is to be found.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum KeyLocation {
     /// Ask the user.
     Prompt,

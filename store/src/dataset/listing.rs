@@ -62,6 +62,7 @@ impl fmt::Display for Source {
 
 /// What a listing takes in, beneath the names that it is given.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct Selection {
     /// How many levels to descend. A snapshot is one level below its dataset.
     pub depth: usize,

@@ -169,6 +169,7 @@ impl Property {
     }
 
     /// Its heading in a table.
+    #[doc(hidden)]
     pub fn heading(&self) -> String {
         match &self.0 {
             Which::Native(native) => native.definition().heading.into(),
@@ -177,11 +178,13 @@ impl Property {
     }
 
     /// Whether its values are numbers.
+    #[doc(hidden)]
     pub fn is_numeric(&self) -> bool {
         matches!(self.0, Which::Native(native) if native.definition().is_numeric)
     }
 
     /// A table of every property, for help texts.
+    #[doc(hidden)]
     pub fn help() -> String {
         let rows = Native::ALL.iter().map(|native| {
             let Definition { name, access, values, .. } = native.definition();

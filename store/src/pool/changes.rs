@@ -14,6 +14,7 @@ use crate::{Error, Name, Result, SnapshotName};
 
 /// What has become of a file.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum ChangeKind {
     /// It is new.
     Added,

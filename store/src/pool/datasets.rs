@@ -12,6 +12,7 @@ use crate::{
 
 impl Pool {
     /// Whether a dataset is in clear although its parent is encrypted.
+    #[doc(hidden)]
     pub fn is_plain_under_encrypted(&self, name: &DatasetName) -> Result<bool> {
         let lineage = self.inspect(|catalog, _| catalog.lineage(catalog.find(name)?))?;
         Ok(

@@ -74,6 +74,7 @@ impl Pool {
     }
 
     /// Refuses a dataset that is not an encryption root, and names the one that is.
+    #[doc(hidden)]
     pub fn check_encryption_root(&self, name: &DatasetName) -> Result<()> {
         self.inspect(|catalog, _| KeyOwner::of_root(catalog, name).map(drop))
     }
@@ -145,6 +146,7 @@ impl Pool {
     }
 
     /// Checks that keys can be loaded, so that nobody is asked for a secret in vain.
+    #[doc(hidden)]
     pub fn check_keyring(&self) -> Result<()> {
         self.loaded()?.check()
     }

@@ -23,6 +23,7 @@ const MIN_POOL_BYTES: u64 = 8 << 20;
 
 /// How a pool is to be made.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct PoolOptions {
     /// Overwrite a file that is not empty.
     pub force: bool,

@@ -80,6 +80,7 @@ impl Pool {
     }
 
     /// Whether this handle has committed a change.
+    #[doc(hidden)]
     pub fn has_committed(&self) -> bool {
         self.store.has_committed.load(Relaxed)
     }

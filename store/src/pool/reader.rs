@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
 use super::{File, Pool};
-use crate::copy::{self, Copy};
+use crate::copy::{self, Copier};
 use crate::dataset::books::open_fs;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::settings::Reduction;
@@ -202,7 +202,7 @@ impl Reader {
         &self,
         sources: &[PathBuf],
         destination: impl AsRef<Path>,
-        copy: &mut Copy<'_>,
+        copy: &mut Copier<'_>,
     ) -> Result<()> {
         copy::export(&self.fs, self.threads, sources, destination.as_ref(), copy)
     }
@@ -212,7 +212,7 @@ impl Reader {
         &self,
         path: impl AsRef<Path>,
         stream: &mut dyn Write,
-        copy: &mut Copy<'_>,
+        copy: &mut Copier<'_>,
     ) -> Result<()> {
         let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
         copy::export_stream(&self.fs, self.threads, ino, &inode, stream, copy.progress)

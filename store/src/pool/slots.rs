@@ -20,6 +20,7 @@ use crate::{DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
 
 /// What a new secret is to be like.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct KeyOptions {
     /// Any of `keyformat`, `keylocation`, `keysource`, `kdfmemory` and `kdfpasses`.
     pub settings: Vec<Setting>,
@@ -43,6 +44,7 @@ pub enum SlotState {
 
 /// One of the secrets that open an encryption root.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct KeySlot {
     /// From 0 to 7. A waiting slot has none yet.
     pub number: Option<u32>,
@@ -85,6 +87,7 @@ impl Proof {
     }
 
     /// Whether two secrets open the same slot.
+    #[doc(hidden)]
     pub fn overlaps(&self, other: &Self) -> bool {
         other.slots.iter().any(|slot| self.opens(slot))
     }
@@ -92,6 +95,7 @@ impl Proof {
 
 impl KeyOptions {
     /// Whether they say where the secret is to be found.
+    #[doc(hidden)]
     pub fn sets_location(&self) -> bool {
         self.settings
             .iter()

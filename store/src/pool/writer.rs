@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use super::reader::regular_file;
 use super::{FileWriter, Metadata, Pool};
-use crate::copy::{self, Copy};
+use crate::copy::{self, Copier};
 use crate::dataset::lease::Lease;
 use crate::format::inode::{Attributes, FileType};
 use crate::fs::{Follow, Slot, check_depth};
@@ -154,7 +154,7 @@ impl Writer {
         &mut self,
         sources: &[PathBuf],
         destination: impl AsRef<Path>,
-        copy: &mut Copy<'_>,
+        copy: &mut Copier<'_>,
     ) -> Result<()> {
         copy::import(&mut self.lease, self.threads, sources, destination.as_ref(), copy)
     }
@@ -164,7 +164,7 @@ impl Writer {
         &mut self,
         stream: &mut dyn Read,
         destination: impl AsRef<Path>,
-        copy: &mut Copy<'_>,
+        copy: &mut Copier<'_>,
     ) -> Result<()> {
         copy::import_stream(&mut self.lease, self.threads, stream, destination.as_ref(), copy)
     }

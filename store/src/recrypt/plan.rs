@@ -15,6 +15,7 @@ use crate::{DatasetName, Error, KeyLocation, KeyRequest, Result, Setting, format
 
 /// What a dataset is to become. With none of these, an encrypted one gets a fresh master key.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct RecryptOptions {
     /// Take the parent's key.
     pub inherit: bool,

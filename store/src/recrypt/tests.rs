@@ -9,7 +9,7 @@ use crate::format::ids::Ino;
 use crate::format::inode::{Entry, Inode, Kind, Link};
 use crate::format::node::Key;
 use crate::tree::{HASH_MASK, Named};
-use crate::{Copy, DatasetName, Notice, Pool, PoolOptions, Progress, RecryptOptions, Secret};
+use crate::{Copier, DatasetName, Notice, Pool, PoolOptions, Progress, RecryptOptions, Secret};
 
 /// A directory, and a name in it.
 type Place = (Ino, Box<[u8]>);
@@ -53,7 +53,7 @@ fn links_and_entries_agree(seed: u64) {
     let pool = Pool::create(directory.path().join("pool"), &name, &PoolOptions::default(), None).unwrap();
     let (mut writer, progress) = (pool.write(&name).unwrap(), Progress::default());
     let mut fail = |notice: Notice| panic!("{notice:?}");
-    let mut copy = Copy { recursive: true, no_clobber: false, progress: &progress, report: &mut fail };
+    let mut copy = Copier { recursive: true, no_clobber: false, progress: &progress, report: &mut fail };
     writer.copy_in(&[tree.join(".")], "/", &mut copy).unwrap();
     writer.commit().unwrap();
     let mut versions = vec![name.to_string()];

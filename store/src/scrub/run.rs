@@ -16,6 +16,7 @@ use crate::{Error, Progress, Result, Severity};
 
 /// How thorough a scrub is.
 #[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
 pub struct ScrubOptions {
     /// Also verify root MACs, tags and codecs, of plain datasets and of those that are unlocked.
     pub decrypt: bool,

@@ -13,6 +13,7 @@ use crate::{DatasetName, Error, Name, Result, Setting, SnapshotName};
 
 /// What is sent along with a snapshot.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct SendOptions {
     /// An earlier snapshot or bookmark that the receiver has. Only what has changed since is sent.
     pub from: Option<Name>,

@@ -17,6 +17,7 @@ use crate::{
 
 /// How a stream is received.
 #[derive(Clone, Debug, Default)]
+#[non_exhaustive]
 pub struct ReceiveOptions {
     /// Discard what the target has become since the base of an increment, later
     /// snapshots included; or let a full stream replace a plain dataset that has no snapshot.

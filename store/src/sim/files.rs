@@ -7,7 +7,7 @@ use std::rc::Rc;
 
 use fastrand::Rng;
 
-use crate::{Copy, Error, FileType, FileWriter, Progress, Reader, Result, Writer};
+use crate::{Copier, Error, FileType, FileWriter, Progress, Reader, Result, Writer};
 
 /// The contents of a file.
 #[derive(Clone, PartialEq, Eq)]
@@ -182,7 +182,7 @@ impl Edit {
             Self::Create(path, bytes) => write_at(writer.create(path)?, 0, bytes).map_err(store_error),
             Self::Stream(path, bytes) => {
                 let (progress, report) = (&Progress::default(), &mut |_| {});
-                let mut copy = Copy { recursive: false, no_clobber: false, progress, report };
+                let mut copy = Copier { recursive: false, no_clobber: false, progress, report };
                 writer.copy_from_stream(&mut bytes.0.as_slice(), path, &mut copy)
             }
             Self::Overwrite(path, at, bytes) => write_at(writer.open(path)?, *at, bytes).map_err(store_error),

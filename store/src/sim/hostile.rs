@@ -30,7 +30,7 @@ use crate::format::{UNIT, Wire, padded};
 use crate::space::Priority;
 use crate::tree::{Item, Tree, Value};
 use crate::txn::Txn;
-use crate::{Copy, DestroyOptions, Name, Pool, Progress, Reader, Result, Selection, SendOptions};
+use crate::{Copier, DestroyOptions, Name, Pool, Progress, Reader, Result, Selection, SendOptions};
 
 const POOLS_PER_SEED: usize = 80;
 const MAX_ALLOCATION_BYTES: usize = 32 << 20;
@@ -137,7 +137,7 @@ fn browse(reader: &Reader, path: &Path, depth: u32) {
     let _ = (reader.metadata(path), reader.read_link(path), reader.blocks(path, |_| Ok(())));
     let _ = reader.open(path).map(|file| file.take(1 << 18).read_to_end(&mut Vec::new()));
     let (progress, report) = (&Progress::default(), &mut |_| {});
-    let mut copy = Copy { recursive: false, no_clobber: false, progress, report };
+    let mut copy = Copier { recursive: false, no_clobber: false, progress, report };
     let _ = reader.copy_to_stream(path, &mut vec![0; 1 << 16].as_mut_slice(), &mut copy);
     for entry in reader.read_dir(path).into_iter().flatten().flatten().filter(|_| depth > 0) {
         browse(reader, &path.join(entry.name), depth - 1);

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::books::with_history;
 use super::*;
-use crate::{Copy, Damaged, DestroyOptions, Error, Notice, Severity, SnapshotSelector};
+use crate::{Copier, Damaged, DestroyOptions, Error, Notice, Severity, SnapshotSelector};
 
 const RECURSIVE: DestroyOptions = DestroyOptions { recursive: true, dependents: true, dry_run: false };
 
@@ -67,8 +67,12 @@ fn with_any_node_lost_the_rest_copies_out_and_the_losses_are_named() {
             Notice::Failed { path, error } if error.severity() == Severity::Damage => failed.push(path),
             other => panic!("{other:?}"),
         };
-        let mut copy =
-            Copy { recursive: true, no_clobber: false, progress: &Progress::default(), report: &mut report };
+        let mut copy = Copier {
+            recursive: true,
+            no_clobber: false,
+            progress: &Progress::default(),
+            report: &mut report,
+        };
         hurt.pool
             .read(&name("tank/vault"))
             .unwrap()
