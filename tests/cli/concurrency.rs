@@ -65,6 +65,51 @@ fn an_interrupted_copy_leaves_the_old_file() {
 }
 
 #[test]
+fn an_interrupted_copy_out_leaves_whole_files_and_nothing_else() {
+    let (sandbox, data) = (Sandbox::with_pool(), noise(FED_BYTES, 1));
+    sandbox.write("f", &data);
+    sandbox.run("cenote cp-in f tank/vault; mkdir out; echo old > out/f");
+    // It replaces one file over and over, so that a copy is under way whenever the signal comes.
+    let mut copy =
+        sandbox.shell("exec cenote cp-out $(printf 'tank/vault:/f %.0s' {1..9999}) out").spawn().unwrap();
+    wait_until("the file is replaced", || sandbox.read("out/f") != b"old\n");
+    kill_process(Pid::from_child(&copy), Signal::INT).unwrap();
+    assert_eq!(copy.wait().unwrap().code(), Some(130));
+    assert!(sandbox.read("out/f") == data);
+    assert_eq!(sandbox.run("ls -A out"), "f\n");
+}
+
+#[test]
+fn an_interrupt_ends_a_copy_out_to_a_pipe_that_nobody_reads() {
+    let sandbox = Sandbox::with_pool();
+    sandbox.write("f", noise(FED_BYTES, 1));
+    sandbox.run("cenote cp-in f tank/vault");
+    let mut copy =
+        sandbox.shell("exec cenote cp-out tank/vault:/f -").stdout(Stdio::piped()).spawn().unwrap();
+    copy.stdout.as_mut().unwrap().read_exact(&mut [0]).unwrap();
+    kill_process(Pid::from_child(&copy), Signal::INT).unwrap();
+    wait_until("it exits", || copy.try_wait().unwrap().is_some());
+    assert_eq!(copy.wait().unwrap().code(), Some(130));
+}
+
+#[test]
+fn a_scrub_beside_a_writer_sees_no_damage_and_undoes_no_write() {
+    let sandbox = Sandbox::with_pool();
+    (0..2).for_each(|seed| sandbox.write(format!("{seed}"), noise(FED_BYTES / 4, seed)));
+    let rounds = "for n in {1..12}; do
+        cenote cp-in $((n % 2)) tank/vault:/f; cenote snapshot tank/vault@$n; cenote destroy tank/vault@$n
+    done";
+    let mut writer = sandbox.shell(&format!("set -e; {rounds}")).spawn().unwrap();
+    wait_until("the writer is done", || {
+        let printed = sandbox.run("cenote pool scrub --decrypt tank");
+        assert!(printed.ends_with("repaired 0B, no errors\n"), "{printed}");
+        writer.try_wait().unwrap().is_some()
+    });
+    assert!(writer.wait().unwrap().success());
+    sandbox.run("cenote cp-out tank/vault:/f - | cmp - 0");
+}
+
+#[test]
 fn one_pool_can_be_both_ends_of_a_pipe() {
     let sandbox = Sandbox::with_pool();
     sandbox.write("data", noise(FED_BYTES, 1));
