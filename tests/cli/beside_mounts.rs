@@ -97,6 +97,17 @@ fn a_copy_takes_turns_with_the_mounts_that_feed_it() {
 }
 
 #[test]
+fn a_copy_that_has_stored_nothing_yet_keeps_its_inode_number() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    // More than a pipe holds, so the copy has begun, and less than a batch.
+    let printed = sandbox.run(
+        "(head -c 200K /dev/zero; echo mine > m/mine; sync m/mine; echo piped) | cenote cp-in - tank/vault:/piped
+         cat m/mine; tail -c 6 m/piped",
+    );
+    assert_eq!(printed, "mine\npiped\n");
+}
+
+#[test]
 fn a_replica_that_was_mounted_and_read_takes_the_next_increment() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     sandbox.transcript(

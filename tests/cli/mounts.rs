@@ -1,7 +1,7 @@
 //! Files on a mount, as programs see them.
 
 use std::fs::{self, File};
-use std::io::Write;
+use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{FileExt, MetadataExt};
 
 use rustix::fs::{CWD, FallocateFlags, RenameFlags, SeekFrom, XattrFlags};
@@ -245,6 +245,31 @@ fn a_full_pool_or_quota_reaches_the_program_and_removing_works() {
     }
     sandbox.run("rm m/fill; df m; cenote set refquota=4M tank/vault");
     assert_eq!(fill(6 << 20), Err(Errno::DQUOT));
+    sandbox.transcript(
+        "
+        $ head -c 6M /dev/urandom > six; cp six m/copied 2>&1 | grep -q 'Disk quota exceeded'; echo ${PIPESTATUS[@]}
+        1 0
+        $ cat /dev/urandom 2>&1 > m/endless | grep 'Disk quota exceeded' > /dev/null; echo ${PIPESTATUS[@]}
+        1 0
+        ",
+    );
+    // Another command's look at the file must not take the error from its writer.
+    let mut open = create(&sandbox, "m/fill");
+    let written = open.write_all(&noise(6 << 20, 0));
+    sandbox.run("cenote ls tank/vault");
+    assert_eq!(written.and_then(|()| open.sync_all()).unwrap_err().kind(), ErrorKind::QuotaExceeded);
     sandbox.run("cenote set readonly=on tank/vault");
     assert_eq!(sandbox.outcome("touch m/new").1, "touch: cannot touch 'm/new': Read-only file system\n");
+}
+
+#[test]
+fn a_file_that_holds_the_stored_form_of_another_reads_as_itself() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.run(
+        "cenote set compression=zstd tank/plain; seq 20000 > text; cenote cp-in text tank/plain
+         read -r _ _ _ offset length < <(cenote inspect blocks -H tank/plain:/text)
+         dd if=tank.pool of=stored iflag=skip_bytes,count_bytes skip=$offset count=$length status=none
+         cenote set compression=off tank/plain; cenote cp-in stored tank/plain
+         mkdir p; cenote mount tank/plain p; cmp text p/text; cmp stored p/stored",
+    );
 }

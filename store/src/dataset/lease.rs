@@ -8,6 +8,7 @@ use super::tidy;
 use crate::crypto::Seal;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{KeyId, ObjectId};
+use crate::fs::Fs;
 use crate::space::Priority;
 use crate::txn::{Freed, Mark, NextKey, Pause, Store, Txn};
 use crate::{Cipher, Error, Result};
@@ -138,7 +139,9 @@ impl Lease {
         if self.copying.is_none() {
             self.copying = Some(self.store.mark_copying(self.dataset.id)?);
         }
-        let committed = self.head.take().map_or(Ok(()), Head::commit);
+        // The inode numbers that are handed out must be committed, even if nothing bears one yet.
+        let committed =
+            self.head.take().map_or(Ok(()), |mut head| head.change(Fs::sync).and_then(|()| head.commit()));
         self.is_lost |= committed.is_err();
         self.pauses.clear();
         committed

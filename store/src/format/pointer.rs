@@ -134,7 +134,15 @@ wire_struct! {
     valid = |p| p.portable.payload_bytes <= p.local.placement.bytes;
 }
 
+/// What tells one block's contents from all others. The tag is part of it, so a hit in a cache is as
+/// authentic as a read, and so is the codec, since equal stored bytes may expand differently.
+pub(crate) type Identity = (Checksum, [u8; 16], u8, u32);
+
 impl Pointer {
+    pub(crate) fn identity(&self) -> Identity {
+        (self.local.checksum, self.portable.tag, self.portable.codec as u8, self.portable.logical_bytes)
+    }
+
     pub(crate) fn birth(&self) -> Txg {
         self.local.birth
     }

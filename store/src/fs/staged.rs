@@ -197,7 +197,7 @@ impl Staged {
     /// Shortens a record. A failure changes nothing that can be read.
     pub(crate) fn cut(&mut self, key: Key, length: usize) -> Result<()> {
         if self.length_of(key)? > length {
-            self.change_record(key, 0, |record| record.truncate(length))?;
+            self.change_record(key, 0, |record| *record = record[..length].to_vec())?;
             self.note(|| Edit::Cut { key, length: length as u32 });
         }
         Ok(())

@@ -10,21 +10,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 
 use crate::block::read_records;
-use crate::format::ids::Checksum;
 use crate::format::node::Key;
 use crate::format::padded;
-use crate::format::pointer::Pointer;
+use crate::format::pointer::{Identity, Pointer};
 use crate::fs::Fs;
 
 /// Smaller buffers are left to the allocator.
 const REUSED_BYTES: usize = 256 << 10;
 const MAX_SPARE: usize = 4;
-
-type Identity = (Checksum, [u8; 16]);
-
-fn identity(pointer: &Pointer) -> Identity {
-    (pointer.local.checksum, pointer.portable.tag)
-}
 
 /// Records that are read together.
 pub(super) struct Window {
@@ -87,19 +80,19 @@ impl Cache {
     }
 
     pub(super) fn get(&self, pointer: &Pointer) -> Option<Cached> {
-        self.records.get(&identity(pointer)).cloned()
+        self.records.get(&pointer.identity()).cloned()
     }
 
     /// Adds a window, not yet loaded, of those `pointers` that the cache lacks.
     pub(super) fn add(&mut self, mut pointers: Vec<Pointer>, next: Option<Key>) -> Arc<Window> {
-        pointers.retain(|pointer| !self.records.contains_key(&identity(pointer)));
+        pointers.retain(|pointer| !self.records.contains_key(&pointer.identity()));
         let size = |pointer: &Pointer| padded(pointer.portable.logical_bytes as usize);
         let bytes = pointers.iter().map(size).sum();
         let window =
             Arc::new(Window { pointers, bytes, loaded: OnceLock::new(), next, is_followed: false.into() });
         let mut offset = 0;
         for (position, pointer) in window.pointers.iter().enumerate() {
-            self.records.insert(identity(pointer), Cached { window: window.clone(), position, offset });
+            self.records.insert(pointer.identity(), Cached { window: window.clone(), position, offset });
             offset += size(pointer);
         }
         self.bytes += bytes;
@@ -114,7 +107,7 @@ impl Cache {
             && let Some(window) = self.windows.pop_front()
         {
             self.bytes -= window.bytes;
-            window.pointers.iter().for_each(|pointer| drop(self.records.remove(&identity(pointer))));
+            window.pointers.iter().for_each(|pointer| drop(self.records.remove(&pointer.identity())));
             let buffer = Arc::into_inner(window)
                 .and_then(|window| window.loaded.into_inner())
                 .map(|(buffer, _)| buffer);

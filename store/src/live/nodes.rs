@@ -119,21 +119,19 @@ impl Nodes {
     pub(super) fn forget_all(&mut self) {
         self.due.extend(self.known.drain().filter(|(_, known)| known.is_orphan).map(|(ino, _)| ino));
     }
-
-    pub(super) fn forget(&mut self, node: Node, lookups: u64) {
-        let Some(known) = self.known.get_mut(&node.ino()).filter(|_| node.is_live()) else { return };
-        known.lookups = known.lookups.saturating_sub(lookups);
-        if known.lookups == 0 && node != Node::ROOT {
-            self.due.extend(known.is_orphan.then_some(node.ino()));
-            self.known.remove(&node.ino());
-        }
-    }
 }
 
 impl Live {
-    /// Takes back references that `lookup`, `create`, `link` and `list` have handed out.
-    pub(crate) fn forget(&self, node: Node, lookups: u64) {
-        self.nodes.lock().forget(node, lookups);
+    /// Takes back references that `lookup`, `create`, `link` and `list` have handed out. True with the last.
+    pub(crate) fn forget(&self, node: Node, lookups: u64) -> bool {
+        let nodes = &mut *self.nodes.lock();
+        let Some(known) = nodes.known.get_mut(&node.ino()).filter(|_| node.is_live()) else { return false };
+        known.lookups = known.lookups.saturating_sub(lookups);
+        if known.lookups > 0 || node == Node::ROOT {
+            return false;
+        }
+        nodes.due.extend(known.is_orphan.then_some(node.ino()));
+        nodes.known.remove(&node.ino()).is_some()
     }
 
     /// Notes a handle through which the kernel may cache writes.

@@ -4,20 +4,21 @@ use std::ffi::OsStr;
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
-use std::sync::Arc;
-use std::time::SystemTime;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, SystemTime};
 
 use crossbeam_channel::Sender;
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FallocateFlags, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek,
-    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags, XattrFlags,
+    INodeNo, InitFlags, KernelConfig, LockOwner, Notifier, OpenAccMode, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags, XattrFlags,
 };
 
 use super::convert::{
     attributes, creation, errno, kind, lifetime, node, reply_empty, reply_entry, reply_xattr, timestamp,
 };
+use super::losses::{Losses, is_for_writing};
 use super::seek::Search;
 use crate::Result;
 use crate::format::UNIT;
@@ -25,22 +26,21 @@ use crate::format::inode::{FileType, MAX_NAME_BYTES};
 use crate::live::{Changes, Creation, Existence, Live, Origin, Rename, Seek, Stat};
 
 const MAX_REQUEST_BYTES: u32 = 1 << 20;
-/// The handles of files that are open for reading only, and for writing.
-const READING: FileHandle = FileHandle(0);
-const WRITING: FileHandle = FileHandle(1);
 /// The least that an empty file takes, from which `df -i` is told how many more would fit.
 const INODE_BYTES: u64 = 512;
 
 pub(super) struct Adapter {
     pub live: Arc<Live>,
     pub searches: Sender<Search>,
+    pub kernel: Arc<OnceLock<Notifier>>,
+    pub losses: Losses,
 }
 
 impl Adapter {
     fn create_open(&self, parent: INodeNo, name: Option<&OsStr>, new: &Creation<'_>, reply: ReplyCreate) {
         match self.live.create(node(parent), name.map(OsStr::as_bytes), new) {
             Ok(stat) => {
-                let handle = self.live.open_for_writing(stat.node).map_or(READING, |()| WRITING);
+                let handle = self.losses.new_handle(self.live.open_for_writing(stat.node).is_ok());
                 reply.created(
                     lifetime(&stat),
                     &attributes(&stat),
@@ -68,12 +68,13 @@ impl Adapter {
         });
         if has_any { Ok(()) } else { listed }
     }
-}
 
-fn reply_attributes(reply: ReplyAttr, outcome: Result<Stat>) {
-    match outcome {
-        Ok(stat) => reply.attr(lifetime(&stat), &attributes(&stat)),
-        Err(error) => reply.error(errno(error)),
+    fn reply_attributes(&self, ino: INodeNo, reply: ReplyAttr, outcome: Result<Stat>) {
+        match outcome {
+            Ok(stat) if self.losses.is_untold(ino) => reply.attr(&Duration::ZERO, &attributes(&stat)),
+            Ok(stat) => reply.attr(lifetime(&stat), &attributes(&stat)),
+            Err(error) => reply.error(errno(error)),
+        }
     }
 }
 
@@ -100,11 +101,16 @@ impl Filesystem for Adapter {
     }
 
     fn forget(&self, _: &Request, ino: INodeNo, lookups: u64) {
-        self.live.forget(node(ino), lookups);
+        if self.live.forget(node(ino), lookups) {
+            self.losses.clear(ino);
+        }
     }
 
-    fn getattr(&self, _: &Request, ino: INodeNo, _: Option<FileHandle>, reply: ReplyAttr) {
-        reply_attributes(reply, self.live.stat(node(ino)));
+    fn getattr(&self, _: &Request, ino: INodeNo, handle: Option<FileHandle>, reply: ReplyAttr) {
+        match handle.map_or(Ok(()), |handle| self.losses.on_write(ino, handle)) {
+            Ok(()) => self.reply_attributes(ino, reply, self.live.stat(node(ino))),
+            Err(lost) => reply.error(lost),
+        }
     }
 
     fn setattr(
@@ -129,7 +135,10 @@ impl Filesystem for Adapter {
         let (accessed, modified, changed) =
             (accessed.map(timestamp), modified.map(timestamp), changed.map(Into::into));
         let changes = Changes { mode, uid, gid, size, accessed, modified, changed, drops_privileges };
-        reply_attributes(reply, self.live.set_attributes(node(ino), &changes));
+        if size == Some(0) {
+            self.losses.clear(ino);
+        }
+        self.reply_attributes(ino, reply, self.live.set_attributes(node(ino), &changes));
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
@@ -250,18 +259,21 @@ impl Filesystem for Adapter {
 
     fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let opened = match flags.acc_mode() {
-            OpenAccMode::O_RDONLY => Ok(READING),
-            _ => self.live.open_for_writing(node(ino)).map(|()| WRITING),
+            OpenAccMode::O_RDONLY => Ok(false),
+            _ => self.live.open_for_writing(node(ino)).map(|()| true),
         };
         match opened {
-            Ok(handle) => reply.opened(handle, FopenFlags::FOPEN_KEEP_CACHE),
+            Ok(writes) => reply.opened(self.losses.new_handle(writes), FopenFlags::FOPEN_KEEP_CACHE),
             Err(error) => reply.error(errno(error)),
         }
     }
 
-    /// The kernel writes its cache back, and reports how that went, before it would send this. So it need not.
-    fn flush(&self, _: &Request, _: INodeNo, _: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        reply.error(Errno::ENOSYS);
+    /// The kernel has written the file's cache back by now.
+    fn flush(&self, _: &Request, ino: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
+        match self.losses.on_close(ino, handle) {
+            Ok(()) => reply.ok(),
+            Err(lost) => reply.error(lost),
+        }
     }
 
     fn release(
@@ -274,7 +286,7 @@ impl Filesystem for Adapter {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        if handle == WRITING {
+        if is_for_writing(handle) {
             self.live.close_for_writing(node(ino));
         }
         reply.ok();
@@ -320,6 +332,15 @@ impl Filesystem for Adapter {
         };
         match self.live.write(node(ino), offset, bytes, origin) {
             Ok(()) => reply.written(bytes.len() as u32),
+            Err(error)
+                if origin == Origin::Cache
+                    && matches!(error.errno(), libc::ENOSPC | libc::EDQUOT | libc::EROFS) =>
+            {
+                self.losses.note(ino, errno(error));
+                // Without this, only `fsync` and `close` hear of it.
+                let _ = self.kernel.get().map(|kernel| kernel.inval_inode(ino, -1, 0));
+                reply.written(bytes.len() as u32);
+            }
             Err(error) => reply.error(errno(error)),
         }
     }
@@ -376,8 +397,11 @@ impl Filesystem for Adapter {
         }
     }
 
-    fn fsync(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {
-        reply_empty(reply, self.live.sync());
+    fn fsync(&self, _: &Request, ino: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+        match (self.live.sync(), self.losses.on_sync(ino, handle)) {
+            (_, Err(lost)) => reply.error(lost),
+            (synced, Ok(())) => reply_empty(reply, synced),
+        }
     }
 
     fn fsyncdir(&self, _: &Request, _: INodeNo, _: FileHandle, _: bool, reply: ReplyEmpty) {

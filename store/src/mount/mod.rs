@@ -2,6 +2,7 @@
 
 mod convert;
 mod fuse;
+mod losses;
 mod options;
 mod seek;
 mod server;
@@ -76,15 +77,25 @@ impl Mount {
         let listener = bound.map_err(Error::host)?;
         let live = Arc::new(Live::open(store.clone(), subject, token)?);
 
-        let (sender, searches) = unbounded();
+        let ((sender, searches), kernel) = (unbounded(), Arc::default());
         let config = options.for_kernel(name, live.is_read_only(), threads);
-        let mounted = Session::new(Adapter { live: live.clone(), searches: sender }, directory, &config)
-            .map_err(explain);
+        let mounted = Session::new(
+            Adapter {
+                live: live.clone(),
+                searches: sender,
+                kernel: Arc::clone(&kernel),
+                losses: Default::default(),
+            },
+            directory,
+            &config,
+        )
+        .map_err(explain);
         let found = mounted.and_then(|session| {
             let point = MountPoint::all()?.into_iter().rfind(|point| point.directory == directory);
             Ok((session, point.ok_or(Error::NotFound)?))
         });
         let (session, point) = found.inspect_err(|_| drop(live.close()))?;
+        kernel.get_or_init(|| session.notifier());
         widen_read_ahead(&point);
         let server =
             Server { live, kernel: session.notifier(), device: point.device, pausing: Default::default() };

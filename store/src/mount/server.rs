@@ -44,6 +44,10 @@ impl Server {
                 Request::Pause { next } => self.reply(self.pause(&mut connection, next)),
                 Request::Resume => Reply::Done,
             };
+            // A command that is hung up on waits for the server to go, and carries on without it.
+            if matches!(reply, Reply::Failed { .. }) && self.directory().is_none() {
+                return Ok(());
+            }
             connection.send(&reply)?;
         }
     }

@@ -4,15 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::node::Node;
-use crate::format::ids::Checksum;
-use crate::format::pointer::Pointer;
-
-/// The tag is part of the identity, so a hit is as authentic as a read.
-type Identity = (Checksum, [u8; 16]);
-
-fn identity(pointer: &Pointer) -> Identity {
-    (pointer.local.checksum, pointer.portable.tag)
-}
+use crate::format::pointer::{Identity, Pointer};
 
 /// Two generations: when the young one is full, the old one goes, less
 /// whatever was used in the meantime.
@@ -29,10 +21,10 @@ impl Cache {
     }
 
     pub(super) fn get(&mut self, pointer: &Pointer) -> Option<Arc<Node>> {
-        if let Some(node) = self.young.get(&identity(pointer)) {
+        if let Some(node) = self.young.get(&pointer.identity()) {
             return Some(node.clone());
         }
-        let node = self.old.remove(&identity(pointer))?;
+        let node = self.old.remove(&pointer.identity())?;
         self.insert(pointer, node.clone());
         Some(node)
     }
@@ -43,11 +35,11 @@ impl Cache {
             self.young_weight = 0;
         }
         self.young_weight += node.weight;
-        self.young.insert(identity(pointer), node);
+        self.young.insert(pointer.identity(), node);
     }
 
     pub(super) fn remove(&mut self, pointer: &Pointer) {
-        self.young.remove(&identity(pointer));
-        self.old.remove(&identity(pointer));
+        self.young.remove(&pointer.identity());
+        self.old.remove(&pointer.identity());
     }
 }
