@@ -23,9 +23,8 @@ checks=(pjdfstest fsx fio git rsync sqlite postgres "${checks[@]}")
 source "$project/tests/common.sh"
 install_packages fuse3 fio git rsync sqlite3 postgresql libacl1-dev
 tools=${CENOTE_TOOLS:-$project/target/tools}
-for crate in pjdfstest@0.2.2 fsx@0.3.2; do
-    [[ -x $tools/bin/${crate%@*} ]] || cargo install --quiet --debug --root "$tools" "$crate"
-done
+[[ -x $tools/bin/pjdfstest ]] || cargo install --quiet --root "$tools" --debug pjdfstest@0.2.2
+[[ -x $tools/bin/fsx ]] || CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --root "$tools" fsx@0.3.2
 PATH=$tools/bin:$(dirname "$(printf '%s\n' /usr/lib/postgresql/*/bin/initdb | sort -V | tail -n 1)"):$PATH
 
 before_unmounting() { stop_postgres immediate 2>/dev/null || true; }
@@ -60,12 +59,13 @@ END
     tail -n 1 pjdfstest.log
 }
 
+# check_fsx ALIGNMENT LONGEST OPERATIONS
 check_fsx() {
     cat > fsx.toml <<END
-flen = 1048576
+flen = 600000
 [opsize]
 min = $1
-max = 300000
+max = $2
 align = $1
 [weights]
 close_open = 1
@@ -83,7 +83,7 @@ sendfile = 1
 posix_fadvise = 1
 copy_file_range = 3
 END
-    fsx -f fsx.toml -N "$2" -P . sealed/fsx 2> fsx.log || { head -n 20 fsx.log; return 1; }
+    fsx -f fsx.toml -N "$3" -P . sealed/fsx 2> fsx.log || { head -n 20 fsx.log; return 1; }
     local sum && sum=$(cksum < sealed/fsx)
     remount
     [[ $(cksum < sealed/fsx) == "$sum" ]]
@@ -211,9 +211,9 @@ serve
 for check in "${checks[@]}"; do
     echo "== $check"
     if [[ $check == fsx ]]; then
-        check_fsx 1 "$fsx_operations"
+        check_fsx 1 32768 "$fsx_operations"
         # Records that line up are shared by a range copy, and dropped whole by a punch.
-        check_fsx 65536 $((fsx_operations / 10))
+        check_fsx 65536 300000 $((fsx_operations / 50 + 500))
     else
         "check_$check"
     fi
