@@ -83,7 +83,11 @@ sendfile = 1
 posix_fadvise = 1
 copy_file_range = 3
 END
-    fsx -f fsx.toml -N "$3" -P . sealed/fsx 2> fsx.log || { head -n 20 fsx.log; return 1; }
+    # Each process leaks the mappings that it invalidates, and slows down, so none does more than 10,000.
+    local left
+    for ((left = $3; left > 0; left -= 10000)); do
+        fsx -f fsx.toml -N $((left < 10000 ? left : 10000)) -P . sealed/fsx 2> fsx.log || { head -n 20 fsx.log; return 1; }
+    done | uniq -c
     local sum && sum=$(cksum < sealed/fsx)
     remount
     [[ $(cksum < sealed/fsx) == "$sum" ]]
