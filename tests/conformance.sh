@@ -77,7 +77,8 @@ invalidate = 1
 truncate = 2
 fsync = 0.2
 fdatasync = 0.2
-posix_fallocate = 1
+# Aligning can round a length down to zero, which the kernel refuses.
+posix_fallocate = $(($1 == 1))
 punch_hole = 2
 sendfile = 1
 posix_fadvise = 1
