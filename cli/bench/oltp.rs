@@ -65,6 +65,11 @@ impl<'a> Table<'a> {
         self.file.write_all_at(&self.noise[start..][..PAGE_BYTES], (page * PAGE_BYTES) as u64)
     }
 
+    /// Reads it all, since the host may have evicted it during the other arms' runs.
+    fn warm(&self) -> io::Result<()> {
+        io::copy(&mut File::open(self.place.directory().join("table"))?, &mut io::sink()).map(drop)
+    }
+
     /// Works for `duration`, and returns how many operations that came to.
     fn work(&mut self, duration: Duration, latencies: &mut Latencies) -> io::Result<u64> {
         let (start, mut buffer, mut operations) = (Instant::now(), [0; PAGE_BYTES], 0);
@@ -128,7 +133,7 @@ pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report
     let tables: Vec<_> = places.iter().map(open).collect::<io::Result<_>>()?;
     let summaries = interleave(&tables, common.runs, |table| {
         let (table, latencies, is_warm_up) = &mut *table.borrow_mut();
-        site.home.sync()?;
+        table.warm().and_then(|()| site.home.sync())?;
         let (mut operations, place) = (0, table.place);
         let sample = place.time(|| table.work(duration, latencies).map(|count| operations = count));
         table.file.sync_all().and_then(|()| table.place.settle())?;
