@@ -136,7 +136,7 @@ impl Txn {
         Self {
             root: base.successor(),
             blocks: blocks_on(store, &base, allocator, priority),
-            catalog: store.pool_tree(base.catalog.clone()),
+            catalog: store.writable_catalog(base.catalog.clone()),
             dead_lists: store.pool_tree(base.dead_lists.clone()),
             base,
             priority,

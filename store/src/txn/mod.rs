@@ -36,6 +36,9 @@ use crate::sharing::Table;
 use crate::space::Allocator;
 use crate::tree::{Limits, Tree};
 
+/// Every command rewrites several paths through the catalog for a few items each, so its nodes are small.
+const CATALOG_NODE_BYTES: usize = 8 << 10;
+
 /// An open pool, beneath datasets.
 pub(crate) struct Store {
     pub volume: Arc<Volume>,
@@ -91,6 +94,12 @@ impl Store {
     /// Opens one of the pool's own trees.
     pub(crate) fn pool_tree(&self, root: Option<Pointer>) -> Tree {
         pool_tree(&self.volume, root, self.limits)
+    }
+
+    /// Opens the catalog, to be changed.
+    fn writable_catalog(&self, root: Option<Pointer>) -> Tree {
+        let node_bytes = self.limits.node_bytes.min(CATALOG_NODE_BYTES);
+        pool_tree(&self.volume, root, Limits { node_bytes, ..self.limits })
     }
 }
 
