@@ -8,11 +8,11 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self as sys, AtFlags, CWD, Mode, OFlags};
+use rustix::fs::{self as sys, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
 use super::egress::{Consumer, Egress, Run};
-use super::host::{self, Handle, Identity};
+use super::host::{self, Handle, Identity, PathStack};
 use super::publish::{Draft, Spot};
 use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash, export_stream};
 use crate::error::as_path;
@@ -26,7 +26,7 @@ use crate::{Error, Result};
 const ONTO_POOL: Error = Error::InvalidPath { reason: "the destination is the pool's own file" };
 
 /// A file's path in the dataset, and on the host.
-#[derive(Clone)]
+#[derive(Default)]
 struct Paths {
     source: PathBuf,
     host: PathBuf,
@@ -87,6 +87,7 @@ impl Finisher<'_, '_> {
         let warnings = match making {
             Making::File(draft, read) => {
                 read?;
+                host::check_close(&draft.file)?;
                 let warnings = restore(Handle::Open(draft.file.as_fd()))?;
                 draft.publish().map(|()| warnings)?
             }
@@ -108,7 +109,7 @@ impl Finisher<'_, '_> {
                     Error::InvalidPath { reason: "it is a hard link to a file that could not be copied" };
                 let (first, left) = self.linked.get(&ino).ok_or(missing)?;
                 more = left - 1;
-                spot.publish(|directory, name| sys::linkat(CWD, first, directory, name, AtFlags::empty()))?;
+                spot.publish(|directory, name| host::link(first, directory, name))?;
                 self.linked.remove(&ino);
                 Vec::new()
             }
@@ -129,7 +130,7 @@ struct Level<'a> {
     /// Whether this copy made it, so that nothing can be in the way.
     is_new: bool,
     ino: Ino,
-    paths: Paths,
+    /// The step that finishes it. Its paths are left empty until then, as a deep tree's would fill the memory.
     closing: Option<Box<Step>>,
 }
 
@@ -170,11 +171,16 @@ pub(crate) fn export(
     let (directory, name) = match existing {
         Some((FileType::Directory, _)) => (destination.to_owned(), None),
         Some((_, identity)) if members.contains(&identity) => return Err(ONTO_POOL),
-        Some((FileType::CharDevice | FileType::BlockDevice | FileType::Fifo, _))
+        Some((file_type @ (FileType::CharDevice | FileType::BlockDevice | FileType::Fifo), _))
             if let Some(only) = only.filter(|_| is_only(FileType::File)) =>
         {
             let mut stream = OpenOptions::new().write(true).open(destination).map_err(Error::host)?;
-            return export_stream(fs, threads, only.ino, &fs.inode(only.ino)?, &mut stream, copy.progress);
+            export_stream(fs, threads, only.ino, &fs.inode(only.ino)?, &mut stream, copy.progress)?;
+            // A disk reports a failed write only to `fsync`.
+            if file_type == FileType::BlockDevice {
+                stream.sync_all().map_err(Error::host)?;
+            }
+            return host::check_close(&stream);
         }
         None if ends_in_slash(destination)
             && !is_only(FileType::Directory)
@@ -213,33 +219,43 @@ impl<'a> Exporter<'a, '_> {
         // The mode of a dataset's root says nothing about a directory such as /tmp that receives its files.
         let keeps_attributes =
             *spot.name == *b"." && paths.source.as_os_str().as_bytes().iter().all(|&byte| byte == b'/');
+        let (mut sources, mut hosts) = (PathStack::new(&paths.source), PathStack::new(&paths.host));
         let mut levels = Vec::from_iter(self.entry(entry.ino, None, spot, false, paths)?);
         if keeps_attributes {
             levels.iter_mut().for_each(|level| level.closing = None);
         }
-        while let (depth, Some(level)) = (levels.len(), levels.last_mut()) {
+        while let (depth, Some(level), Some(source), Some(host)) =
+            (levels.len(), levels.last_mut(), sources.last(), hosts.last())
+        {
             let entry = match level.entries.next() {
                 Some(Ok(entry)) => entry,
                 Some(Err(error)) => {
-                    self.egress.consumer.copy.fail(&level.paths.source, error);
+                    self.egress.consumer.copy.fail(source, error);
                     continue;
                 }
                 None => {
-                    levels
-                        .pop()
-                        .and_then(|level| level.closing)
-                        .map_or(Ok(()), |step| self.egress.add_step(step))?;
+                    if let Some(mut step) = levels.pop().and_then(|level| level.closing) {
+                        step.paths = Paths { source: source.clone(), host: host.clone() };
+                        self.egress.add_step(step)?;
+                    }
+                    sources.pop();
+                    hosts.pop();
                     continue;
                 }
             };
             let name = as_path(&entry.name);
-            let paths = Paths { source: level.paths.source.join(name), host: level.paths.host.join(name) };
-            let (source, link) = (paths.source.clone(), Link { directory: level.ino, index: entry.index });
+            let (source, host) = (source.join(name), host.join(name));
+            let paths = Paths { source: source.clone(), host: host.clone() };
+            let link = Link { directory: level.ino, index: entry.index };
             let spot = Spot { directory: level.directory.clone(), name: entry.name };
             match check_depth(depth)
                 .and_then(|()| self.entry(entry.value.ino, Some(link), spot, level.is_new, paths))
             {
-                Ok(Some(below)) => levels.push(below),
+                Ok(Some(below)) => {
+                    levels.push(below);
+                    sources.push(source);
+                    hosts.push(host);
+                }
                 outcome => self.egress.consumer.copy.tolerate(&source, outcome.map(drop))?,
             }
         }
@@ -278,13 +294,12 @@ impl<'a> Exporter<'a, '_> {
             };
             let making = Making::Directory(directory.clone());
             let closing = (is_new || !copy.no_clobber)
-                .then(|| Box::new(Step { paths: paths.clone(), ino, inode, xattrs, making }));
+                .then(|| Box::new(Step { paths: Paths::default(), ino, inode, xattrs, making }));
             return Ok(Some(Level {
                 entries: Box::new(self.fs.entries(ino, 0)),
                 directory,
                 is_new,
                 ino,
-                paths,
                 closing,
             }));
         }

@@ -1,7 +1,8 @@
 //! Files on the host: their identities, attributes and extended attributes.
 
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::path::PathBuf;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{self as sys, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
@@ -9,7 +10,7 @@ use rustix::io::Errno;
 use crate::device::Volume;
 use crate::error::as_path;
 use crate::format::inode::{Attributes, FileType, MAX_XATTR_BYTES, Timestamp};
-use crate::fs::Xattr;
+use crate::fs::{ACCESS_ACL, DEFAULT_ACL, Xattr, acl_in_step, is_acl, mode_without_acl};
 use crate::{Error, Result};
 
 const SET_ID_BITS: u32 = 0o6000;
@@ -44,6 +45,72 @@ pub(super) fn open_directory(parent: impl AsFd, name: &[u8]) -> rustix::io::Resu
         OFlags::RDONLY | OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC,
         Mode::empty(),
     )
+}
+
+/// Opens for reading a name that was listed as a regular file. It waits for the holder of a lease,
+/// such as Samba, to give way, but not for the writer of a FIFO that has taken the name since.
+pub(super) fn open_source(parent: BorrowedFd<'_>, name: &[u8]) -> rustix::io::Result<OwnedFd> {
+    let open = |flags| sys::openat(parent, name, flags | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty());
+    let pinned = match open(OFlags::RDONLY | OFlags::NONBLOCK) {
+        Err(Errno::WOULDBLOCK) => open(OFlags::PATH)?,
+        opened => return opened,
+    };
+    if !sys::FileType::from_raw_mode(sys::fstat(&pinned)?.st_mode).is_file() {
+        return Err(Errno::WOULDBLOCK);
+    }
+    match sys::open(descriptor_path(pinned.as_fd()), OFlags::RDONLY | OFlags::CLOEXEC, Mode::empty()) {
+        // Without /proc, only the name leads to the file.
+        Err(Errno::NOENT) => open(OFlags::RDONLY),
+        opened => opened,
+    }
+}
+
+/// Reports what closing a file would, and leaves it open. NFS and FUSE may report a failed write
+/// no sooner, and they write the file back whenever any descriptor of it is closed.
+pub(super) fn check_close(file: impl AsFd) -> Result<()> {
+    nix::unistd::close(file.as_fd().try_clone_to_owned().map_err(Error::host)?).map_err(Error::host)
+}
+
+/// Gives the file at `first` another name, however long its path is.
+pub(super) fn link(first: &Path, directory: BorrowedFd<'_>, name: &[u8]) -> rustix::io::Result<()> {
+    match sys::linkat(sys::CWD, first, directory, name, AtFlags::empty()) {
+        Err(Errno::NAMETOOLONG) => {}
+        linked => return linked,
+    }
+    let flags = OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC;
+    let (mut parent, mut names) = (sys::open(".", flags, Mode::empty())?, first.iter());
+    let last = names.next_back().ok_or(Errno::NOENT)?;
+    for name in names {
+        parent = sys::openat(&parent, name, flags, Mode::empty())?;
+    }
+    sys::linkat(&parent, last, directory, name, AtFlags::empty())
+}
+
+/// The paths of the directories that a walk is in. Each extends the one before, so only the last is kept whole.
+pub(super) struct PathStack {
+    deepest: PathBuf,
+    lengths: Vec<usize>,
+}
+
+impl PathStack {
+    pub(super) fn new(top: &Path) -> Self {
+        Self { deepest: top.into(), lengths: vec![top.as_os_str().len()] }
+    }
+
+    pub(super) fn last(&self) -> Option<&PathBuf> {
+        self.lengths.last().map(|_| &self.deepest)
+    }
+
+    pub(super) fn push(&mut self, path: PathBuf) {
+        self.lengths.push(path.as_os_str().len());
+        self.deepest = path;
+    }
+
+    pub(super) fn pop(&mut self) {
+        self.lengths.pop();
+        let length = self.lengths.last().copied().unwrap_or_default();
+        self.deepest = as_path(&self.deepest.as_os_str().as_bytes()[..length]).into();
+    }
 }
 
 /// The path under which this process sees an open descriptor.
@@ -98,8 +165,69 @@ impl Handle<'_> {
         Ok(xattrs)
     }
 
+    fn set_xattr(self, xattr: &[u8], value: &[u8]) -> rustix::io::Result<()> {
+        match self {
+            Self::Open(fd) => sys::fsetxattr(fd, xattr, value, XattrFlags::empty()),
+            Self::Named(directory, name) => {
+                sys::lsetxattr(Self::path(directory, name), xattr, value, XattrFlags::empty())
+            }
+        }
+    }
+
+    /// Removes a list that the file has inherited on the host, or had before the copy.
+    fn clear_acl(self, acl: &[u8]) -> rustix::io::Result<()> {
+        // Few files have one, and looking costs less than removing, which the host journals.
+        let found = match self {
+            Self::Open(fd) => sys::fgetxattr(fd, acl, &mut [0u8][..]),
+            Self::Named(directory, name) => sys::lgetxattr(Self::path(directory, name), acl, &mut [0u8][..]),
+        };
+        match (found, self) {
+            (Err(Errno::NODATA | Errno::NOTSUP | Errno::NOENT), _) => Ok(()),
+            (_, Self::Open(fd)) => sys::fremovexattr(fd, acl),
+            (_, Self::Named(directory, name)) => sys::lremovexattr(Self::path(directory, name), acl),
+        }
+    }
+
+    /// Gives the file exactly the access control lists among `xattrs`. Returns the mode that it
+    /// is to have, which is narrower than `mode` where it is left with the wrong access list.
+    fn restore_acls(
+        self,
+        file_type: FileType,
+        mut mode: u32,
+        xattrs: &[Xattr],
+        warnings: &mut Vec<String>,
+    ) -> u32 {
+        let acls: &[_] = match file_type {
+            FileType::Symlink => &[],
+            FileType::Directory => &[(DEFAULT_ACL, "default ACL"), (ACCESS_ACL, "ACL")],
+            _ => &[(ACCESS_ACL, "ACL")],
+        };
+        for &(acl, noun) in acls {
+            let is_access = acl == ACCESS_ACL;
+            if let Some((_, value)) = xattrs.iter().find(|(name, _)| **name == *acl) {
+                let value = if is_access { acl_in_step(value, mode) } else { value.clone() };
+                let Err(errno) = self.set_xattr(acl, &value) else { continue };
+                let mut warning = format!("cannot keep its {noun}: {}", Error::from(errno));
+                if is_access {
+                    mode = mode_without_acl(&value, mode);
+                    warning += &format!("; its mode is {mode:04o}, so that nobody gains access");
+                }
+                warnings.push(warning);
+            }
+            if let Err(errno) = self.clear_acl(acl) {
+                warnings.push(format!(
+                    "cannot remove the {noun} that it has on the host: {}",
+                    Error::from(errno)
+                ));
+                // The group's bits are the mask of the list that stays.
+                mode &= if is_access { !0o070 } else { !0 };
+            }
+        }
+        mode
+    }
+
     /// Gives the file its owner where that is permitted, then its extended
-    /// attributes, mode and times. Returns a warning for each attribute refused.
+    /// attributes, access control lists, mode and times. Returns a warning for each attribute refused.
     pub(super) fn restore(
         self,
         file_type: FileType,
@@ -124,13 +252,8 @@ impl Handle<'_> {
         }
 
         let mut warnings = Vec::new();
-        for (xattr, value) in xattrs {
-            let set = match self {
-                Self::Open(fd) => sys::fsetxattr(fd, &**xattr, value, XattrFlags::empty()),
-                Self::Named(directory, name) => {
-                    sys::lsetxattr(Self::path(directory, name), &**xattr, value, XattrFlags::empty())
-                }
-            };
+        // A list sets the mode too, which may take away the right to set other attributes.
+        for (xattr, value) in xattrs.iter().filter(|(name, _)| !is_acl(name)) {
             let refused = |errno| {
                 format!(
                     "cannot keep the extended attribute '{}': {}",
@@ -138,8 +261,9 @@ impl Handle<'_> {
                     Error::from(errno)
                 )
             };
-            warnings.extend(set.err().map(refused));
+            warnings.extend(self.set_xattr(xattr, value).err().map(refused));
         }
+        let mode = self.restore_acls(file_type, mode, xattrs, &mut warnings);
 
         let time = |time: Timestamp| Timespec { tv_sec: time.seconds, tv_nsec: time.nanos.into() };
         let times = Timestamps {

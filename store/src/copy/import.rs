@@ -8,7 +8,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use rustix::fs::{self as sys, AtFlags, CWD, Dir, Mode, OFlags, SeekFrom, Stat};
+use rustix::fs::{self as sys, AtFlags, CWD, Dir, SeekFrom, Stat};
 use rustix::io::Errno;
 
 use super::host::{self, Handle, Identity};
@@ -147,7 +147,7 @@ impl Importer<'_, '_, '_, '_> {
         self.path = source.into();
         let mut levels = Vec::from_iter(self.entry(CWD, source.as_os_str().as_bytes(), false, target)?);
         // Popping a name off a path would also drop a trailing `.`, so each level keeps its own.
-        let mut paths = vec![self.path.clone()];
+        let mut paths = host::PathStack::new(&self.path);
         while let (level_count, Some(level), Some(path)) = (levels.len(), levels.last_mut(), paths.last()) {
             if level.names.is_empty() && !level.is_read {
                 let read = self.read_names(level);
@@ -211,13 +211,7 @@ impl Importer<'_, '_, '_, '_> {
             FileType::Directory => {
                 return self.directory(host::open_directory(parent, name)?, target).map(Some);
             }
-            // Should it have become a FIFO since it was listed, opening must not wait.
-            FileType::File => Some(sys::openat(
-                parent,
-                name,
-                OFlags::RDONLY | OFlags::NOFOLLOW | OFlags::NONBLOCK | OFlags::CLOEXEC,
-                Mode::empty(),
-            )?),
+            FileType::File => Some(host::open_source(parent, name)?),
             _ => None,
         };
         let Target::At(slot) = target else { return Err(Error::NotADirectory) };

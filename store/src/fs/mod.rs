@@ -3,6 +3,7 @@
 //! Nothing here accounts for space. The owner drains the tree's changes after
 //! each call, and each call is bounded: removing a large file takes many.
 
+mod acl;
 mod data;
 mod file_type;
 mod namespace;
@@ -10,12 +11,17 @@ mod orphans;
 mod path;
 mod removal;
 mod staged;
+mod trail;
 
 use std::ops::Range;
 
+use parking_lot::Mutex;
+
+pub(crate) use acl::{ACCESS_ACL, DEFAULT_ACL, acl_in_step, is_acl, mode_without_acl};
 pub(crate) use path::{Follow, Slot, check_depth};
 pub(crate) use removal::Removal;
 pub(crate) use staged::{Batch, Staged};
+use trail::Trail;
 
 use crate::crypto::NameHasher;
 use crate::format::Malformed;
@@ -34,6 +40,7 @@ pub(crate) struct Fs {
     hasher: NameHasher,
     /// The next inode number, once one has been handed out.
     next_ino: Option<Ino>,
+    trail: Mutex<Trail>,
 }
 
 impl Attributes {
@@ -79,7 +86,7 @@ pub(crate) fn keys_of(ino: Ino) -> Range<Key> {
 
 impl Fs {
     pub(crate) fn new(tree: Tree) -> Self {
-        Self { hasher: tree.encoding().seal.name_hasher(), tree, next_ino: None }
+        Self { hasher: tree.encoding().seal.name_hasher(), tree, next_ino: None, trail: Mutex::default() }
     }
 
     /// Gives an empty tree its root directory.

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::Fs;
+use super::trail::Trail;
 use crate::error::as_path;
 use crate::format::Malformed;
 use crate::format::ids::Ino;
@@ -12,7 +13,6 @@ use crate::tree::{Item, Named};
 use crate::{Error, Result};
 
 const MAX_SYMLINKS: usize = 40;
-const ROOT: Entry = Entry { ino: Ino::ROOT, file_type: FileType::Directory };
 
 /// Whether a symlink at the end of a path is followed. Those before it always are.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,10 @@ impl Slot {
     }
 }
 
+fn components(path: &[u8]) -> impl DoubleEndedIterator<Item = &[u8]> {
+    path.split(|&byte| byte == b'/')
+}
+
 fn check_name(name: &[u8]) -> Result<()> {
     if name.len() > MAX_NAME_BYTES {
         Err(Error::Limit { what: "the file name", limit: "255 bytes" })
@@ -54,27 +58,44 @@ pub(crate) fn check_depth(depth: usize) -> Result<()> {
 }
 
 impl Fs {
+    /// Lends the trail to a walk. Threads that walk at once do not wait for each other.
+    fn with_trail<T>(&self, walk: impl FnOnce(&mut Trail) -> T) -> T {
+        let mut trail = std::mem::take(&mut *self.trail.lock()).as_of(self.tree.edits());
+        let outcome = walk(&mut trail);
+        *self.trail.lock() = trail;
+        outcome
+    }
+
     /// What `path` names. It starts at the dataset's root, with or without a leading slash.
     pub(crate) fn resolve(&self, path: &Path, follow: Follow) -> Result<Entry> {
-        let reversed =
-            |path: &[u8]| path.rsplit(|&byte| byte == b'/').map(Box::<[u8]>::from).collect::<Vec<_>>();
-        let mut due = reversed(path.as_os_str().as_bytes());
-        check_depth(due.iter().filter(|name| !name.is_empty()).count())?;
-        let (mut above, mut at, mut symlinks) = (Vec::new(), ROOT, 0);
+        let path = path.as_os_str().as_bytes();
+        check_depth(components(path).filter(|name| !name.is_empty()).count())?;
+        self.with_trail(|trail| {
+            let mut due = components(path).peekable();
+            let is_next = |known: &&[u8]| {
+                while due.next_if(|name| matches!(*name, b"" | b".")).is_some() {}
+                due.next_if_eq(known).is_some()
+            };
+            trail.truncate(trail.names().take_while(is_next).count());
+            self.walk(trail, due.rev().map(Box::from).collect(), follow)
+        })
+    }
+
+    /// Follows names, the next one last, from the end of `trail`.
+    fn walk(&self, trail: &mut Trail, mut due: Vec<Box<[u8]>>, follow: Follow) -> Result<Entry> {
+        let mut symlinks = 0;
         while let Some(name) = due.pop() {
-            if at.file_type != FileType::Directory {
-                return Err(Error::NotADirectory);
+            if matches!(&*name, b"" | b".") {
+                continue;
+            } else if *name == *b".." {
+                trail.ascend();
+                continue;
             }
-            match &*name {
-                b"" | b"." => {}
-                b".." => at = above.pop().unwrap_or(ROOT),
-                name => {
-                    check_name(name)?;
-                    let entry = self.lookup(at.ino, name)?.ok_or(Error::NotFound)?;
-                    if entry.file_type != FileType::Symlink || (due.is_empty() && follow == Follow::No) {
-                        above.push(std::mem::replace(&mut at, entry));
-                        continue;
-                    }
+            check_name(&name)?;
+            let entry = self.lookup(trail.end(), &name)?.ok_or(Error::NotFound)?;
+            match entry.file_type {
+                FileType::Directory => trail.descend(entry.ino, name),
+                FileType::Symlink if !due.is_empty() || follow == Follow::Yes => {
                     symlinks += 1;
                     let target = self.symlink_target(entry.ino)?;
                     if symlinks > MAX_SYMLINKS {
@@ -84,11 +105,13 @@ impl Fs {
                             reason: "a symbolic link points outside the dataset",
                         });
                     }
-                    due.extend(reversed(&target));
+                    due.extend(components(&target).rev().map(Box::from));
                 }
+                _ if due.is_empty() => return Ok(entry),
+                _ => return Err(Error::NotADirectory),
             }
         }
-        Ok(at)
+        Ok(Entry { ino: trail.end(), file_type: FileType::Directory })
     }
 
     /// The directory that holds the last name in `path`, and that name.
@@ -97,7 +120,7 @@ impl Fs {
         while let Some(trimmed) = path.strip_suffix(b"/") {
             path = trimmed;
         }
-        check_depth(path.split(|&byte| byte == b'/').filter(|name| !name.is_empty()).count())?;
+        check_depth(components(path).filter(|name| !name.is_empty()).count())?;
         let (parent, name) =
             path.split_at(path.iter().rposition(|&byte| byte == b'/').map_or(0, |slash| slash + 1));
         if path.is_empty() {
@@ -107,9 +130,14 @@ impl Fs {
     }
 
     /// The links from `ino` up to the root, nearest first.
-    pub(crate) fn ancestry(&self, mut ino: Ino) -> Result<Vec<Link>> {
+    pub(crate) fn ancestry(&self, ino: Ino) -> Result<Vec<Link>> {
+        self.links_up_to(&Trail::default(), ino)
+    }
+
+    /// The links from `ino` up to the root or to a directory on `trail`, nearest first.
+    fn links_up_to(&self, trail: &Trail, mut ino: Ino) -> Result<Vec<Link>> {
         let mut links = Vec::new();
-        while ino != Ino::ROOT {
+        while trail.depth_of(ino).is_none() {
             let link = self.inode(ino)?.first_link.ok_or(Error::NotFound)?;
             // Renames can nest directories deeper than any one path may be, but not without end.
             if links.len() > 16 * MAX_PATH_DEPTH {
@@ -138,10 +166,16 @@ impl Fs {
 
     /// One path of an inode, from the dataset's root.
     pub(crate) fn path_of(&self, ino: Ino) -> Result<PathBuf> {
-        let mut path = PathBuf::from("/");
-        for link in self.ancestry(ino)?.iter().rev() {
-            path.push(as_path(&self.name_at(*link)?));
-        }
-        Ok(path)
+        self.with_trail(|trail| {
+            let links = self.links_up_to(trail, ino)?;
+            let top = links.last().map_or(ino, |link| link.directory);
+            trail.truncate(trail.depth_of(top).unwrap_or_default());
+            for pair in links.windows(2).rev() {
+                trail.descend(pair[0].directory, self.name_at(pair[1])?);
+            }
+            let last = links.first().map(|&link| self.name_at(link)).transpose()?;
+            let names: Vec<_> = trail.names().chain(last.as_deref()).collect();
+            Ok(Path::new("/").join(as_path(&names.join(&b'/'))))
+        })
     }
 }
