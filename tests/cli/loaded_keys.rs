@@ -173,3 +173,19 @@ fn a_process_that_holds_a_key_has_it_locked_and_dumps_no_core() {
     drop(child.stdin.take());
     assert!(child.wait().unwrap().success());
 }
+
+#[test]
+#[expect(unsafe_code, reason = "no crate in use wraps this call")]
+fn a_login_without_a_session_keyring_loads_no_key() {
+    let Some(sandbox) = with_keyring() else { return };
+    // The kernel gives such a login the keyring of this name, which outlives it.
+    let name = std::ffi::CString::new(format!("_uid_ses.{}", rustix::process::getuid().as_raw())).unwrap();
+    // SAFETY: the name outlives the call, which changes only this thread's keyring.
+    assert!(
+        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, name.as_ptr()) } >= 0
+    );
+    let (status, printed) = sandbox.outcome("cenote load-key t/a <<< 'secret of a'");
+    let left = loaded(&guid(&sandbox));
+    sandbox.run("cenote pool export t");
+    assert!(status == 1 && printed.contains("no session keyring") && left.is_empty(), "{printed}");
+}

@@ -15,7 +15,7 @@ const MAX_KEYS: usize = 1 << 16;
 pub enum KernelKeyring {
     /// The user's, which all their processes share until the machine stops.
     User,
-    /// The login session's, which ends with it.
+    /// The login session's, which ends with it. In a login that has none, no key can be loaded.
     Session,
 }
 
@@ -47,8 +47,22 @@ impl Loaded {
         KeyRing::from_special_id(id, false).map_err(failure)
     }
 
+    /// The ring, if a key that is put there would last no longer than was asked.
+    fn ring_to_load(self) -> Result<KeyRing> {
+        let ring = self.ring()?;
+        // A process without a session keyring is given `_uid_ses.UID`, which all logins of the user share.
+        if self.keyring == KernelKeyring::Session
+            && ring.metadata().map_err(failure)?.get_description().starts_with("_uid")
+        {
+            let reason = "this login has no session keyring, so the key would outlive it (pam_keyinit or 'keyctl session' makes one)";
+            return Err(Error::NoKeyring { reason: reason.into() });
+        }
+        Ok(ring)
+    }
+
+    /// Checks that a key can be loaded.
     pub(crate) fn check(self) -> Result<()> {
-        self.ring().map(drop)
+        self.ring_to_load().map(drop)
     }
 
     fn prefix(self) -> String {
@@ -69,6 +83,7 @@ impl Loaded {
     }
 
     pub(crate) fn insert(self, master: &MasterKey) -> Result<()> {
+        let ring = self.ring_to_load()?;
         // A new key is open to whoever inherits its keyring, as another user does through `su`.
         // So it starts where no other process can see it, and moves once only its owner may read it.
         let private = KeyRing::from_special_id(KeyRingIdentifier::Thread, true).map_err(failure)?;
@@ -76,13 +91,13 @@ impl Loaded {
         let linked = key
             .set_perms(KeyPermissionsBuilder::builder().user(Permission::ALL).build())
             .map_err(failure)
-            .and_then(|()| self.ring()?.link_key(key).map_err(failure));
+            .and_then(|()| ring.link_key(key).map_err(failure));
         private.unlink_key(key).map_err(failure).and(linked)
     }
 
     /// False if it was not loaded.
     pub(crate) fn remove(self, key: KeyId) -> Result<bool> {
-        self.check()?;
+        self.ring()?;
         Ok(self.find(key).map(|found| found.invalidate()).transpose().map_err(failure)?.is_some())
     }
 

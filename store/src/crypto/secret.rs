@@ -140,7 +140,7 @@ impl Secret {
     }
 
     fn hex(&self) -> Result<Bytes> {
-        let line = self.line("hex key")?;
+        let line = self.line("hex key")?.trim_ascii();
         if !line.bytes().all(|byte| byte.is_ascii_hexdigit()) {
             return invalid("hex key has a character that is not a hexadecimal digit");
         }

@@ -2,13 +2,12 @@
 
 use super::catalog::Catalog;
 use super::create::{attach, new_record};
-use super::property::{Native, Setting};
-use super::{accounting, dead, rebuild, settings, snapshots};
-use crate::format::catalog::{Dataset, Kind};
+use super::{accounting, dead, key_roots, rebuild, snapshots};
+use crate::format::catalog::{Dataset, Encryption, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::pointer::Usage;
 use crate::txn::Txn;
-use crate::{DatasetName, Error, Property, Result};
+use crate::{DatasetName, Error, Result};
 
 /// Makes a dataset that starts as `origin`, under the same key.
 pub(crate) fn create(
@@ -23,8 +22,9 @@ pub(crate) fn create(
     let snapshot = catalog.snapshot(origin)?;
     rebuild::check_idle(catalog, snapshot.dataset)?;
     let source = catalog.dataset(snapshot.dataset)?;
+    let root = catalog.encryption_root(snapshot.dataset, &source)?;
     let clone = Dataset {
-        encryption: source.encryption,
+        encryption: source.encryption.zip(root).map(|(encryption, root)| Encryption { root, ..encryption }),
         lineage: source.lineage,
         origin: Some(origin),
         previous: Some(origin),
@@ -86,8 +86,9 @@ pub(crate) fn promote(txn: &mut Txn, name: &DatasetName) -> Result<()> {
     if let Some(allowance) = allowance.filter(|allowance| allowance.bytes < gained) {
         return Err(allowance.exceeded(Catalog(&txn.catalog)));
     }
-    if source.encryption.is_some_and(|encryption| encryption.root == source_id) {
-        move_encryption_root(txn, source_id, clone_id)?;
+    // A clone that was received elsewhere has another encryption root, with its own `keylocation`.
+    if clone.encryption.is_some_and(|encryption| encryption.root == source_id) {
+        key_roots::transfer(txn, source_id, clone_id)?;
     }
     Ok(())
 }
@@ -113,19 +114,4 @@ fn recharge_from(txn: &mut Txn, id: ObjectId, origin: Option<ObjectId>) -> Resul
         dataset.used_by_snapshots = in_snapshots;
         dataset.used_by_dataset = dataset.version.referenced - inherited;
     })
-}
-
-fn move_encryption_root(txn: &mut Txn, from: ObjectId, to: ObjectId) -> Result<()> {
-    let catalog = Catalog(&txn.catalog);
-    let property = Property::from(Native::KeyLocation);
-    let location = catalog.local_property(from, property.name())?;
-    for (_, id) in catalog.find_all(&catalog.pool_name()?, true)? {
-        let mut dataset = Catalog(&txn.catalog).dataset(id)?;
-        if let Some(encryption) = dataset.encryption.as_mut().filter(|encryption| encryption.root == from) {
-            encryption.root = to;
-            dataset.encryption_is_local = id == to || (dataset.encryption_is_local && id != from);
-            accounting::save(txn, id, &dataset)?;
-        }
-    }
-    location.map_or(Ok(()), |value| settings::store(txn, to, &Setting { property, value }))
 }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::accounting::{self, Charge};
 use super::catalog::{Catalog, missing, names};
-use super::{dead, keyring, log, rebuild, reclaim, snapshots, users};
+use super::{dead, key_roots, keyring, log, rebuild, reclaim, snapshots, users};
 use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
@@ -298,7 +298,12 @@ pub(crate) fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
         txn.catalog.remove(Kind::Clone.of(origin).at(id.0))?;
     }
     accounting::recharge(txn, dataset.parent, dataset.charge(), Charge::default())?;
-    dataset.encryption.map_or(Ok(()), |encryption| keyring::release(txn, encryption.key))?;
+    if let Some(encryption) = dataset.encryption {
+        keyring::release(txn, encryption.key)?;
+        if encryption.root == id && keyring::exists(Catalog(&txn.catalog), encryption.key)? {
+            key_roots::bequeath(txn, id)?;
+        }
+    }
     log::discard(txn, id)?;
     reclaim::queue(txn, &Job::RemoveDataset { dataset: id })?;
     txn.settle()

@@ -9,6 +9,7 @@ pub(crate) mod dead;
 pub(crate) mod destroy;
 pub(crate) mod head;
 pub(crate) mod history;
+mod key_roots;
 pub(crate) mod keyring;
 pub(crate) mod lease;
 pub(crate) mod listing;

@@ -119,6 +119,9 @@ fn key_format(value: &str) -> Option<String> {
 fn key_location(value: &str) -> Option<String> {
     if value.eq_ignore_ascii_case("prompt") {
         return Some("prompt".into());
+    } else if value.eq_ignore_ascii_case("none") {
+        // This is what a dataset without a key shows. A file of that name is `./none`.
+        return None;
     }
     let path = match value.split_once("://") {
         Some((scheme, path)) if !scheme.contains('/') => {
