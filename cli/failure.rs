@@ -32,6 +32,8 @@ impl From<Exit> for ExitCode {
 #[derive(Debug)]
 pub struct Failure {
     action: Option<String>,
+    /// The dataset or snapshot that the cause is true of, unless the action names it.
+    culprit: Option<String>,
     cause: String,
     hint: Option<String>,
     exit: Exit,
@@ -39,7 +41,7 @@ pub struct Failure {
 
 impl Failure {
     pub fn new(exit: Exit, cause: impl Display) -> Self {
-        Self { action: None, cause: cause.to_string(), hint: None, exit }
+        Self { action: None, culprit: None, cause: cause.to_string(), hint: None, exit }
     }
 
     /// An ordinary failure.
@@ -49,7 +51,11 @@ impl Failure {
 
     /// Says what was being done, unless something nearer to the cause already has.
     pub fn about(mut self, verb: &str, name: impl Display) -> Self {
-        self.action.get_or_insert_with(|| format!("cannot {verb} '{name}'"));
+        if self.action.is_none() {
+            let name = name.to_string();
+            self.culprit.take_if(|culprit| *culprit == name);
+            self.action = Some(format!("cannot {verb} '{name}'"));
+        }
         self
     }
 
@@ -69,7 +75,9 @@ impl Failure {
 
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: {}", escape(self.action.as_deref().unwrap_or("error")), escape(&self.cause))?;
+        write!(f, "{}: ", escape(self.action.as_deref().unwrap_or("error")))?;
+        self.culprit.iter().try_for_each(|culprit| write!(f, "'{}': ", escape(culprit)))?;
+        f.write_str(&escape(&self.cause))?;
         self.hint.iter().try_for_each(|hint| write!(f, "\n{}", escape(hint)))
     }
 }
@@ -85,6 +93,12 @@ impl From<Error> for Failure {
         };
         match &error {
             Error::NoSuchDataset { name } => Self::new(exit, &error).about("open", name),
+            // A recursive command can be stopped by something other than its operand.
+            Error::Refused { name, .. } | Error::DatasetExists { name } => {
+                let failure = Self::new(exit, &error);
+                let is_named = failure.cause.contains(&format!("'{name}'"));
+                Self { culprit: (!is_named).then(|| name.clone()), ..failure }
+            }
             _ => Self::new(exit, &error),
         }
     }

@@ -34,6 +34,26 @@ enum Prompt {
     Pipe(File),
 }
 
+/// What a command wants a dataset's current secret for.
+#[derive(Clone, Copy)]
+pub enum Purpose<'a> {
+    /// To get at the key. A location that is given overrides the dataset's `keylocation`.
+    Unlock(Option<&'a KeyLocation>),
+    /// To show that the user knows the secret, so that a loaded key will not do.
+    Prove,
+}
+
+/// The ways round a `keylocation` file that cannot be read.
+fn advise_on_key_file(request: &KeyRequest, purpose: Purpose<'_>) -> String {
+    let root = &request.root;
+    let location = if typed_format(request).is_some() { "prompt" } else { "FILE" };
+    let load = match purpose {
+        Purpose::Unlock(_) => format!(", or 'cenote load-key -L {location} {root}'"),
+        Purpose::Prove => String::new(),
+    };
+    format!("use --key-file FILE{load}; if the file has moved, use 'cenote set keylocation=FILE {root}'")
+}
+
 fn missing(cause: impl std::fmt::Display) -> Failure {
     Failure::new(Exit::Key, cause)
 }
@@ -180,7 +200,9 @@ impl Keys {
         if pool.is_unlocked(name)? || (self.file.is_none() && needs_no_secret()?) {
             return Ok(None);
         }
-        self.obtain(pool, name, None, |secret| pool.unlock(name, secret).map(|()| Some(secret.clone())))
+        self.obtain(pool, name, Purpose::Unlock(None), |secret| {
+            pool.unlock(name, secret).map(|()| Some(secret.clone()))
+        })
     }
 
     /// Unlocks a second dataset, whose secret need not be the one in `--key-file`.
@@ -191,13 +213,13 @@ impl Keys {
         }
     }
 
-    /// Gives `attempt` a dataset's current secret: from `--key-file`, else from `location` or its own
-    /// `keylocation`. A loaded key is no secret, and is not used.
+    /// Gives `attempt` a dataset's current secret: from `--key-file`, else from the purpose's location or
+    /// its own `keylocation`. A loaded key is no secret, and is not used.
     pub fn obtain<T>(
         &self,
         pool: &Pool,
         name: &DatasetName,
-        location: Option<&KeyLocation>,
+        purpose: Purpose<'_>,
         attempt: impl Fn(&Secret) -> Result<T, Error>,
     ) -> Result<T> {
         let attempt = |secret: &Secret| {
@@ -211,8 +233,15 @@ impl Keys {
                 return Ok(attempt(secret)?);
             }
             let request = pool.key_request(name)?.ok_or_else(|| Failure::other("it is not encrypted"))?;
-            if let KeyLocation::File(path) = location.unwrap_or(&request.location) {
-                return Ok(attempt(&self.read_file(path)?)?);
+            match (purpose, &request.location) {
+                (Purpose::Unlock(Some(KeyLocation::File(path))), _) => {
+                    return Ok(attempt(&self.read_file(path)?)?);
+                }
+                (Purpose::Unlock(None) | Purpose::Prove, KeyLocation::File(path)) => {
+                    let advise = |failure: Failure| failure.with_hint(advise_on_key_file(&request, purpose));
+                    return Ok(attempt(&self.read_file(path).map_err(advise)?)?);
+                }
+                _ => {}
             }
             match self.prompt(&request)? {
                 Prompt::Pipe(pipe) => read_piped(pipe, &request, attempt),

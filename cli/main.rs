@@ -5,9 +5,11 @@ mod commands;
 mod context;
 mod discovery;
 mod failure;
+mod help_flag;
 mod keys;
 mod location;
 mod mount;
+mod output;
 mod progress;
 mod registry;
 mod signals;
@@ -15,6 +17,7 @@ mod table;
 mod terminal;
 mod text;
 
+use std::io;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -22,6 +25,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 use crate::commands::Command;
 use crate::context::{Context, Globals};
+use crate::failure::{About, Exit, Result};
 
 const EXAMPLES: &str = "\
 Examples:
@@ -50,16 +54,41 @@ fn raise_open_file_limit() {
     let _ = setrlimit(Resource::Nofile, Rlimit { current: maximum, maximum });
 }
 
+/// Finds out whether all that was printed has arrived.
+fn close_stdout(printed: io::Result<()>) -> Result {
+    printed.and_then(|()| output::close(output::stdout()?)).about("write to", "standard output")
+}
+
+/// Prints help, the version, or what is wrong with the command line.
+fn answer(error: clap::Error) -> Exit {
+    // A request for help fails too, and is answered by the definition that has the examples.
+    let error = commands::manual::definition().try_get_matches().err().unwrap_or(error);
+    let printed = error.print();
+    if error.use_stderr() {
+        return Exit::Usage;
+    }
+    match close_stdout(printed) {
+        Err(failure) if failure.exit() != Exit::ClosedPipe => {
+            text::say(&failure);
+            failure.exit()
+        }
+        _ => Exit::Success,
+    }
+}
+
 fn main() -> ExitCode {
     keys::forbid_core_dumps();
-    // A request for help fails too, and is answered by the definition that has the examples.
-    let Cli { command, globals } = Cli::try_parse().unwrap_or_else(|error| {
-        commands::manual::definition().try_get_matches().err().unwrap_or(error).exit()
-    });
+    let Cli { command, globals } = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => return answer(error).into(),
+    };
     raise_open_file_limit();
     signals::survive_file_size_limit();
     let context = Context::new(globals);
     context.check(command.run(&context));
     commands::members::finish(&context);
+    if context.exit() == Exit::Success {
+        context.check(close_stdout(Ok(())));
+    }
     context.exit().into()
 }

@@ -6,9 +6,10 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::{env, fs, io, process};
+use std::{env, fs, io};
 
 use crate::failure::{About, Failure, Result};
+use crate::output;
 
 fn directory() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -72,19 +73,16 @@ fn write(name: &str, paths: &[PathBuf]) -> Result {
     let directory =
         directory().ok_or_else(|| Failure::other("there is no home directory; set CENOTE_HOME"))?;
     let paths: Vec<_> = paths.iter().map(|path| path.as_os_str().as_bytes()).collect();
-    let draft = directory.join(format!(".{}", process::id()));
-    fs::create_dir_all(&directory)
-        .and_then(|()| fs::write(&draft, paths.join(&0)))
-        .and_then(|()| fs::File::open(&draft)?.sync_all())
-        .and_then(|()| fs::rename(&draft, directory.join(name)))
-        .and_then(|()| fs::File::open(&directory)?.sync_all())
+    output::create_directory(&directory)
+        .and_then(|()| output::replace(&directory.join(name), &paths.join(&0)))
         .about("record the pool in", directory.display())
 }
 
 /// Forgets a pool, and says whether it was known.
 pub fn remove(name: &str) -> Result<bool> {
     let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(false) };
-    Ok(unless_missing(fs::remove_file(&entry)).about("remove", entry.display())?.is_some())
+    let removed = fs::remove_file(&entry).and_then(|()| output::sync_name(&entry));
+    Ok(unless_missing(removed).about("remove", entry.display())?.is_some())
 }
 
 /// Takes `files` from whichever pools have them, but for one. A pool left with none that exists is forgotten.

@@ -238,7 +238,7 @@ impl Output {
         let Some(file) = self.svg else { return Ok(benchmark()?.print(self.style)?) };
         check_writable(&file).about("write", file.display())?;
         let report = benchmark()?;
-        let drawn = std::fs::write(&file, chart.draw(&report, runs));
+        let drawn = crate::output::replace(&file, chart.draw(&report, runs).as_bytes());
         report.print(self.style)?;
         drawn.about("write", file.display())
     }
@@ -249,7 +249,15 @@ fn check_writable(file: &Path) -> io::Result<()> {
         return Err(rustix::io::Errno::ISDIR.into());
     }
     let parent = Path::new(".").join(file.parent().unwrap_or(file));
-    Ok(access(if file.exists() { file } else { &parent }, Access::WRITE_OK)?)
+    if file.exists() {
+        access(file, Access::WRITE_OK)?;
+    }
+    // A regular file is replaced by a new one beside it.
+    match file.canonicalize() {
+        Ok(real) if real.is_file() => Ok(access(real.parent().unwrap_or(&parent), Access::WRITE_OK)?),
+        _ if file.exists() => Ok(()),
+        _ => Ok(access(&parent, Access::WRITE_OK)?),
+    }
 }
 
 impl Options {

@@ -1,9 +1,7 @@
 //! `cenote cp-in` and `cp-out`.
 
 use std::ffi::OsString;
-use std::fs::File;
 use std::io::{self, BufRead, Read, Write};
-use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -16,6 +14,7 @@ use super::files::{commit_after_failure, split_destination};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::location::{Location, spell, writable};
+use crate::output;
 use crate::progress::Job;
 use crate::signals;
 use crate::text::warn;
@@ -222,7 +221,7 @@ fn copy_out(context: &Context, options: &Options, sources: &[OsString], destinat
         return transfer.finish(&mut io::stdout());
     }
     // The standard library's stdout would search every record for line endings.
-    let mut stdout = File::from(io::stdout().as_fd().try_clone_to_owned()?);
+    let mut stdout = output::stdout()?;
     let transfer = Transfer::new(context, options, Job::start(context, "copying")?);
     for (reader, name, paths) in &groups {
         for path in paths.iter().take_while(|_| !context.is_stopping()) {
@@ -231,5 +230,6 @@ fn copy_out(context: &Context, options: &Options, sources: &[OsString], destinat
             transfer.job.suspend(|| context.check(copied.about("copy", spell(name, path))));
         }
     }
+    output::close(stdout).about("write to", "standard output")?;
     transfer.finish(&mut io::stderr())
 }

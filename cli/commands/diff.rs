@@ -10,10 +10,12 @@ use clap::Args;
 use super::replication::relative_to;
 use crate::context::Context;
 use crate::failure::{About, Result, host};
+use crate::help_flag;
 use crate::text::escape_bytes;
 
 #[derive(Args)]
 #[command(after_help = "Each line starts with + (added), - (removed), M (modified) or R (renamed).")]
+#[command(disable_help_flag = true, args = help_flag::long_only("prints paths without escapes"))]
 pub struct Command {
     /// Separate a rename's paths with a tab, and not an arrow
     #[arg(short = 'H')]

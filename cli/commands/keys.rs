@@ -7,13 +7,16 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 
 use cenote_store::{
-    DatasetName, KeyLocation, KeyOptions, KeySlot, Pool, Proof, Secret, Selection, SlotState,
+    DatasetName, KeyLocation, KeyOptions, KeySlot, Pool, Proof, RecryptOptions, Secret, Selection, SlotState,
 };
 use clap::{Args, Subcommand};
+use zeroize::Zeroizing;
 
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
+use crate::keys::Purpose;
+use crate::output;
 use crate::table::{Cell, Column, Style, Table, text};
 use crate::text::{say, warn};
 
@@ -209,7 +212,9 @@ impl Load {
                         .ok_or(Failure::other("key already loaded"));
                 }
             }
-            context.keys.obtain(pool, name, location.as_ref(), |secret| pool.unlock(name, secret))?;
+            context
+                .keys
+                .obtain(pool, name, Purpose::Unlock(location.as_ref()), |secret| pool.unlock(name, secret))?;
             if !self.dry_run {
                 pool.load_key(name)?;
             }
@@ -228,6 +233,18 @@ fn stored_secret(pool: &Pool, name: &DatasetName) -> Result<Option<(PathBuf, Opt
     Ok(Some((path, secret.and_then(|secret| pool.prove(name, &secret).ok()))))
 }
 
+/// How a dataset that is no encryption root can get a key to change. A clone, for one, cannot.
+fn advise_recrypt(pool: &Pool, name: &DatasetName) -> Result<Option<String>> {
+    let mut options = RecryptOptions::default();
+    let advice = if pool.encryption_root(name)?.is_some() {
+        format!("to give it a key of its own, use 'cenote recrypt {name}', which rewrites its data")
+    } else {
+        options.settings.push("encryption=on".parse()?);
+        format!("to encrypt it, use 'cenote recrypt -o encryption=on {name}'")
+    };
+    Ok(pool.plan_recrypt(name, &options).is_ok().then_some(advice))
+}
+
 impl NewSecret {
     fn options(&self, is_recovery: bool) -> Result<KeyOptions> {
         let mut options = KeyOptions::default();
@@ -239,8 +256,11 @@ impl NewSecret {
 
     fn change(&self, context: &Context, pool: &Pool, name: &DatasetName) -> Result {
         let mut options = self.options(false)?;
+        if let Err(error) = pool.check_encryption_root(name) {
+            return Err(advise_recrypt(pool, name)?.into_iter().fold(error.into(), Failure::with_hint));
+        }
         pool.plan_change_key(name, None, &options)?;
-        let old = context.keys.obtain(pool, name, None, |secret| pool.prove(name, secret))?;
+        let old = context.keys.obtain(pool, name, Purpose::Prove, |secret| pool.prove(name, secret))?;
         let request = pool.plan_change_key(name, Some(&old), &options)?;
         let new = context.keys.choose(&request)?;
         // The keylocation follows the new secret, unless it leads to another that still works.
@@ -264,8 +284,8 @@ impl NewSecret {
         if io::stderr().is_terminal() {
             say(format_args!("This recovery key opens '{name}'. Write it down: it is not shown again."));
         }
-        let mut out = io::stdout().lock();
-        if let Err(error) = writeln!(out, "{}", spelled.as_str()).and_then(|()| out.flush()) {
+        let line = Zeroizing::new([spelled.as_str(), "\n"].concat());
+        if let Err(error) = output::print_durably(line.as_bytes()) {
             // Nobody has this secret, and nobody should think so.
             pool.remove_key(name, &slot)?;
             return Err(
@@ -336,7 +356,7 @@ fn save(backup: &[u8], path: &Path) -> Result {
                 "a backup cannot be written to a terminal; redirect it, or name a file",
             ));
         }
-        return Ok(io::stdout().write_all(backup).and_then(|()| io::stdout().flush())?);
+        return Ok(output::print_durably(backup)?);
     }
     let mut file = File::options()
         .write(true)
@@ -344,11 +364,10 @@ fn save(backup: &[u8], path: &Path) -> Result {
         .mode(0o600)
         .open(path)
         .about("create", path.display())?;
-    let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));
     let written = file
         .write_all(backup)
-        .and_then(|()| file.sync_all())
-        .and_then(|()| File::open(directory)?.sync_all());
+        .and_then(|()| output::sync_and_close(file))
+        .and_then(|()| output::sync_name(path));
     written.inspect_err(|_| drop(fs::remove_file(path))).about("write", path.display())
 }
 

@@ -10,6 +10,7 @@ use clap_mangen::roff::{Roff, roman};
 
 use crate::Cli;
 use crate::failure::{About, Exit, Failure, Result};
+use crate::output;
 
 /// A command's help shows every line that runs it.
 const EXAMPLES: &str = include_str!("../examples.txt");
@@ -79,10 +80,10 @@ fn with_examples(mut command: clap::Command, path: &str) -> clap::Command {
 }
 
 fn write_pages(command: &clap::Command, directory: &Path) -> Result {
-    std::fs::create_dir_all(directory).about("create", directory.display())?;
+    output::create_directory(directory).about("create", directory.display())?;
     let (file, mut page) = (directory.join(Man::new(command.clone()).get_filename()), Vec::new());
     render_page(command, &mut page)?;
-    std::fs::write(&file, page).about("write", file.display())?;
+    output::replace(&file, &page).about("write", file.display())?;
     command.get_subcommands().try_for_each(|child| write_pages(child, directory))
 }
 

@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::failure::{About, Failure, Result, host};
 use crate::progress::Job;
 use crate::text::say;
+use crate::{help_flag, output};
 
 /// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
 const PIPE_BYTES: usize = 1 << 20;
@@ -29,6 +30,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
+#[command(disable_help_flag = true, args = help_flag::long_only("sends holds"))]
 pub struct Send {
     /// Send only the changes since this snapshot or bookmark; @NAME or #NAME is enough
     #[arg(short = 'i', value_name = "FROM")]
@@ -62,6 +64,7 @@ pub struct Send {
 }
 
 #[derive(Args)]
+#[command(disable_help_flag = true, args = help_flag::long_only("skips the stream's holds"))]
 pub struct Receive {
     /// Roll the target back to the stream's base, destroying later snapshots
     #[arg(short = 'F')]
@@ -156,7 +159,10 @@ impl Send {
             (false, _) => {}
         }
         if !self.dry_run {
-            outgoing.write_to(&mut unbuffered(io::stdout())?, Job::start(context, "sending")?.progress())?;
+            let mut stream = unbuffered(io::stdout())?;
+            outgoing.write_to(&mut stream, Job::start(context, "sending")?.progress())?;
+            // Whoever has saved a stream may go on to destroy its source.
+            output::sync_and_close(stream)?;
         }
         Ok(())
     }

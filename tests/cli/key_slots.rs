@@ -157,8 +157,10 @@ fn bad_input_changes_nothing() {
         [1]
         $ cenote change-key t/e/child; cenote add-key t/clone; cenote change-key t; cenote list-keys t/nope
         cannot change key for 't/e/child': it uses the key of its encryption root, 't/e'; name that dataset instead
+        to give it a key of its own, use 'cenote recrypt t/e/child', which rewrites its data
         cannot add key to 't/clone': it uses the key of its encryption root, 't/e'; name that dataset instead
         cannot change key for 't': it is not encrypted
+        to encrypt it, use 'cenote recrypt -o encryption=on t'
         cannot open 't/nope': dataset does not exist
         [1]
         $ cenote remove-key t/e 0 <<< 'old secret'; cenote remove-key t/e 5

@@ -186,6 +186,7 @@ fn each_bad_key_has_its_own_message() {
         cannot open 'tank/nope': dataset does not exist
         did you mean 'tank:/nope'?
         cannot unlock 'tank/vault': cannot read key file '$PWD/key': no such file or directory
+        use --key-file FILE, or 'cenote load-key -L FILE tank/vault'; if the file has moved, use 'cenote set keylocation=FILE tank/vault'
         [3]
         ",
     );

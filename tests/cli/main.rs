@@ -1,5 +1,7 @@
 //! The `cenote` binary from end to end. It is one test binary, because each takes long to link.
 
+mod acls;
+mod advice;
 mod bad_input;
 mod bench;
 mod beside_mounts;
@@ -10,6 +12,9 @@ mod datasets;
 mod docs;
 mod files;
 mod frozen;
+mod host_output;
+mod host_trees;
+mod key_locations;
 mod key_slots;
 mod keys;
 mod limits;

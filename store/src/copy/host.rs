@@ -299,3 +299,30 @@ impl Handle<'_> {
         Ok(warnings)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_that_cannot_take_its_acl_is_not_opened_to_its_group() {
+        // user::rw- user:4000:r-- group::--- mask::r-- other::---
+        let entries = [(1, 6, !0), (2, 4, 4000), (4, 0, !0), (0x10, 4, !0), (0x20, 0, !0)];
+        let words = entries
+            .into_iter()
+            .flat_map(|(tag, permissions, id): (u32, u32, u32)| [tag | permissions << 16, id]);
+        let acl = [2].into_iter().chain(words).flat_map(u32::to_le_bytes).collect();
+        // A pipe has a mode, and no extended attributes.
+        let (pipe, _) = std::io::pipe().unwrap();
+        let warnings = Handle::Open(pipe.as_fd()).restore(
+            FileType::File,
+            &Attributes::own(0o640),
+            &[(ACCESS_ACL.into(), acl)],
+        );
+        assert_eq!(
+            warnings.unwrap(),
+            ["cannot keep its ACL: operation not supported; its mode is 0600, so that nobody gains access"]
+        );
+        assert_eq!(sys::fstat(&pipe).unwrap().st_mode & 0o777, 0o600);
+    }
+}
