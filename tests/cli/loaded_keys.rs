@@ -181,9 +181,8 @@ fn a_login_without_a_session_keyring_loads_no_key() {
     // The kernel gives such a login the keyring of this name, which outlives it.
     let name = std::ffi::CString::new(format!("_uid_ses.{}", rustix::process::getuid().as_raw())).unwrap();
     // SAFETY: the name outlives the call, which changes only this thread's keyring.
-    assert!(
-        unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, name.as_ptr()) } >= 0
-    );
+    let ring = unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, name.as_ptr()) };
+    assert!(ring >= 0);
     let (status, printed) = sandbox.outcome("cenote load-key t/a <<< 'secret of a'");
     let left = loaded(&guid(&sandbox));
     sandbox.run("cenote pool export t");

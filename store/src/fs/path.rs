@@ -60,7 +60,7 @@ pub(crate) fn check_depth(depth: usize) -> Result<()> {
 impl Fs {
     /// Lends the trail to a walk. Threads that walk at once do not wait for each other.
     fn with_trail<T>(&self, walk: impl FnOnce(&mut Trail) -> T) -> T {
-        let mut trail = std::mem::take(&mut *self.trail.lock()).as_of(self.tree.edits());
+        let mut trail = std::mem::take(&mut *self.trail.lock()).unless_stale(self.tree.edits());
         let outcome = walk(&mut trail);
         *self.trail.lock() = trail;
         outcome

@@ -18,7 +18,7 @@ pub(super) struct Trail {
 
 impl Trail {
     /// This trail if the tree has had no edit since it was read, and otherwise an empty one.
-    pub(super) fn as_of(self, edits: u64) -> Self {
+    pub(super) fn unless_stale(self, edits: u64) -> Self {
         if self.edits == edits { self } else { Self { edits, ..Self::default() } }
     }
 
