@@ -1,11 +1,13 @@
 //! `cenote pool scrub`, `check` and `status`: whether a pool is sound, and what is damaged if not.
 
+use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::time::{Duration, Instant};
+use std::time::{Duration, Instant, SystemTime};
 
 use cenote_store::{
-    Damaged, Health, Members, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary, format_size,
+    Damaged, DatasetName, Health, Loss, Members, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary,
+    format_size,
 };
 use clap::Args;
 use serde_json::json;
@@ -18,6 +20,8 @@ use crate::progress::Job;
 use crate::text::{self, PROPERTY_DATE, escape, escape_bytes, local_time};
 
 const REMEDY: &str = "Restore or remove the damaged files, and destroy the snapshots that have them.";
+/// For this long after a scrub, `pool status` does not advise another for a member's errors.
+const RECENT_SCRUB: Duration = Duration::from_secs(24 * 60 * 60);
 
 #[derive(Args)]
 pub struct Scrub {
@@ -45,7 +49,10 @@ pub struct Status {
 
 /// A pool's `health` property.
 pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str {
-    let is_damaged = !health.damaged.is_empty() || health.unlisted_blocks > 0;
+    let is_damaged = !health.damaged.is_empty()
+        || health.unlisted_blocks > 0
+        || !health.losses.is_empty()
+        || health.has_unlisted_losses;
     match pool.members().map(|members| members::state(&members)) {
         Ok(state) if !is_damaged && status.truncated.is_none() && pool.warning().is_none() => state,
         _ => "DEGRADED",
@@ -60,7 +67,7 @@ fn files(context: &Context, pool: &Pool, damaged: &Damaged) -> Option<Vec<String
 }
 
 /// A line for each damaged file, or for the dataset where files cannot be named.
-fn losses(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
+fn damage_lines(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
     let name = &damaged.name;
     if let Some(files) = files(context, pool, damaged) {
         return files.iter().map(|file| format!("{name}:{file}")).collect();
@@ -74,6 +81,40 @@ fn losses(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
         inodes if inodes.is_empty() => vec![name.clone()],
         inodes => vec![format!("{name} (inode {inodes})")],
     }
+}
+
+/// The path of a file that has lost writes, if its key is at hand.
+fn lost_file(context: &Context, pool: &Pool, loss: &Loss) -> Option<String> {
+    loss.inode?;
+    context.keys.unlock_unasked(pool, &loss.dataset);
+    Some(escape_bytes(pool.lost_file(loss).ok()??.as_os_str().as_bytes()))
+}
+
+fn loss_line(context: &Context, pool: &Pool, loss: &Loss) -> String {
+    let Loss { dataset, inode, cause, .. } = loss;
+    match (lost_file(context, pool, loss), inode) {
+        (Some(file), _) => format!("{dataset}:{file}: {cause}"),
+        (None, Some(inode)) => format!("{dataset} (inode {inode}): {cause}"),
+        (None, None) => format!("{dataset} (unknown files): {cause}"),
+    }
+}
+
+/// Warns of the lost writes of the datasets that `is_covered` picks, which a snapshot of them lacks.
+pub fn warn_of_losses(pool: &Pool, is_covered: impl Fn(&DatasetName) -> bool) {
+    let losses = pool.health().map(|health| health.losses).unwrap_or_default();
+    let names: BTreeSet<_> =
+        losses.iter().filter(|loss| is_covered(&loss.dataset)).map(|loss| loss.dataset.as_str()).collect();
+    for name in names {
+        text::warn(format_args!(
+            "'{name}' has lost writes, which the snapshot lacks; 'cenote pool status {}' lists them",
+            pool.name()
+        ));
+    }
+}
+
+fn is_just_scrubbed(health: &Health) -> bool {
+    let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs() as i64;
+    health.last_scrub.as_ref().is_some_and(|scrub| now.abs_diff(scrub.finished) < RECENT_SCRUB.as_secs())
 }
 
 fn unlisted(blocks: u64) -> Option<String> {
@@ -126,12 +167,18 @@ fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
     if report.has_damage() {
         context.raise(Exit::Damage);
     }
-    for loss in report.damaged.iter().flat_map(|damaged| losses(context, pool, damaged)) {
+    for loss in report.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged)) {
         text::say(format_args!("damaged beyond repair: {loss}"));
     }
     unlisted(report.unlisted_blocks).into_iter().for_each(text::say);
     if report.damaged.iter().any(|damaged| damaged.dataset.is_some()) {
         text::say(REMEDY);
+    }
+    for name in &report.damaged_logs {
+        text::say(format_args!(
+            "damaged beyond repair: the intent log of '{name}'; the writes before the damage are kept, \
+             and the next mount or write drops the rest"
+        ));
     }
     if report.unrepaired_bytes > 0 {
         let size = format_size(report.unrepaired_bytes);
@@ -181,31 +228,50 @@ fn troubles(pool: &Pool, status: &PoolStatus, health: &Health) -> Vec<(String, &
     );
     let (datasets, own): (Vec<_>, Vec<_>) =
         health.damaged.iter().partition(|damaged| damaged.dataset.is_some());
-    troubles.extend(own.iter().map(|damaged| (format!("the pool's {} is damaged", damaged.name), restore)));
+    troubles.extend(own.iter().map(|damaged| {
+        let remedy = match damaged.name.as_str() {
+            "<unfinished receive>" => "Discard it with 'cenote receive -A', and send the stream again.",
+            _ => restore,
+        };
+        (format!("the pool's {} is damaged", damaged.name), remedy)
+    }));
     if !datasets.is_empty() {
         let count = datasets.len();
         troubles.push((format!("datasets and snapshots with damaged data: {count} (listed by -v)"), REMEDY));
     }
-    troubles.extend(unlisted(health.unlisted_blocks).map(|text| (text, "Run 'cenote pool scrub'.")));
+    let remedy = match health.damaged.is_empty() {
+        true => "Run 'cenote pool scrub'.",
+        false => "Deal with the listed damage first.",
+    };
+    troubles.extend(unlisted(health.unlisted_blocks).map(|text| (text, remedy)));
     troubles
 }
 
-fn print_advice(out: &mut impl Write, name: &str, members: &Members) -> io::Result<()> {
-    let mut troubles = members::troubles(name, members).into_iter();
+/// The same for lost writes.
+fn loss_trouble(health: &Health) -> Option<(String, &'static str)> {
+    let more = if health.has_unlisted_losses { ", and not all of them are listed" } else { "" };
+    (!health.losses.is_empty() || health.has_unlisted_losses).then(|| {
+        let remedy = "Check the files or write them again, and then run 'cenote pool clear'.";
+        (format!("writes that had been accepted were lost{more}"), remedy)
+    })
+}
+
+fn print_advice(out: &mut impl Write, name: &str, members: &Members, health: &Health) -> io::Result<()> {
+    let mut troubles = members::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.try_for_each(|(what, remedy)| {
         writeln!(out, "status: {}\naction: {}", escape(&what), escape(&remedy))
     })
 }
 
-fn member_advice(name: &str, members: &Members) -> serde_json::Value {
-    let troubles = members::troubles(name, members).into_iter();
+fn member_advice(name: &str, members: &Members, health: &Health) -> serde_json::Value {
+    let troubles = members::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.map(|(what, remedy)| json!({ "status": what, "action": remedy })).collect()
 }
 
 fn faulted_object(name: &str, members: &Members) -> serde_json::Value {
     json!({
         "name": name, "state": members::state(members), "layout": members.layout.to_string(),
-        "members": members::to_json(members), "status": member_advice(name, members),
+        "members": members::to_json(members), "status": member_advice(name, members, &Health::default()),
     })
 }
 
@@ -215,7 +281,7 @@ impl Status {
         for_each_pool_or_faulted(context, &self.names, |name, pool| {
             if let (true, Ok(pool)) = (self.only_unhealthy, &pool)
                 && state(pool, &pool.status()?, &pool.health()?) == "ONLINE"
-                && members::troubles(name, &pool.members()?).is_empty()
+                && members::troubles(name, &pool.members()?, false).is_empty()
             {
                 return Ok(());
             }
@@ -254,7 +320,7 @@ impl Status {
     fn print_faulted(&self, name: &str, members: &Members) -> io::Result<()> {
         let mut out = io::stdout().lock();
         writeln!(out, "  pool: {name}\n state: {}", members::state(members))?;
-        print_advice(&mut out, name, members)?;
+        print_advice(&mut out, name, members, &Health::default())?;
         members::print(&mut out, members, self.verbose)
     }
 
@@ -266,7 +332,14 @@ impl Status {
         health: &Health,
         members: &Members,
     ) -> serde_json::Value {
-        let errors: Vec<_> = troubles(pool, status, health).into_iter().map(|(trouble, _)| trouble).collect();
+        let troubles = troubles(pool, status, health).into_iter().chain(loss_trouble(health));
+        let errors: Vec<_> = troubles.map(|(trouble, _)| trouble).collect();
+        let losses = health.losses.iter().map(|loss| {
+            json!({
+                "name": loss.dataset.as_str(), "inode": loss.inode, "file": lost_file(context, pool, loss),
+                "cause": loss.cause.to_string(),
+            })
+        });
         let scrub = health.last_scrub.as_ref().map(|scrub| {
             json!({
                 "finished": scrub.finished, "scanned": scrub.scanned_bytes, "repaired": scrub.repaired_bytes,
@@ -280,8 +353,9 @@ impl Status {
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
             "size": status.size, "allocated": status.allocated, "free": status.free,
             "layout": members.layout.to_string(), "members": members::to_json(members),
-            "status": member_advice(pool.name().as_str(), members),
+            "status": member_advice(pool.name().as_str(), members, health),
             "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
+            "losses": losses.collect::<Vec<_>>(),
         })
     }
 
@@ -296,7 +370,7 @@ impl Status {
         let mut out = io::stdout().lock();
         writeln!(out, "  pool: {}", pool.name())?;
         writeln!(out, " state: {}", state(pool, status, health))?;
-        print_advice(&mut out, pool.name().as_str(), members)?;
+        print_advice(&mut out, pool.name().as_str(), members, health)?;
         if self.verbose {
             writeln!(out, "  guid: {}", status.guid)?;
         }
@@ -309,7 +383,8 @@ impl Status {
         members::print(&mut out, members, self.verbose)?;
         writeln!(out, " scrub: {}", health.last_scrub.as_ref().map_or("never".into(), describe))?;
         let troubles = troubles(pool, status, health);
-        if troubles.is_empty() {
+        let lost = loss_trouble(health);
+        if troubles.is_empty() && lost.is_none() {
             writeln!(out, "errors: No known data errors")?;
         }
         for (trouble, remedy) in troubles {
@@ -317,7 +392,11 @@ impl Status {
         }
         let listed = health.damaged.iter().filter(|_| self.verbose);
         listed
-            .flat_map(|damaged| losses(context, pool, damaged))
-            .try_for_each(|loss| writeln!(out, "        {loss}"))
+            .flat_map(|damaged| damage_lines(context, pool, damaged))
+            .try_for_each(|line| writeln!(out, "        {line}"))?;
+        if let Some((trouble, remedy)) = lost {
+            writeln!(out, "errors: {trouble}\naction: {remedy}")?;
+        }
+        health.losses.iter().try_for_each(|loss| writeln!(out, "        {}", loss_line(context, pool, loss)))
     }
 }

@@ -48,7 +48,7 @@ pub enum Command {
     },
     /// Bring stale members up to date, and finish an interrupted attach or replace
     Resilver { name: String },
-    /// Set the error counts of a pool's members back to zero
+    /// Set the error counts of a pool's members back to zero, and forget its lost writes
     Clear { name: String },
 }
 
@@ -179,13 +179,17 @@ pub fn state(members: &Members) -> &'static str {
     }
 }
 
-/// What is wrong with the members, each with what to do about it.
-pub fn troubles(name: &str, members: &Members) -> Vec<(String, String)> {
+/// What is wrong with the members, each with what to do about it. No scrub is advised if the pool `is_just_scrubbed`.
+pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(String, String)> {
     let replace = |path: &Path| format!("run 'cenote pool replace {name} {} NEW'", path.display());
     let trouble = |member: &MemberStatus| {
         let (path, is_faulted) = (&member.path, members.spare.is_none());
         let (what, remedy) = match member.state {
             MemberState::Online if member.errors.is_zero() => return None,
+            MemberState::Online if is_just_scrubbed => (
+                "has had errors",
+                format!("Run 'cenote pool clear {name}' or, if they go on, {}.", replace(path)),
+            ),
             MemberState::Online => (
                 "has had errors",
                 format!(

@@ -146,7 +146,9 @@ fn take(context: &Context, names: &[String], recursive: bool, settings: &[String
             Some(culprit) => Failure::from(error).about("create snapshot", culprit),
             None => error.into(),
         }
-    })
+    })?;
+    super::health::warn_of_losses(&pool, is_covered);
+    Ok(())
 }
 
 fn rollback(context: &Context, name: &str, options: &DestroyOptions) -> Result {

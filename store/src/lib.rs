@@ -84,6 +84,7 @@ pub use dataset::listing::{Entry, PropertyValue, Selection, Source};
 pub use dataset::property::{Property, Setting};
 pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
+pub use format::health::LossCause;
 pub use format::inode::FileType;
 pub use format::members::ErrorCounts;
 pub use format::slot::KeyFormat;
@@ -96,6 +97,6 @@ pub use pool::{
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use progress::Progress;
 pub use recrypt::{RecryptOptions, RecryptPlan};
-pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
+pub use scrub::{CheckReport, Damaged, Health, Loss, ScrubOptions, ScrubReport, ScrubSummary};
 pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};
 pub use size::{format_size, parse_size};

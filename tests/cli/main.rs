@@ -14,6 +14,7 @@ mod key_slots;
 mod keys;
 mod limits;
 mod loaded_keys;
+mod losses;
 mod manual;
 mod members;
 mod mounts;

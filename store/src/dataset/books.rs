@@ -3,7 +3,7 @@
 use super::accounting::{self, Allowance};
 use super::catalog::Catalog;
 use super::settings::{Reduction, Settings};
-use super::{dead, log, partial};
+use super::{dead, log, losses, partial};
 use crate::block::Contents;
 use crate::crypto::Seal;
 use crate::format::Malformed;
@@ -15,7 +15,7 @@ use crate::fs::{Batch, Fs, Staged};
 use crate::space::Priority;
 use crate::tree::Tree;
 use crate::txn::{Store, Txn};
-use crate::{Error, Fault, Result};
+use crate::{Error, Fault, LossCause, Result};
 
 /// Opens one version of a dataset's tree, once its root is shown to be authentic.
 pub(crate) fn open_fs(store: &Store, version: &Version, seal: Seal, reduction: Reduction) -> Result<Fs> {
@@ -210,7 +210,9 @@ pub(crate) fn absorb_log(txn: &mut Txn, id: ObjectId, seal: &Seal) -> Result<()>
     }
     let mut books = Books::open(catalog, id)?;
     let mut files = Staged::new(books.open_fs(txn.store(), seal.clone())?);
-    log::replay(catalog, id, &mut files)?;
+    if !log::replay(catalog, id, &mut files)? {
+        losses::record(&mut txn.root, id, None, LossCause::DamagedLog);
+    }
     books.store_records(txn, &mut files)?;
     books.store(txn, &mut files.fs)?;
     log::discard(txn, id)?;

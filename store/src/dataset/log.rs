@@ -9,7 +9,7 @@ use crate::format::ids::ObjectId;
 use crate::format::log::Log;
 use crate::format::node::Key;
 use crate::fs::Staged;
-use crate::txn::{Chain, Store, Txn};
+use crate::txn::{Chain, Next, Store, Txn};
 
 /// The area is allocated in pieces of this size.
 const PIECE_UNITS: u32 = 256;
@@ -48,15 +48,17 @@ pub(crate) fn is_pending(catalog: Catalog<'_>, id: ObjectId) -> Result<bool> {
     chain(catalog, id)?.map_or(Ok(false), |chain| Ok(!chain.is_at_end()?))
 }
 
-/// Applies a dataset's log to its files, in memory. True if there was anything in it.
+/// Applies a dataset's log to its files, in memory. False if a damaged frame has cut it short.
 pub(crate) fn replay(catalog: Catalog<'_>, id: ObjectId, files: &mut Staged) -> Result<bool> {
-    let Some(mut chain) = chain(catalog, id)? else { return Ok(false) };
-    let (seal, mut has_frames) = (files.fs.tree.encoding().seal.clone(), false);
-    while let Some(edits) = chain.next(&seal)? {
-        files.replay(&edits)?;
-        has_frames = true;
+    let Some(mut chain) = chain(catalog, id)? else { return Ok(true) };
+    let seal = files.fs.tree.encoding().seal.clone();
+    loop {
+        match chain.next(&seal)? {
+            Next::Edits(edits) => files.replay(&edits)?,
+            Next::End => return Ok(true),
+            Next::Damaged => return Ok(false),
+        }
     }
-    Ok(has_frames)
 }
 
 /// Gives a dataset a log, or more of one, up to `bytes` or as far as there is room.

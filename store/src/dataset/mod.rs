@@ -13,6 +13,7 @@ pub(crate) mod keyring;
 pub(crate) mod lease;
 pub(crate) mod listing;
 pub(crate) mod log;
+pub(crate) mod losses;
 pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod rebuild;

@@ -1,8 +1,8 @@
 //! Areas that are rewritten in place. They are mirrored on every layout, since
 //! rewriting part of a stripe would put the rest of it at risk.
 
-use super::Volume;
 use super::extents::{Bytes, Piece, Stripes};
+use super::{Repair, Volume};
 use crate::format::ids::Address;
 use crate::format::pointer::Extent;
 use crate::format::{Malformed, UNIT, units_for};
@@ -84,6 +84,61 @@ impl Volume {
             let is_read = places.into_iter().any(|(member, offset)| member.read(offset, unit).is_ok());
             if is_read { Ok(()) } else { Err(Fault::Unreadable.into()) }
         })
+    }
+
+    /// Shows `visit` each stored replica of some `units` of an area, from unit `first` on: a mirror has one
+    /// on each member, and parity spreads each over the columns. What cannot be read is shown as zeros.
+    pub(crate) fn scan_mirrored(
+        &self,
+        area: &[Extent],
+        first: u32,
+        units: u32,
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let (roster, mut buffer) = (self.roster(), vec![0; units as usize * UNIT]);
+        let members_of = |column| roster.sources().filter(move |(seat, _)| seat.column == column);
+        let depth = roster.sources().map(|(seat, _)| members_of(seat.column).count()).max().unwrap_or(0);
+        for part in 0..=self.geometry().layout.parity {
+            for nth in 0..depth {
+                for piece in self.mirrored_pieces(area, part, first, &mut buffer[..])? {
+                    let member = members_of(piece.column).nth(nth).map(|(_, member)| member);
+                    let read = |at, into: &mut [u8]| member.is_some_and(|it| it.read(at, into).is_ok());
+                    if !read(piece.offset, piece.bytes) {
+                        for (unit, at) in piece.bytes.chunks_mut(UNIT).zip((piece.offset..).step_by(UNIT)) {
+                            if !read(at, unit) {
+                                unit.fill(0);
+                            }
+                        }
+                    }
+                }
+                visit(&buffer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Rewrites the replicas of part of an area that differ from `good`, which the caller has verified.
+    /// Unless that part `was_flushed`, a crash explains a difference, and no member is blamed for it.
+    pub(crate) fn repair_mirrored(
+        &self,
+        area: &[Extent],
+        first: u32,
+        good: &[u8],
+        was_flushed: bool,
+    ) -> Result<Repair> {
+        let (roster, mut repair, mut scratch) = (self.roster(), Repair::default(), Vec::new());
+        for part in 0..=self.geometry().layout.parity {
+            for Piece { column, offset, bytes } in self.mirrored_pieces(area, part, first, good)? {
+                for (_, member) in roster.sources().filter(|(seat, _)| seat.column == column) {
+                    let Some(fault) = member.compare(offset, bytes, &mut scratch) else { continue };
+                    if was_flushed || fault != Fault::Checksum {
+                        member.blame(fault);
+                    }
+                    self.mend(member, fault, offset, bytes, &mut repair)?;
+                }
+            }
+        }
+        Ok(repair)
     }
 
     /// Gives the members that are joining their part of an area, which nobody may be writing.

@@ -32,9 +32,18 @@ fn fault_of(error: &Error) -> Fault {
 }
 
 impl Member {
-    fn blame(&self, fault: Fault) {
+    pub(super) fn blame(&self, fault: Fault) {
         let mut errors = self.errors.lock();
         *(if fault == Fault::Checksum { &mut errors.checksum } else { &mut errors.read }) += 1;
+    }
+
+    /// Says what is wrong with the bytes at `offset`, unless they equal `good`.
+    pub(super) fn compare(&self, offset: u64, good: &[u8], scratch: &mut Vec<u8>) -> Option<Fault> {
+        scratch.resize(scratch.len().max(good.len()), 0);
+        match self.read(offset, &mut scratch[..good.len()]) {
+            Ok(()) => (scratch[..good.len()] != *good).then_some(Fault::Checksum),
+            Err(error) => Some(fault_of(&error)),
+        }
     }
 
     /// Reads one copy of a mirrored block.
@@ -200,17 +209,12 @@ impl Volume {
             // What a read of it returned might be in the host's cache alone.
             return self.rewrite(member, offset, good);
         }
-        scratch.resize(scratch.len().max(good.len()), 0);
-        let fault = match member.read(offset, &mut scratch[..good.len()]) {
-            Ok(()) if scratch[..good.len()] == *good => return Ok(()),
-            Ok(()) => Fault::Checksum,
-            Err(error) => fault_of(&error),
-        };
+        let Some(fault) = member.compare(offset, good, scratch) else { return Ok(()) };
         member.blame(fault);
         self.mend(member, fault, offset, good, repair)
     }
 
-    fn mend(
+    pub(super) fn mend(
         &self,
         member: &Member,
         fault: Fault,

@@ -97,7 +97,7 @@ impl Volume {
 
     /// Takes in what the newest root requires of a writer.
     pub(crate) fn require(&self, write_features: &Features) {
-        *self.barred_by.lock() = write_features.check().err();
+        *self.barred_by.lock() = write_features.check_for_writing().err();
     }
 
     /// Fails if writing takes a feature that this build lacks.

@@ -1,10 +1,13 @@
 //! Named additions to the formats, which let them grow without a new version.
 //!
-//! This build implements none, so every feature that it meets is one that it does not know.
+//! This build implements one, [`LOSSES`], which stands among those that it takes to write a pool.
 
 use std::fmt;
 
 use super::wire::wire_struct;
+
+/// The write feature whose data is the list of losses.
+pub(crate) const LOSSES: &str = "losses";
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
@@ -30,14 +33,24 @@ wire_struct! {
 }
 
 impl Features {
-    /// The names of those that this build does not implement.
+    /// Their names. This build implements no feature of a frame or of a stream.
     pub(crate) fn unknown(&self) -> Vec<String> {
         self.all.iter().map(|feature| feature.name.clone()).collect()
     }
 
     /// Fails unless this build implements them all.
     pub(crate) fn check(&self) -> Result<(), Newer> {
-        let unknown = self.unknown();
+        self.check_beyond(&[])
+    }
+
+    /// The same for a root's list of the features that it takes to write the pool.
+    pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
+        self.check_beyond(&[LOSSES])
+    }
+
+    fn check_beyond(&self, known: &[&str]) -> Result<(), Newer> {
+        let mut unknown = self.unknown();
+        unknown.retain(|name| !known.contains(&name.as_str()));
         if unknown.is_empty() { Ok(()) } else { Err(Newer::Features(unknown)) }
     }
 }

@@ -2,9 +2,10 @@
 //!
 //! A log is a chain of frames, each starting a unit. A frame is its CRC-32 and its body's length,
 //! both 4 bytes little-endian, and then the body: a list of portable halves and their payloads,
-//! which joined and opened are a run of [`Edit`]s.
+//! which joined and opened are a run of [`Edit`]s. A [`Stamp`] ends the padding of its last unit.
 
-use super::ids::{Guid, Txg};
+use super::UNIT;
+use super::ids::{Checksum, Guid, Txg};
 use super::inode::{Kind, RECORD_BYTES};
 use super::node::Key;
 use super::pointer::{Codec, Extent, Portable};
@@ -17,7 +18,8 @@ pub(crate) const MAX_PARTS: usize = 16;
 /// The most that the records which a log changes may add up to. Replay holds them in memory.
 pub(crate) const MAX_REPLAY_BYTES: usize = 256 << 20;
 pub(crate) const PREFIX_BYTES: usize = 8;
-const MAX_BODY_BYTES: usize = MAX_FRAME_BYTES + 4096;
+pub(crate) const MAX_BODY_BYTES: usize = MAX_FRAME_BYTES + 4096;
+const STAMP_BYTES: usize = 24;
 
 /// No node's shape starts with this, so a frame's payload never opens as a node's.
 const MAGIC: [u8; 8] = *b"CENOTE\0I";
@@ -69,6 +71,52 @@ impl Link {
     }
 }
 
+/// What the last bytes of a unit say about a chain. They can be read without any earlier frame,
+/// so they show whether a chain went on past a frame that does not verify.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stamp {
+    /// The chain's frames with lower numbers than `sequence` were durable when the unit was written.
+    Own { sequence: u64 },
+    /// The unit was written for the same log when its dataset had another root.
+    Other,
+}
+
+fn short_hash(bytes: &[u8]) -> [u8; 8] {
+    *Checksum::of(bytes).0.first_chunk().expect("a checksum has 16 bytes")
+}
+
+impl Link {
+    fn base_hash(&self) -> [u8; 8] {
+        short_hash(&[&self.base_tag[..], &self.base_birth.encode()].concat())
+    }
+
+    fn stamp_check(&self, unit_number: u32, fields: &[u8]) -> [u8; 8] {
+        short_hash(&[&MAGIC[..], &self.log.0, &unit_number.to_le_bytes(), fields].concat())
+    }
+
+    /// Writes this link's stamp over the end of `units`, the last of which is the log's unit `unit_number`.
+    pub(crate) fn stamp(&self, unit_number: u32, units: &mut [u8]) {
+        let fields = [self.base_hash(), self.sequence.to_le_bytes()].concat();
+        let start = units.len() - STAMP_BYTES;
+        units[start..].copy_from_slice(&[&fields[..], &self.stamp_check(unit_number, &fields)].concat());
+    }
+
+    /// The stamp at the end of `unit`, if it has one for this log.
+    pub(crate) fn read_stamp(&self, unit_number: u32, unit: &[u8]) -> Option<Stamp> {
+        let (fields, check) = unit.last_chunk::<STAMP_BYTES>()?.split_last_chunk()?;
+        let (base, sequence) = fields.split_last_chunk()?;
+        (*check == self.stamp_check(unit_number, fields)).then(|| match base == self.base_hash() {
+            true => Stamp::Own { sequence: u64::from_le_bytes(*sequence) },
+            false => Stamp::Other,
+        })
+    }
+}
+
+/// Whether the padding of a frame of `stored_bytes` can hold a stamp.
+pub(crate) fn has_room_for_stamp(stored_bytes: usize) -> bool {
+    stored_bytes.next_multiple_of(UNIT) - stored_bytes >= STAMP_BYTES
+}
+
 /// A frame whose payloads are sealed.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Frame {
@@ -101,9 +149,24 @@ impl Frame {
         (bytes[..4] == link.checksum(body).to_le_bytes()).then(|| Self::from_body(body))
     }
 
-    fn from_body(mut body: &[u8]) -> Decoded<Self> {
+    /// The parts of a frame that starts with `start`, if one could. Nothing has verified them.
+    pub(crate) fn unverified_parts(start: &[u8]) -> Option<Vec<Portable>> {
+        Self::take_parts(&mut start.get(PREFIX_BYTES..)?).ok()
+    }
+
+    /// The length, without padding, of a frame with these `parts`.
+    pub(crate) fn length_with(parts: &[Portable]) -> usize {
+        let each = parts.iter().map(|part| part.encode().len() + part.payload_bytes as usize);
+        PREFIX_BYTES + 1 + each.sum::<usize>()
+    }
+
+    fn take_parts(body: &mut &[u8]) -> Decoded<Vec<Portable>> {
         ensure(body.first().is_some_and(|&parts| (1..=MAX_PARTS).contains(&parts.into())), "log frame")?;
-        let parts = Vec::<Portable>::take(&mut body)?;
+        Wire::take(body)
+    }
+
+    fn from_body(mut body: &[u8]) -> Decoded<Self> {
+        let parts = Self::take_parts(&mut body)?;
         let length = parts.iter().map(|part| part.payload_bytes as usize).sum();
         let payloads = take_bytes(&mut body, length)?.to_vec();
         ensure(body.is_empty() && parts.iter().all(|part| part.codec == Codec::None), "log frame")?;

@@ -92,6 +92,10 @@ impl Live {
     /// Does the background work that is due, and then waits for more.
     pub(crate) fn tend(&self) {
         self.snapshots.lock().expire(false);
+        if let Some(Some(chain)) = self.log.try_lock().as_deref_mut() {
+            // Every frame is durable whether or not this succeeds.
+            let _ = chain.confirm_end();
+        }
         let mut is_busy = false;
         if self.can_commit
             && let Some(_entered) = self.gate.try_read()

@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::Pool;
+use crate::format::ids::Ino;
 use crate::scrub::{self, Scrub};
 use crate::space::Priority;
-use crate::{CheckReport, Damaged, Error, Health, Progress, Result, ScrubOptions, ScrubReport};
+use crate::{CheckReport, Damaged, Error, Health, Loss, Progress, Result, ScrubOptions, ScrubReport};
 
 impl Pool {
     /// Verifies every copy of every block, rewrites bad copies from good ones,
@@ -24,7 +25,7 @@ impl Pool {
         scrub.run(|save| self.change(Priority::Remove, &command, save))
     }
 
-    /// How the last scrub went, and what still has the damage that it found.
+    /// How the last scrub went, what still has the damage that it found, and which writes were lost.
     pub fn health(&self) -> Result<Health> {
         scrub::health(&self.store, &self.store.view()?.root)
     }
@@ -35,6 +36,13 @@ impl Pool {
             Err(error) if error.is_damage() => Ok(vec!["/".into()]),
             reader => Ok(reader?.map(|reader| damaged.files(&reader.fs)).unwrap_or_default()),
         }
+    }
+
+    /// The path of the file that has lost writes, if it is known and still has a name.
+    /// An encrypted dataset must be unlocked.
+    pub fn lost_file(&self, loss: &Loss) -> Result<Option<PathBuf>> {
+        let Some(inode) = loss.inode else { return Ok(None) };
+        Ok(self.read(&loss.dataset.clone().into())?.fs.path_of(Ino(inode)).ok())
     }
 
     /// Recomputes allocation and accounting from every tree, and compares them

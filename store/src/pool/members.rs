@@ -6,9 +6,11 @@ use std::str::FromStr;
 
 use super::Pool;
 use super::devices::{device_error, open_devices};
+use crate::dataset::losses;
 use crate::device::{FileDevice, Volume, read_label};
 use crate::format::layout::{self, MAX_MEMBERS};
 use crate::format::members::Seat;
+use crate::space::Priority;
 use crate::txn::survey;
 use crate::{DatasetName, Error, ErrorCounts, Result};
 
@@ -212,8 +214,15 @@ impl Pool {
         self.store.volume.is_redundant()
     }
 
-    /// Sets every member's error counts back to zero.
+    /// Sets every member's error counts back to zero, and forgets the [losses](crate::Health::losses).
     pub fn clear_errors(&self) -> Result<()> {
+        // Error counts alone take no commit, which would make an absent member stale.
+        let mut newest = self.store.view()?.root;
+        if losses::clear(&mut newest) {
+            let mut txn = self.begin(Priority::Destroy)?;
+            losses::clear(&mut txn.root);
+            txn.commit()?;
+        }
         let _lock = self.store.lock()?;
         self.store.volume.rewrite_notes(true, |_| ErrorCounts::default())?;
         self.store.volume.flush()

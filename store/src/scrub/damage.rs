@@ -11,9 +11,10 @@ use std::path::PathBuf;
 use super::inventory::{Inventory, Owner};
 use super::scan::{Found, MAX_LISTED};
 use crate::dataset::catalog::Catalog;
+use crate::dataset::partial;
 use crate::error::as_path;
 use crate::format::catalog::{Kind, POOL};
-use crate::format::health::{DamagedBlock, LastScrub};
+use crate::format::health::{DamagedBlock, LastScrub, LossCause, LossEntry, LossList};
 use crate::format::ids::Ino;
 use crate::format::inode::{FileType, Timestamp};
 use crate::format::node::Key;
@@ -22,7 +23,7 @@ use crate::format::root::Root;
 use crate::fs::{Fs, keys_of};
 use crate::tree::{Flow, NodeReader, Place, Tree, Visitor, walk};
 use crate::txn::Store;
-use crate::{Error, Name, Result};
+use crate::{DatasetName, Error, Name, Result};
 
 /// A dataset, a snapshot or a part of the pool itself that has blocks with no good copy.
 #[derive(Clone, Debug)]
@@ -51,6 +52,18 @@ pub struct ScrubSummary {
     pub decrypted: bool,
 }
 
+/// Writes that the pool accepted and could not keep.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Loss {
+    /// The dataset that they were made to.
+    pub dataset: DatasetName,
+    /// The file that they were made to. `None` if it is not known which files are affected.
+    pub inode: Option<u64>,
+    /// Why they were not kept.
+    pub cause: LossCause,
+}
+
 /// What is known of a pool's health, without reading all of it.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
@@ -61,6 +74,10 @@ pub struct Health {
     pub damaged: Vec<Damaged>,
     /// Damaged blocks that the last scrub had no room to list. Only another scrub clears them.
     pub unlisted_blocks: u64,
+    /// The writes that were lost since [`Pool::clear_errors`](crate::Pool::clear_errors), in datasets that still exist.
+    pub losses: Vec<Loss>,
+    /// Whether more writes were lost than the pool had room to list.
+    pub has_unlisted_losses: bool,
 }
 
 impl Damaged {
@@ -141,9 +158,24 @@ pub(super) fn save(catalog: &mut Tree, found: &Found, decrypted: bool) -> Result
     catalog.put(Kind::Scrub.of(POOL), &last)
 }
 
+/// An entry of the list of losses under its dataset's present name, unless that dataset is destroyed.
+fn named(catalog: Catalog<'_>, entry: &LossEntry) -> Result<Option<Loss>> {
+    if catalog.try_dataset(entry.dataset)?.is_none() {
+        return Ok(None);
+    }
+    // A destroyed dataset keeps its record until its blocks are freed, but its name no longer leads to it.
+    let dataset = catalog.name_of(entry.dataset)?;
+    let exists = catalog.try_find(&dataset)? == Some(entry.dataset);
+    Ok(exists.then(|| Loss { dataset, inode: entry.file.map(|ino| ino.0), cause: entry.cause }))
+}
+
 /// The health of the pool at a pinned `root`.
 pub(crate) fn health(store: &Store, root: &Root) -> Result<Health> {
     let tree = store.pool_tree(root.catalog.clone());
+    let LossList { entries, has_overflowed } = LossList::of(root);
+    let named: Vec<_> = entries.iter().map(|entry| named(Catalog(&tree), entry)).collect();
+    let has_unlisted_losses = has_overflowed || named.iter().any(Result::is_err);
+    let losses = named.into_iter().flatten().flatten().collect();
     let read = || {
         Ok((
             tree.get_as::<LastScrub>(Kind::Scrub.of(POOL))?,
@@ -153,12 +185,14 @@ pub(crate) fn health(store: &Store, root: &Root) -> Result<Health> {
     let (last, blocks) = match read() {
         Err(Error::Damaged(_)) => {
             let damaged = vec![Damaged::new(Catalog(&tree), Owner::Catalog, Vec::new())];
-            return Ok(Health { damaged, ..Health::default() });
+            return Ok(Health { damaged, losses, has_unlisted_losses, ..Health::default() });
         }
         read => read?,
     };
     let addresses: BTreeSet<_> = blocks.iter().map(|block| block.address).collect();
     Ok(Health {
+        losses,
+        has_unlisted_losses,
         damaged: if blocks.is_empty() { Vec::new() } else { holders(store, root, &blocks)? },
         unlisted_blocks: last.as_ref().map_or(0, |last| last.unlisted_blocks),
         last_scrub: last.map(|last| ScrubSummary {
@@ -186,6 +220,17 @@ pub(super) fn holders(store: &Store, root: &Root, blocks: &[DamagedBlock]) -> Re
     let mut slots = inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks());
     if slots.any(|slots| blocks.iter().any(|block| is_at(block, slots))) {
         holders.push(Damaged::new(catalog, Owner::KeySlots, Vec::new()));
+    }
+    for receive in &inventory.partials {
+        let mut is_hit = false;
+        let walked = partial::for_each_block(catalog, receive, &mut |local| {
+            is_hit |= blocks.iter().any(|block| is_at(block, local));
+        });
+        match walked {
+            Err(error) if !error.is_damage() => return Err(error),
+            Ok(()) if !is_hit => {}
+            _ => holders.push(Damaged::new(catalog, Owner::Receive, Vec::new())),
+        }
     }
     inventory.for_each_tree(|tree| {
         let wanted = blocks.iter().filter(|block| block.lineage == tree.lineage()).collect();

@@ -10,7 +10,7 @@ use super::inventory::Inventory;
 use super::scan::{Found, Scan, Verifier};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::lease::begin_all_paused;
-use crate::dataset::{partial, tidy};
+use crate::dataset::tidy;
 use crate::device::Joining;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
@@ -84,16 +84,8 @@ impl Resilver<'_> {
         let mut scan =
             Scan::new(&inventory, self.verifier(), self.threads, self.progress, found).born_from(from);
         inventory.for_each_tree(|tree| scan.tree(tree, None))?;
+        scan.receives(&inventory)?;
         scan.finish()?;
-        for receive in &inventory.partials {
-            let mut outcome = Ok(());
-            partial::for_each_block(inventory.catalog, receive, &mut |local| {
-                if outcome.is_ok() && local.birth >= from {
-                    outcome = self.copy_block(local, found);
-                }
-            })?;
-            outcome?;
-        }
         // Whole trees may be missing from the list.
         found.unlisted += u64::from(inventory.gap.take().is_some());
         Ok(())

@@ -6,13 +6,15 @@ use super::damage::{self, Damaged};
 use super::inventory::{Inventory, Owner};
 use super::recount::recount;
 use super::scan::{Found, Scan, Verifier};
-use super::sharers;
+use super::{logs, sharers};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring::{Unlocked, keyrings};
+use crate::dataset::losses;
+use crate::format::ids::ObjectId;
 use crate::format::node::Key;
 use crate::space::Priority;
 use crate::txn::{Store, Txn};
-use crate::{Error, Progress, Result, Severity};
+use crate::{DatasetName, Error, LossCause, Progress, Result, Severity};
 
 /// How thorough a scrub is.
 #[derive(Clone, Copy, Debug, Default)]
@@ -36,6 +38,8 @@ pub struct ScrubReport {
     pub recounted: bool,
     /// What has blocks with no good copy.
     pub damaged: Vec<Damaged>,
+    /// The datasets whose intent logs have a frame with no good copy. The writes from there on are lost.
+    pub damaged_logs: Vec<DatasetName>,
     /// Damaged blocks beyond those that `damaged` accounts for.
     pub unlisted_blocks: u64,
     /// The datasets that `decrypt` had no key for. Their checksums were verified all the same.
@@ -48,7 +52,11 @@ impl ScrubReport {
     /// Whether damage remains.
     pub fn has_damage(&self) -> bool {
         let stops_writes = self.unsaved.as_ref().is_some_and(|error| error.severity() == Severity::Damage);
-        stops_writes || !self.damaged.is_empty() || self.unlisted_blocks > 0 || self.unrepaired_bytes > 0
+        stops_writes
+            || !self.damaged.is_empty()
+            || !self.damaged_logs.is_empty()
+            || self.unlisted_blocks > 0
+            || self.unrepaired_bytes > 0
     }
 }
 
@@ -70,7 +78,7 @@ impl Scrub<'_> {
         let (store, mut found, mut report) = (self.store, Found::default(), ScrubReport::default());
         // A good copy in memory says nothing of the one on the disk.
         store.volume.members().for_each(|member| member.forget_cached());
-        let (verifier, mut is_map_lost) = self.fixed_areas(&mut found)?;
+        let (verifier, mut is_map_lost, damaged_logs) = self.fixed_areas(&mut found)?;
 
         let view = store.view()?;
         let tree = store.pool_tree(view.root.catalog.clone());
@@ -86,6 +94,7 @@ impl Scrub<'_> {
             }
             scan.tree(tree, seal.and_then(Result::ok))
         })?;
+        scan.receives(&inventory)?;
         scan.finish()?;
         sharers::note(&inventory, &mut found)?;
         found.repair.repaired_bytes += store.volume.take_healed_bytes();
@@ -97,6 +106,7 @@ impl Scrub<'_> {
         }
         let is_pool_damaged = is_map_lost || found.damaged.iter().any(|block| block.lineage.is_none());
         let is_recount_due = view.root.needs_recount || is_pool_damaged;
+        report.damaged_logs = damaged_logs.iter().flat_map(|&id| inventory.catalog.name_of(id)).collect();
         drop(view);
 
         if is_recount_due && verifier.may_repair && store.volume.is_writable() {
@@ -106,7 +116,13 @@ impl Scrub<'_> {
             };
             is_map_lost &= !report.recounted;
         }
-        report.unsaved = save(&|txn| damage::save(&mut txn.catalog, &found, self.keys.is_some())).err();
+        report.unsaved = save(&|txn| {
+            damaged_logs
+                .iter()
+                .for_each(|&id| losses::record(&mut txn.root, id, None, LossCause::DamagedLog));
+            damage::save(&mut txn.catalog, &found, self.keys.is_some())
+        })
+        .err();
         store.volume.check_usable().map_err(|aborted| report.unsaved.take().unwrap_or(aborted))?;
         report.damaged = damage::holders(store, &store.view()?.root, &found.damaged)?;
         report.damaged.extend(is_map_lost.then(|| Damaged::space_map(Catalog(&tree))));
@@ -120,9 +136,9 @@ impl Scrub<'_> {
     }
 
     /// Verifies what is overwritten in place, whatever readers pin, and so needs
-    /// the write lock: labels, ring, space map and key slots. Also says whether
-    /// a page of the map is lost.
-    fn fixed_areas(&self, found: &mut Found) -> Result<(Verifier, bool)> {
+    /// the write lock: labels, ring, space map, key slots and intent logs. Also says
+    /// whether a page of the map is lost, and which datasets' logs are damaged.
+    fn fixed_areas(&self, found: &mut Found) -> Result<(Verifier, bool, Vec<ObjectId>)> {
         let (store, volume) = (self.store, self.store.volume.clone());
         let txn = volume.is_writable().then(|| Txn::begin_unreleased(store.lock()?, Priority::Destroy));
         let (mut txn, may_repair) = match txn.transpose() {
@@ -139,12 +155,14 @@ impl Scrub<'_> {
                 outcome => found.add_repair(outcome?),
             }
         }
+        let tree = store.pool_tree(root.catalog);
         // What a lost node of the catalog hides is reported with that node.
-        for keyring in keyrings().all(&store.pool_tree(root.catalog)).flatten() {
+        for keyring in keyrings().all(&tree).flatten() {
             for slots in keyring.value.blocks() {
                 found.note(None, Key::MAX, slots, verifier.block(slots))?;
             }
         }
-        Ok((verifier, is_map_lost))
+        let damaged_logs = logs::verify(Catalog(&tree), &verifier, found)?;
+        Ok((verifier, is_map_lost, damaged_logs))
     }
 }

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::inventory::{Inventory, Stored};
 use crate::block::{Pipeline, matches_checksum, read_erasable_block, read_records};
 use crate::crypto::Seal;
+use crate::dataset::partial;
 use crate::device::{Repair, Volume};
+use crate::format::catalog::Piece;
 use crate::format::health::DamagedBlock;
 use crate::format::ids::{Guid, Txg};
 use crate::format::node::{Key, StoredNode};
@@ -185,6 +187,28 @@ impl<'a> Scan<'a> {
         walk(&NodeReader::new(self.verifier.volume.clone(), seal), tree.root, self).map(drop)
     }
 
+    /// Verifies the blocks that unfinished receives have stored. Those of a receive's base may be gone.
+    pub(super) fn receives(&mut self, inventory: &Inventory<'_>) -> Result<()> {
+        self.submit()?;
+        (self.batch.lineage, self.batch.seal) = (None, None);
+        let (reader, born_from) = (NodeReader::new(self.verifier.volume.clone(), None), self.born_from);
+        for receive in &inventory.partials {
+            self.born_from = born_from.max(Txg::of(receive.base).next());
+            // What a lost node of the catalog hides is reported with that node.
+            for piece in partial::pieces(inventory.catalog, receive.id).flatten() {
+                match piece {
+                    Piece::Node { pointer, .. } => drop(walk(&reader, &pointer, self)?),
+                    Piece::Record { local } if local.birth >= born_from => {
+                        self.note(None, Key::MAX, &local, self.verifier.block(&local))?
+                    }
+                    Piece::Record { .. } => {}
+                }
+            }
+        }
+        self.born_from = born_from;
+        Ok(())
+    }
+
     pub(super) fn finish(mut self) -> Result<()> {
         self.submit()?;
         while !self.pipeline.is_empty() {
@@ -201,13 +225,13 @@ impl<'a> Scan<'a> {
         &mut self,
         lineage: Option<Guid>,
         key: Key,
-        pointer: &Pointer,
+        local: &Local,
         outcome: Result<Repair>,
     ) -> Result<()> {
-        let bytes = pointer.local.placement.allocated_bytes();
+        let bytes = local.placement.allocated_bytes();
         self.found.scanned_bytes += bytes;
         self.progress.add_bytes(bytes);
-        self.found.note(lineage, key, &pointer.local, outcome)
+        self.found.note(lineage, key, local, outcome)
     }
 
     fn submit(&mut self) -> Result<()> {
@@ -230,7 +254,8 @@ impl<'a> Scan<'a> {
     fn collect(&mut self) -> Result<()> {
         let Some((batch, outcomes)) = self.pipeline.next() else { return Ok(()) };
         let mut records = batch.keys.iter().zip(&batch.pointers).zip(outcomes);
-        records.try_for_each(|((&key, pointer), outcome)| self.note(batch.lineage, key, pointer, outcome))
+        records
+            .try_for_each(|((&key, pointer), outcome)| self.note(batch.lineage, key, &pointer.local, outcome))
     }
 }
 
@@ -256,10 +281,10 @@ impl Visitor for Scan<'_> {
         } else {
             StoredNode::decode(block, &pointer.portable)?.entries[0].0
         };
-        self.note(self.batch.lineage, key, pointer, outcome)
+        self.note(self.batch.lineage, key, &pointer.local, outcome)
     }
 
     fn lost(&mut self, pointer: &Pointer, place: &Place, error: Error) -> Result<()> {
-        self.note(self.batch.lineage, place.first, pointer, Err(error))
+        self.note(self.batch.lineage, place.first, &pointer.local, Err(error))
     }
 }

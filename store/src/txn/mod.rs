@@ -18,7 +18,7 @@ use std::sync::atomic::AtomicBool;
 
 pub(crate) use commit::{Freed, Txn};
 pub(crate) use locks::{Claim, Mark, WriteLock};
-pub(crate) use log::Chain;
+pub(crate) use log::{Chain, Next};
 pub(crate) use peer::Pause;
 pub(crate) use protocol::NextKey;
 pub(crate) use ring::{Standing, has_history, survey};

@@ -2,7 +2,9 @@
 
 mod books;
 mod limited;
+mod logs;
 mod loss;
+mod lost_writes;
 mod repair;
 mod sharing;
 mod tampering;
