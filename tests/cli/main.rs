@@ -7,6 +7,7 @@ mod concurrency;
 mod copies;
 mod damage;
 mod datasets;
+mod disks;
 mod docs;
 mod files;
 mod frozen;

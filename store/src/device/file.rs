@@ -1,8 +1,7 @@
 //! A pool member that is a regular file or a block device.
-#![expect(unsafe_code, reason = "no safe wrapper offers open-file-description locks or sync_file_range")]
 
-use std::fs::{File, OpenOptions};
-use std::io::{self, ErrorKind, IoSlice, IoSliceMut, Seek, SeekFrom};
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
@@ -12,91 +11,83 @@ use std::sync::Arc;
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
-use super::{Device, Lock, read_each, write_each, write_zeros};
+use super::ballast::{Ballast, free_bytes};
+use super::file_locks::FileLocks;
+use super::{Device, Locking, WRITER_LOCK, host, read_each, write_each, write_zeros};
 
 /// The most that one system call writes. Given more, the kernel caches it in huge folios, which are
 /// slow to come by, above all in a virtual machine; a copy to ext4 then takes several times as long.
 const WRITE_BYTES: usize = 128 << 10;
 
 pub(crate) struct FileDevice {
-    file: File,
+    file: Arc<File>,
     path: PathBuf,
+    /// The same path, for use after the working directory has changed.
+    absolute_path: PathBuf,
+    identity: (u64, u64),
     writable: bool,
-    /// A block device's size.
-    fixed_length: Option<u64>,
+    is_block_device: bool,
+    locks: FileLocks,
+    ballast: Ballast,
 }
 
 impl FileDevice {
     /// Opens for writing where that is allowed, else for reading.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
-        match Self::options().write(true).open(path) {
-            Ok(file) => Self::new(file, path, true),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::PermissionDenied | ErrorKind::ReadOnlyFilesystem) =>
-            {
-                Self::new(Self::options().open(path)?, path, false)
-            }
-            Err(error) => Err(error),
-        }
+        Self::from_file(host::open(path)?, path)
     }
 
     /// Opens for writing, and creates the file, durably, if it is missing.
     /// Plain datasets hold their files' permissions in name only, so it is private.
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
-        let file = Self::options().write(true).create(true).mode(0o600).open(path)?;
+        let file = host::open_with(File::options().write(true).create(true).mode(0o600), path)?;
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());
         File::open(directory.unwrap_or(Path::new(".")))?.sync_all()?;
-        Self::new(file, path, true)
+        Self::from_file(file, path)
     }
 
-    /// Whether the kernel has it for a mounted file system, swap or the like.
+    /// Takes a file that is open already, and that messages are to call `path`. The device
+    /// shares its locks with every duplicate of the descriptor, in whichever process.
+    pub(crate) fn from_file(file: File, path: &Path) -> io::Result<Self> {
+        let (metadata, file) = (file.metadata()?, Arc::new(file));
+        let is_block_device = metadata.file_type().is_block_device();
+        if !is_block_device && !metadata.is_file() {
+            return Err(io::Error::other("not a regular file or block device"));
+        }
+        let absolute_path = std::path::absolute(path).unwrap_or(path.into());
+        Ok(Self {
+            writable: host::is_open_for_writing(&file)?,
+            locks: FileLocks::new(file.clone(), &absolute_path)?,
+            file,
+            path: path.into(),
+            absolute_path,
+            identity: host::identity(&metadata),
+            is_block_device,
+            ballast: Ballast::default(),
+        })
+    }
+
+    /// Whether something other than a pool's writer has claimed it, such as a mounted file system or swap.
     pub(crate) fn is_claimed(&self) -> bool {
-        let claim = || OpenOptions::new().read(true).custom_flags(libc::O_EXCL).open(&self.path);
-        self.fixed_length.is_some() && claim().is_err_and(|error| error.kind() == ErrorKind::ResourceBusy)
+        self.is_block_device
+            && matches!(self.locks.open_exclusively(), Ok(None))
+            && !matches!(self.locks.lowest_lock(WRITER_LOCK..WRITER_LOCK + 1), Ok(Some(_)))
     }
 
-    fn options() -> OpenOptions {
-        let mut options = OpenOptions::new();
-        // A FIFO given by mistake must be refused, not waited for.
-        options.read(true).custom_flags(libc::O_NONBLOCK);
-        options
-    }
-
-    fn new(mut file: File, path: &Path, writable: bool) -> io::Result<Self> {
-        let fixed_length = match file.metadata()?.file_type() {
-            kind if kind.is_file() => None,
-            kind if kind.is_block_device() => Some(file.seek(SeekFrom::End(0))?),
-            _ => return Err(io::Error::other("not a regular file or block device")),
-        };
-        Ok(Self { file, path: path.into(), writable, fixed_length })
+    /// Numbers that are the same for every node of a block device, and for a loop device and its backing file.
+    pub(crate) fn disk_identity(&self) -> (u64, u64) {
+        self.locks.disk_identity().unwrap_or(self.identity)
     }
 
     /// `fallocate`, where a file system without it counts as success.
     fn allocate(&self, flags: FallocateFlags, range: Range<u64>) -> io::Result<()> {
-        if self.fixed_length.is_some() {
+        if self.is_block_device {
             return Ok(());
         }
         match rustix::fs::fallocate(&self.file, flags, range.start, range.end - range.start) {
             Err(Errno::OPNOTSUPP | Errno::NOSYS) => Ok(()),
             result => Ok(result?),
         }
-    }
-
-    fn fcntl_lock(&self, command: i32, kind: i32, numbers: Range<u64>) -> io::Result<libc::flock> {
-        // SAFETY: `flock` is plain integers, for which zero is valid.
-        let mut lock: libc::flock = unsafe { std::mem::zeroed() };
-        lock.l_type = kind as _;
-        lock.l_whence = libc::SEEK_SET as _;
-        lock.l_start = numbers.start as _;
-        lock.l_len = (numbers.end - numbers.start) as _;
-        // SAFETY: the descriptor is open, and the lock commands take a pointer to a `flock`.
-        while unsafe { libc::fcntl(self.file.as_raw_fd(), command, &raw mut lock) } != 0 {
-            let error = io::Error::last_os_error();
-            if error.kind() != ErrorKind::Interrupted {
-                return Err(error);
-            }
-        }
-        Ok(lock)
     }
 }
 
@@ -107,7 +98,7 @@ impl Device for FileDevice {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let mut pieces = bytes.chunks(WRITE_BYTES).zip((offset..).step_by(WRITE_BYTES));
-        pieces.try_for_each(|(piece, offset)| self.file.write_all_at(piece, offset))
+        pieces.try_for_each(|(piece, offset)| self.ballast.spend_on(|| self.file.write_all_at(piece, offset)))
     }
 
     fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
@@ -127,7 +118,9 @@ impl Device for FileDevice {
             let slices: Vec<_> = group.iter().map(|part| IoSlice::new(part)).collect();
             match (group.len() > 1).then(|| rustix::io::pwritev(&self.file, &slices, offset)) {
                 Some(Ok(written)) if written == length => {}
-                None | Some(Ok(_) | Err(Errno::INTR)) => write_each(self, offset, group)?,
+                None | Some(Ok(_) | Err(Errno::INTR | Errno::NOSPC | Errno::DQUOT)) => {
+                    write_each(self, offset, group)?
+                }
                 Some(Err(error)) => return Err(error.into()),
             }
             offset += length as u64;
@@ -155,10 +148,7 @@ impl Device for FileDevice {
     }
 
     fn resize(&self, bytes: u64) -> io::Result<()> {
-        match self.fixed_length {
-            Some(_) => Ok(()),
-            None => self.file.set_len(bytes),
-        }
+        if self.is_block_device { Ok(()) } else { self.ballast.spend_on(|| self.file.set_len(bytes)) }
     }
 
     fn discard(&self, range: Range<u64>) -> io::Result<()> {
@@ -166,11 +156,25 @@ impl Device for FileDevice {
     }
 
     fn length(&self) -> io::Result<u64> {
-        self.fixed_length.map_or_else(|| Ok(self.file.metadata()?.len()), Ok)
+        // All I/O gives its own offset, so moving the descriptor's disturbs nothing.
+        if self.is_block_device {
+            (&*self.file).seek(SeekFrom::End(0))
+        } else {
+            Ok(self.file.metadata()?.len())
+        }
     }
 
     fn path(&self) -> &Path {
         &self.path
+    }
+
+    fn locking(&self) -> &dyn Locking {
+        &self.locks
+    }
+
+    fn reopen(&self) -> Option<File> {
+        let open = |path: &Path| host::open_with(File::options().write(self.writable), path);
+        host::reopen(&self.file, &self.absolute_path, open).ok()
     }
 
     fn is_writable(&self) -> bool {
@@ -178,32 +182,34 @@ impl Device for FileDevice {
     }
 
     fn fixed_length(&self) -> Option<u64> {
-        self.fixed_length
+        self.is_block_device.then(|| self.length().unwrap_or(0))
     }
 
     fn host_disk(&self) -> Option<u64> {
-        self.identity().filter(|_| self.fixed_length.is_none()).map(|(disk, _)| disk)
+        (!self.is_block_device).then_some(self.identity.0)
     }
 
     fn host_capacity(&self, sharers: u64) -> Option<u64> {
-        if self.fixed_length.is_some() {
+        if self.is_block_device {
             return None;
         }
-        // Some file systems, such as an unbounded tmpfs, report no size at all.
-        let host = rustix::fs::fstatvfs(&self.file).ok().filter(|host| host.f_blocks > 0)?;
-        Some(
-            host.f_bavail.saturating_mul(host.f_frsize) / sharers + self.file.metadata().ok()?.blocks() * 512,
-        )
+        let held = self.file.metadata().ok()?.blocks() * 512 + self.ballast.bytes();
+        Some((free_bytes(&self.file)? / sharers).saturating_add(held))
     }
 
     fn identity(&self) -> Option<(u64, u64)> {
-        self.file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+        Some(self.identity)
     }
 
     fn back(&self, range: Range<u64>) -> io::Result<()> {
-        self.allocate(FallocateFlags::empty(), range)
+        self.ballast.spend_on(|| self.allocate(FallocateFlags::empty(), range.clone()))
     }
 
+    fn set_ballast(&self, bytes: u64, sharers: u64) -> bool {
+        self.is_block_device || self.ballast.set(&self.file, &self.absolute_path, bytes, sharers)
+    }
+
+    #[expect(unsafe_code, reason = "no crate in use wraps sync_file_range")]
     fn start_flush(&self, range: Range<u64>) {
         let (offset, length) = (range.start as _, (range.end - range.start) as _);
         // SAFETY: the descriptor is open, and the call touches no memory of ours.
@@ -213,35 +219,5 @@ impl Device for FileDevice {
 
     fn forget_cached(&self) {
         let _ = rustix::fs::fadvise(&self.file, 0, None, rustix::fs::Advice::DontNeed);
-    }
-
-    fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
-        let kind = match lock {
-            Lock::Shared => libc::F_RDLCK,
-            Lock::Exclusive => libc::F_WRLCK,
-            Lock::Released => libc::F_UNLCK,
-        };
-        match self.fcntl_lock(libc::F_OFD_SETLK, kind, number..number + 1) {
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::EACCES)) => Ok(false),
-            result => result.map(|_| true),
-        }
-    }
-
-    fn wait_lock(&self, number: u64) -> io::Result<()> {
-        self.fcntl_lock(libc::F_OFD_SETLKW, libc::F_WRLCK, number..number + 1).map(drop)
-    }
-
-    fn lowest_lock(&self, mut numbers: Range<u64>) -> io::Result<Option<u64>> {
-        let mut lowest = None;
-        // The kernel reports any one conflicting lock, so narrow until none is left.
-        while !numbers.is_empty() {
-            let found = self.fcntl_lock(libc::F_OFD_GETLK, libc::F_WRLCK, numbers.clone())?;
-            if i32::from(found.l_type) == libc::F_UNLCK {
-                break;
-            }
-            numbers.end = (found.l_start as u64).max(numbers.start);
-            lowest = Some(numbers.end);
-        }
-        Ok(lowest)
     }
 }

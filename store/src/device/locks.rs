@@ -23,7 +23,7 @@ pub(super) struct HeldLocks {
 impl HeldLocks {
     pub(super) fn extend_to(&mut self, device: &dyn Device) {
         for (&number, &lock) in &self.locks {
-            self.has_gap |= !device.try_lock(number, lock).unwrap_or(false);
+            self.has_gap |= !device.locking().try_lock(number, lock).unwrap_or(false);
         }
     }
 }
@@ -39,13 +39,13 @@ fn lockable(roster: &Roster, lock: Lock) -> impl Iterator<Item = &Arc<Member>> {
 fn release(roster: &Roster, number: u64) -> io::Result<()> {
     let mut outcome = Ok(());
     for member in &roster.open {
-        outcome = outcome.and(member.device.try_lock(number, Lock::Released).map(drop));
+        outcome = outcome.and(member.device.locking().try_lock(number, Lock::Released).map(drop));
     }
     outcome
 }
 
 impl PoolLocks<'_> {
-    /// As [`Device::try_lock`].
+    /// As [`Locking::try_lock`](super::Locking::try_lock).
     pub(crate) fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
         let (mut held, roster) = (self.0.held.lock(), self.0.roster());
         if lock == Lock::Released {
@@ -53,7 +53,7 @@ impl PoolLocks<'_> {
             return release(&roster, number).map(|()| true);
         }
         for member in lockable(&roster, lock) {
-            let outcome = member.device.try_lock(number, lock);
+            let outcome = member.device.locking().try_lock(number, lock);
             if !matches!(outcome, Ok(true)) {
                 if !held.locks.contains_key(&number) {
                     release(&roster, number)?;
@@ -65,12 +65,12 @@ impl PoolLocks<'_> {
         Ok(true)
     }
 
-    /// As [`Device::wait_lock`].
+    /// As [`Locking::wait_lock`](super::Locking::wait_lock).
     pub(crate) fn wait_lock(&self, number: u64) -> io::Result<()> {
         loop {
             let roster = self.0.roster();
-            let outcome =
-                lockable(&roster, Lock::Exclusive).try_for_each(|member| member.device.wait_lock(number));
+            let outcome = lockable(&roster, Lock::Exclusive)
+                .try_for_each(|member| member.device.locking().wait_lock(number));
             let mut held = self.0.held.lock();
             if outcome.is_ok() && Arc::ptr_eq(&roster, &self.0.roster()) {
                 held.locks.insert(number, Lock::Exclusive);
@@ -80,10 +80,10 @@ impl PoolLocks<'_> {
         }
     }
 
-    /// As [`Device::lowest_lock`].
+    /// As [`Locking::lowest_lock`](super::Locking::lowest_lock).
     pub(crate) fn lowest_lock(&self, numbers: Range<u64>) -> io::Result<Option<u64>> {
         self.0.roster().open.iter().try_fold(None, |lowest: Option<u64>, member| {
-            Ok(member.device.lowest_lock(numbers.start..lowest.unwrap_or(numbers.end))?.or(lowest))
+            Ok(member.device.locking().lowest_lock(numbers.start..lowest.unwrap_or(numbers.end))?.or(lowest))
         })
     }
 }

@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Volume;
 use super::roster::{Member, Roster, read_label};
+use super::{Lock, Volume, WRITER_LOCK};
 use crate::error::as_path;
 use crate::format::geometry::{LABEL_AREA_UNITS, NOTES_UNITS, label_offsets, notes_offset, root_offsets};
 use crate::format::ids::{Address, Guid, Txg};
@@ -79,11 +79,18 @@ impl Volume {
     }
 
     /// Empties a device and labels it, durably. It is no member until a root gives it a seat.
+    ///
+    /// The caller holds the pool's write lock, which covers the device once it is [welcomed](Self::welcome).
     pub(crate) fn format_member(&self, member: &Member) -> Result<()> {
         let device = &member.device;
+        let lock = |lock| device.locking().try_lock(WRITER_LOCK, lock).map_err(|source| member.error(source));
+        if !lock(Lock::Exclusive)? {
+            let reason = "is in use by another program, or is a member already".into();
+            return Err(Error::InvalidMember { path: member.path().into(), reason });
+        }
         let emptied = device.resize(0).and_then(|()| wipe(member)).and_then(|()| device.flush());
         let labelled = emptied.and_then(|()| self.write_label(member)).and_then(|()| device.flush());
-        labelled.map_err(|source| member.error(source))
+        labelled.map_err(|source| member.error(source)).inspect_err(|_| drop(lock(Lock::Released)))
     }
 
     /// Opens a member that has a seat, or is about to be given one.
@@ -162,8 +169,14 @@ impl Volume {
 
     /// Marks as stale, in a root about to be written, the members that are away or have failed.
     /// They were last known to hold everything before `txg`. True if there were any.
+    ///
+    /// It also notes the present length of each block device, which bounds the pool once that is away.
     pub(crate) fn mark_absent(&self, root: &mut Root, txg: Txg) -> bool {
         let (roster, mut has_marked) = (self.roster(), false);
+        for seat in &mut root.members {
+            let length = roster.member(seat.member).and_then(|member| member.device.fixed_length());
+            seat.fixed_length = seat.fixed_length.max(length);
+        }
         for seat in root.members.iter_mut().filter(|seat| seat.is_current()) {
             if roster.member(seat.member).is_none_or(|member| member.has_failed()) {
                 (seat.since, seat.lacks_from, has_marked) = (root.generation, Some(txg), true);

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Device, Member, Volume};
+use super::{Device, Lock, Locking, Member, Volume};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Guid;
 use crate::format::label::Label;
@@ -57,6 +57,25 @@ impl Device for MemoryDevice {
 
     fn path(&self) -> &Path {
         Path::new("memory")
+    }
+
+    fn locking(&self) -> &dyn Locking {
+        self
+    }
+}
+
+/// A device in memory is a single handle, so no other handle's lock is ever in its way.
+impl Locking for MemoryDevice {
+    fn try_lock(&self, _: u64, _: Lock) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    fn wait_lock(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn lowest_lock(&self, _: Range<u64>) -> io::Result<Option<u64>> {
+        Ok(None)
     }
 }
 

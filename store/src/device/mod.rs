@@ -1,8 +1,14 @@
 //! Storage: the one trait that all pool I/O passes through, and the volume over it.
 
+mod ballast;
 mod extents;
 mod file;
+mod file_locks;
 mod fixed;
+mod host;
+#[cfg(test)]
+mod host_tests;
+mod locking;
 mod locks;
 mod membership;
 #[cfg(test)]
@@ -16,6 +22,7 @@ mod roster;
 mod tests;
 mod volume;
 
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::path::Path;
@@ -23,18 +30,12 @@ use std::sync::Arc;
 
 pub(crate) use extents::Located;
 pub(crate) use file::FileDevice;
+pub(crate) use host::is_stored_in;
+pub(crate) use locking::{Lock, Locking, WRITER_LOCK};
 pub(crate) use membership::Joining;
 pub(crate) use repair::Repair;
 pub(crate) use roster::{Member, read_label};
 pub(crate) use volume::Volume;
-
-/// The kinds of advisory lock.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Lock {
-    Shared,
-    Exclusive,
-    Released,
-}
 
 /// One member of a pool.
 ///
@@ -61,6 +62,9 @@ pub(crate) trait Device: Send + Sync {
     /// What to call it in messages.
     fn path(&self) -> &Path;
 
+    /// The locks through which it is shared with other handles.
+    fn locking(&self) -> &dyn Locking;
+
     /// Fills `parts`, which follow each other on the device.
     fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
         read_each(self, offset, parts)
@@ -81,6 +85,12 @@ pub(crate) trait Device: Send + Sync {
         None
     }
 
+    /// Opens its file afresh, so that the new descriptor shares no lock with this handle.
+    #[cfg_attr(not(test), expect(dead_code, reason = "only tests pass descriptors"))]
+    fn reopen(&self) -> Option<File> {
+        None
+    }
+
     /// Whether a flush may take long enough to be worth a thread.
     fn is_slow_to_flush(&self) -> bool {
         false
@@ -90,7 +100,7 @@ pub(crate) trait Device: Send + Sync {
         true
     }
 
-    /// The length that it can never exceed, if it has one.
+    /// Its present length, if writes cannot make it grow. Its administrator still can.
     fn fixed_length(&self) -> Option<u64> {
         None
     }
@@ -115,27 +125,17 @@ pub(crate) trait Device: Send + Sync {
         Ok(())
     }
 
+    /// Makes the host keep `bytes` for later writes anywhere in it, as one of `sharers` of the host's disk.
+    /// Returns false if the host has no room for that.
+    fn set_ballast(&self, _bytes: u64, _sharers: u64) -> bool {
+        true
+    }
+
     /// Starts writing `range` out, so that the next flush has less to wait for.
     fn start_flush(&self, _range: Range<u64>) {}
 
     /// Drops what the host has cached, so that reads come from the medium.
     fn forget_cached(&self) {}
-
-    /// Sets an advisory lock, shared with other processes, that ends with this
-    /// handle. Returns false if another handle's lock is in the way.
-    fn try_lock(&self, _number: u64, _lock: Lock) -> io::Result<bool> {
-        Ok(true)
-    }
-
-    /// Waits for an exclusive lock.
-    fn wait_lock(&self, _number: u64) -> io::Result<()> {
-        Ok(())
-    }
-
-    /// The lowest of `numbers` that another handle has locked.
-    fn lowest_lock(&self, _numbers: Range<u64>) -> io::Result<Option<u64>> {
-        Ok(None)
-    }
 }
 
 fn read_each(device: &(impl Device + ?Sized), offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {

@@ -250,13 +250,29 @@ impl Volume {
         self.geometry().end_within(lengths.chain(size).min().unwrap_or(u64::MAX))
     }
 
-    /// How many addresses the host's disks have room for, used ones included.
+    /// The members that are written, each with the number of them that take their space from the same disk.
+    fn sharing_disks(roster: &Roster) -> impl Iterator<Item = (&Member, u64)> {
+        roster.targets().map(|(_, member)| {
+            let disk = member.device.host_disk();
+            (&**member, roster.targets().filter(|(_, other)| other.device.host_disk() == disk).count() as u64)
+        })
+    }
+
+    /// How many addresses the host's disks have room for, used ones and ballast included.
     pub(crate) fn host_limit(&self) -> Address {
         let roster = self.roster();
-        let disks: Vec<_> = roster.targets().map(|(_, member)| (member, member.device.host_disk())).collect();
-        let capacities = disks.iter().filter_map(|(member, disk)| {
-            member.device.host_capacity(disks.iter().filter(|(_, other)| other == disk).count() as u64)
-        });
+        let capacities =
+            Self::sharing_disks(&roster).filter_map(|(member, sharers)| member.device.host_capacity(sharers));
         self.geometry().end_within(capacities.min().unwrap_or(u64::MAX))
+    }
+
+    /// Makes the host set `bytes` aside for each member, which writes fall back on once others have filled
+    /// its disk. Returns false if the host has no room for that. Writes use the ballast up, so set it again after them.
+    #[cfg_attr(not(test), expect(dead_code, reason = "only tests set a ballast"))]
+    pub(crate) fn set_ballast(&self, bytes: u64) -> bool {
+        let roster = self.roster();
+        let outcomes =
+            Self::sharing_disks(&roster).map(|(member, sharers)| member.device.set_ballast(bytes, sharers));
+        outcomes.filter(|is_set| !is_set).count() == 0
     }
 }

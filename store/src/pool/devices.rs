@@ -1,9 +1,9 @@
 //! Opening the files and block devices that are, or are to become, a pool's members.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::device::{Device, FileDevice, read_label};
+use crate::device::{Device, FileDevice, is_stored_in, read_label};
 use crate::format::UNIT;
 use crate::format::geometry::label_offsets;
 use crate::{Error, Result};
@@ -33,8 +33,25 @@ pub(super) fn check_empty(device: &dyn Device) -> Result<()> {
     }))
 }
 
+/// Refuses a member that is, or would be created, in one of the pool's own mounts, whose `st_dev` numbers
+/// are `mount_devices`. Writing to such a member would wait for the pool itself.
+pub(super) fn check_outside_mounts(path: &Path, mount_devices: &[u64]) -> Result<()> {
+    // A missing file is created where its last symlink points. The kernel follows at most 40.
+    let absolute = std::path::absolute(path).map_err(device_error(path))?;
+    let follow = |link: &PathBuf| Some(link.parent()?.join(link.read_link().ok()?));
+    let place = path
+        .metadata()
+        .ok()
+        .or_else(|| std::iter::successors(Some(absolute), follow).take(41).last()?.parent()?.metadata().ok());
+    if place.is_some_and(|place| is_stored_in(&place, mount_devices)) {
+        let reason = "is stored in a mount of this pool, which cannot hold its own member".into();
+        return Err(Error::InvalidMember { path: path.into(), reason });
+    }
+    Ok(())
+}
+
 /// Opens a file or block device that is to become a member, and creates the file if it is missing.
-pub(super) fn open_new_member(path: &Path) -> Result<Arc<dyn Device>> {
+pub(super) fn open_new_member(path: &Path) -> Result<Arc<FileDevice>> {
     let device = FileDevice::create(path).map_err(device_error(path))?;
     if device.is_claimed() {
         return Err(Error::InvalidMember {
@@ -49,10 +66,12 @@ pub(super) fn open_new_member(path: &Path) -> Result<Arc<dyn Device>> {
 pub(super) fn open_new_members(paths: &[&Path], force: bool) -> Result<Vec<Arc<dyn Device>>> {
     let mut order: Vec<_> = paths.iter().enumerate().collect();
     order.sort_by_cached_key(|(_, path)| !path.exists());
-    let mut opened: Vec<(usize, Arc<dyn Device>)> = Vec::new();
+    let mut opened: Vec<(usize, Arc<FileDevice>)> = Vec::new();
     for (at, &path) in order {
         let device = open_new_member(path)?;
-        if let Some((_, twin)) = opened.iter().find(|(_, other)| other.identity() == device.identity()) {
+        if let Some((_, twin)) =
+            opened.iter().find(|(_, other)| other.disk_identity() == device.disk_identity())
+        {
             let reason = format!("is the same file as '{}'; give each member once", twin.path().display());
             return Err(Error::InvalidMember { path: path.into(), reason });
         }
@@ -62,7 +81,7 @@ pub(super) fn open_new_members(paths: &[&Path], force: bool) -> Result<Vec<Arc<d
         opened.push((at, device));
     }
     opened.sort_by_key(|(at, _)| *at);
-    Ok(opened.into_iter().map(|(_, device)| device).collect())
+    Ok(opened.into_iter().map(|(_, device)| device as Arc<dyn Device>).collect())
 }
 
 pub(super) fn open_devices(paths: &[impl AsRef<Path>]) -> Result<Vec<Arc<dyn Device>>> {

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::devices::{check_empty, device_error, open_new_member};
+use super::devices::{check_empty, check_outside_mounts, device_error, open_new_member};
 use super::lifecycle::check_size;
 use super::members::TOO_MANY_MEMBERS;
 use super::{MemberState, MemberStatus, Pool};
@@ -23,7 +23,7 @@ use crate::format::members::Seat;
 use crate::scrub::{Resilver, Resilvered};
 use crate::space::Priority;
 use crate::txn::{Txn, has_history};
-use crate::{Error, Progress, Result, format_size};
+use crate::{Error, MountPoint, Progress, Result, format_size};
 
 /// What a running resilver claims. No receive has this id.
 const RESILVER: ObjectId = ObjectId(0);
@@ -140,6 +140,9 @@ impl Pool {
                 "a raidz pool keeps its number of members; use 'cenote pool replace'",
             ));
         }
+        let is_own = |point: &MountPoint| point.name.split(['/', '@']).next() == Some(self.name.as_str());
+        let mounts = MountPoint::all().unwrap_or_default().into_iter().filter(is_own);
+        check_outside_mounts(new, &mounts.map(|point| point.device).collect::<Vec<_>>())?;
         let added = open_new_member(new).and_then(|device| self.add_member(purpose, old, device, force));
         if added.is_err() && !existed && new.metadata().is_ok_and(|it| it.len() == 0) {
             let _ = std::fs::remove_file(new);
@@ -214,7 +217,7 @@ impl Pool {
             let refusal = || invalid(path, format!("is already a member of '{}'", self.name));
             return is_unfilled(seat).then(|| Some(member.clone())).ok_or_else(refusal);
         }
-        if device.lowest_lock(0..i64::MAX as u64).map_err(device_error(path))?.is_some() {
+        if device.locking().lowest_lock(0..i64::MAX as u64).map_err(device_error(path))?.is_some() {
             return Err(invalid(path, "is in use by another command"));
         }
         check_size(device.fixed_length())?;

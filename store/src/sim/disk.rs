@@ -9,7 +9,7 @@ use std::sync::Arc;
 use parking_lot::{Mutex, MutexGuard};
 
 use super::image::{Change, CrashPoint, Image};
-use crate::device::{Device, Lock};
+use crate::device::{Device, Lock, Locking};
 use crate::format::geometry::{RING_SLOTS, root_offsets};
 use crate::format::ids::Generation;
 use crate::format::{UNIT, bytes_in};
@@ -206,6 +206,18 @@ impl Device for Disk {
         state.claim(units.clone()).map(|()| state.change(Change::Back(units)))
     }
 
+    /// The simulated host sets nothing aside, and only says whether it has the room now.
+    fn set_ballast(&self, bytes: u64, _sharers: u64) -> bool {
+        let state = self.state();
+        state.host_units.is_none_or(|room| bytes <= bytes_in(room.saturating_sub(state.cache.held_units)))
+    }
+
+    fn locking(&self) -> &dyn Locking {
+        self
+    }
+}
+
+impl Locking for Disk {
     /// Only one simulated process writes at a time, so no lock is ever contended.
     fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
         match lock {
@@ -213,6 +225,10 @@ impl Device for Disk {
             Lock::Shared | Lock::Exclusive => self.state().locks.insert((number, self.handle)),
         };
         Ok(true)
+    }
+
+    fn wait_lock(&self, number: u64) -> io::Result<()> {
+        self.try_lock(number, Lock::Exclusive).map(drop)
     }
 
     fn lowest_lock(&self, numbers: Range<u64>) -> io::Result<Option<u64>> {

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 
 use super::disk::Disk;
 use super::image::{CrashPoint, Image};
-use crate::device::{Device, Lock, read_label};
+use crate::device::{Device, Locking, read_label};
 
 #[derive(Default)]
 pub(super) struct Shelf {
@@ -109,11 +109,11 @@ impl Device for Bay {
         self.disk.back(range)
     }
 
-    fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
-        self.disk.try_lock(number, lock)
+    fn set_ballast(&self, bytes: u64, sharers: u64) -> bool {
+        self.disk.set_ballast(bytes, sharers)
     }
 
-    fn lowest_lock(&self, numbers: Range<u64>) -> io::Result<Option<u64>> {
-        self.disk.lowest_lock(numbers)
+    fn locking(&self) -> &dyn Locking {
+        self.disk.locking()
     }
 }

@@ -9,7 +9,7 @@ use super::books::with_history;
 use super::*;
 use crate::DestroyOptions;
 use crate::dataset::destroy::Doomed;
-use crate::device::Device;
+use crate::device::{Device, Locking};
 use crate::space::Priority;
 
 struct Limited {
@@ -59,6 +59,10 @@ impl Device for Limited {
 
     fn path(&self) -> &Path {
         self.inner.path()
+    }
+
+    fn locking(&self) -> &dyn Locking {
+        self.inner.locking()
     }
 
     fn is_writable(&self) -> bool {

@@ -1,0 +1,158 @@
+//! Members that are real files and loop devices. A test that needs root says so when it is skipped.
+
+use std::fs::{self, File};
+use std::io::{self, ErrorKind, Write};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use tempfile::TempDir;
+
+use super::{Device, FileDevice, Lock, WRITER_LOCK};
+use crate::{Pool, PoolOptions};
+
+/// A scratch directory, and a script that undoes what was set up in it.
+struct Scratch {
+    directory: TempDir,
+    undo: &'static str,
+}
+
+impl Scratch {
+    fn new(set_up: &str, undo: &'static str) -> Option<Self> {
+        let scratch = Self { directory: TempDir::new().unwrap(), undo };
+        let is_ready = scratch.succeeds(set_up);
+        if !is_ready {
+            // The test harness would hide what `eprintln` prints.
+            writeln!(io::stderr(), "skipping a test, because this failed: {set_up}").unwrap();
+        }
+        is_ready.then_some(scratch)
+    }
+
+    /// The file `disk`, a link `loop` to a loop device over it, and a second `node` for that device.
+    fn with_loop() -> Option<Self> {
+        let set_up = "truncate -s 16M disk && device=$(losetup -f --show disk) && ln -s $device loop &&
+            cp -a $device node && head -c 1 node";
+        Self::new(set_up, "umount m; losetup -d $(readlink loop)")
+    }
+
+    fn succeeds(&self, script: &str) -> bool {
+        Command::new("sh")
+            .args(["-c", script])
+            .current_dir(&self.directory)
+            .output()
+            .unwrap()
+            .status
+            .success()
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.directory.path().join(name)
+    }
+
+    fn open(&self, name: &str) -> FileDevice {
+        FileDevice::open(&self.path(name)).unwrap()
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        self.succeeds(self.undo);
+    }
+}
+
+fn try_write_lock(device: &FileDevice) -> io::Result<bool> {
+    device.locking().try_lock(WRITER_LOCK, Lock::Exclusive)
+}
+
+#[test]
+fn locks_show_through_every_way_to_reach_a_disk() {
+    let Some(scratch) = Scratch::with_loop() else { return };
+    let devices = ["loop", "node", "disk"].map(|name| scratch.open(name));
+    for (holder, number) in devices.iter().zip(1..) {
+        assert!(holder.locking().try_lock(number, Lock::Shared).unwrap());
+        for other in devices.iter().filter(|other| other.path() != holder.path()) {
+            assert_eq!(other.locking().lowest_lock(number..number + 1).unwrap(), Some(number));
+            assert!(!other.locking().try_lock(number, Lock::Exclusive).unwrap());
+            assert_eq!(other.disk_identity(), holder.disk_identity());
+        }
+        assert_eq!(holder.locking().lowest_lock(number..number + 1).unwrap(), None);
+    }
+}
+
+#[test]
+fn a_block_device_has_one_writer() {
+    let Some(scratch) = Scratch::with_loop() else { return };
+    let (first, second) = (scratch.open("loop"), scratch.open("node"));
+    let claim = || {
+        let flags = rustix::fs::OFlags::EXCL | rustix::fs::OFlags::CLOEXEC;
+        rustix::fs::open(scratch.path("node"), flags, rustix::fs::Mode::empty())
+    };
+    assert!(try_write_lock(&first).unwrap() && !try_write_lock(&second).unwrap());
+    assert_eq!(claim().unwrap_err(), rustix::io::Errno::BUSY);
+    first.locking().try_lock(WRITER_LOCK, Lock::Released).unwrap();
+
+    // A process that another test is starting can keep the old claim for a moment.
+    let other_program = (0..5000).find_map(|_| {
+        std::thread::sleep(std::time::Duration::from_millis(1));
+        claim().ok()
+    });
+    assert!(other_program.is_some() && !try_write_lock(&second).unwrap());
+    assert_eq!(first.locking().lowest_lock(WRITER_LOCK..WRITER_LOCK + 1).unwrap(), None);
+    drop(other_program);
+    second.locking().wait_lock(WRITER_LOCK).unwrap();
+    assert_eq!(claim().unwrap_err(), rustix::io::Errno::BUSY);
+}
+
+#[test]
+fn what_the_kernel_has_attached_or_mounted_is_not_written() {
+    let Some(scratch) = Scratch::with_loop() else { return };
+    let refusal = |name| try_write_lock(&scratch.open(name)).unwrap_err().to_string();
+    assert!(refusal("disk").contains("loop device over the same file"));
+    assert!(scratch.succeeds("mkdir m && mkfs.ext4 -q loop && mount loop m"));
+    assert!(refusal("node").contains("mounted"));
+}
+
+#[test]
+fn a_block_device_that_grows_is_followed() {
+    let Some(scratch) = Scratch::with_loop() else { return };
+    let pool = Pool::create(scratch.path("loop"), &"tank".parse().unwrap(), &PoolOptions::default(), None);
+    let pool = pool.unwrap();
+    assert!(pool.status().unwrap().size < 16 << 20);
+    assert!(scratch.succeeds("truncate -s 64M disk && losetup -c $(readlink loop)"));
+    assert!(pool.status().unwrap().size > 48 << 20);
+
+    // The root keeps the new length for the time when this member is away.
+    pool.snapshot(&["tank@grown".parse().unwrap()], false, &[]).unwrap();
+    assert_eq!(pool.store.view().unwrap().root.members[0].fixed_length, Some(64 << 20));
+}
+
+#[test]
+fn ballast_lets_a_write_succeed_on_a_host_that_others_have_filled() {
+    let Some(scratch) = Scratch::new("mkdir h && mount -t tmpfs -o size=32M none h", "umount -l h") else {
+        return;
+    };
+    let pool = Pool::create(scratch.path("h/pool"), &"tank".parse().unwrap(), &PoolOptions::default(), None);
+    let volume = pool.unwrap().store.volume.clone();
+    let limit = volume.host_limit();
+    assert!(!volume.set_ballast(64 << 20) && volume.set_ballast(8 << 20) && volume.set_ballast(4 << 20));
+    assert_eq!(volume.host_limit(), limit);
+    assert_eq!(fs::read_dir(scratch.path("h")).unwrap().count(), 1);
+
+    assert!(!scratch.succeeds("cat /dev/zero > h/junk"));
+    assert!(volume.set_ballast(4 << 20) && !volume.set_ballast(5 << 20));
+    let (device, bytes) = (volume.members().next().unwrap(), vec![1; 1 << 20]);
+    device.write(40 << 20, &bytes).unwrap();
+    device.write_vectored(41 << 20, &bytes.chunks(4096).collect::<Vec<_>>()).unwrap();
+    device.back(42 << 20..44 << 20).unwrap();
+    assert_eq!(device.write(44 << 20, &bytes).unwrap_err().kind(), ErrorKind::StorageFull);
+}
+
+#[test]
+fn a_reopened_descriptor_has_locks_of_its_own() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let reading = FileDevice::from_file(File::open(&file).unwrap(), file.path()).unwrap();
+    let writing = FileDevice::from_file(file.reopen().unwrap(), Path::new("elsewhere")).unwrap();
+    let reopened =
+        |device: &FileDevice| FileDevice::from_file(device.reopen().unwrap(), file.path()).unwrap();
+    assert!(!reading.is_writable() && !reopened(&reading).is_writable());
+    assert!(try_write_lock(&writing).unwrap() && !try_write_lock(&reopened(&writing)).unwrap());
+}
