@@ -3,7 +3,7 @@
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
-use std::io::{self, IsTerminal};
+
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -114,12 +114,7 @@ impl Context {
         if let Some(threads) = self.threads {
             pool.set_threads(threads.get());
         }
-        if !self.quiet && io::stderr().is_terminal() {
-            pool.on_wait(|writer| match writer {
-                Some(id) => text::say(format_args!("waiting for process {id}, which is writing to the pool")),
-                None => text::say("waiting for another process that is writing to the pool"),
-            });
-        }
+        pool.on_long_wait(|what| text::say(format_args!("waiting for {what}")));
         pool.warning().into_iter().chain(pool.feature_warning()).for_each(text::warn);
         if pool.is_redundant() || files.len() > 1 {
             discovery::warn(&pool);

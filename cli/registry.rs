@@ -11,10 +11,15 @@ use std::{env, fs, io};
 use crate::failure::{About, Failure, Result};
 use crate::output;
 
-fn directory() -> Option<PathBuf> {
+/// The directory of the registry and of the servers' logs.
+pub fn home() -> Option<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let config = || variable("XDG_CONFIG_HOME").or_else(|| Some(env::home_dir()?.join(".config")));
-    Some(variable("CENOTE_HOME").or_else(|| Some(config()?.join("cenote")))?.join("pools"))
+    variable("CENOTE_HOME").or_else(|| Some(config()?.join("cenote")))
+}
+
+fn directory() -> Option<PathBuf> {
+    Some(home()?.join("pools"))
 }
 
 fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {

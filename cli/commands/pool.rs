@@ -45,7 +45,7 @@ pub enum Command {
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
-    /// Forget pools, and leave their files as they are
+    /// Unmount pools and forget them, and leave their files as they are
     Export {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
@@ -200,6 +200,7 @@ fn import(context: &Context, Group { name, files, .. }: &Group) -> Result {
 fn export(context: &Context, name: &str) -> Result {
     // A pool whose file has gone can be exported too.
     if let Ok(pool) = context.pool_named(name) {
+        crate::mount::unmount_all(&pool)?;
         pool.unload_all_keys()?;
     }
     match registry::remove(parse_pool_name(name)?.as_str())? {

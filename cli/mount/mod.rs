@@ -1,18 +1,18 @@
-//! `cenote mount` and `unmount`.
+//! `cenote mount`, `unmount` and `serve`.
 
 mod daemon;
-mod ending;
+mod logging;
+mod serving;
+mod unmounting;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use cenote_store::{MountOptions, MountPoint, Name};
 use clap::Subcommand;
 
-use self::daemon::Role;
+pub use self::unmounting::unmount_all;
 use crate::context::Context;
-use crate::failure::{About, Failure, Result};
-use crate::signals;
-use crate::table::{Column, Style, Table, text};
+use crate::failure::{About, Result};
+use crate::table::Style;
 
 const MOUNT_HELP: &str = "\
 Mount options:
@@ -20,7 +20,17 @@ Mount options:
   allow_other   let other users in, as permissions allow
   noexec        run no programs
   suid, dev     honour set-ID bits, and device nodes (root only)
-  memory=SIZE   the most for changes and caches [default: 256M]";
+  memory=SIZE   the most that the pool's server uses for changes and caches;
+                of several mounts, the largest counts [default: 256M]
+
+States:
+  live          on its directory, and served
+  lingering     on no directory here, but still used by another namespace or an open file
+  dead          its server has died; unmount it, and mount again";
+
+fn memory(text: &str) -> Result<u64, &'static str> {
+    cenote_store::parse_size(text).filter(|&bytes| bytes >= 16 << 20).ok_or("expected a size of at least 16M")
+}
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -30,9 +40,12 @@ pub enum Command {
         /// Mount options, separated by commas
         #[arg(short, value_name = "OPTIONS", requires = "name")]
         options: Vec<String>,
-        /// Serve the mount from this process, until it is unmounted or interrupted
+        /// Stay until it is unmounted or interrupted, and be the pool's server if it has none
         #[arg(long, requires = "name")]
         foreground: bool,
+        /// With -H or -j, list states and lingering mounts too
+        #[arg(short, conflicts_with = "name")]
+        verbose: bool,
         #[command(flatten)]
         style: Style,
         #[arg(value_name = "DATASET[@SNAPSHOT]", requires = "directory")]
@@ -46,6 +59,14 @@ pub enum Command {
         #[arg(required = true, value_name = "DIR|DATASET")]
         targets: Vec<PathBuf>,
     },
+    /// Run a pool's server in the foreground, for a service manager
+    Serve {
+        /// The most to use for changes and caches, whatever its mounts ask for
+        #[arg(long, value_name = "SIZE", value_parser = memory)]
+        memory: Option<u64>,
+        #[arg(value_name = "POOL")]
+        name: String,
+    },
 }
 
 impl Command {
@@ -54,81 +75,16 @@ impl Command {
             Self::Mount { options, foreground, name: Some(name), directory: Some(directory), .. } => {
                 let parsed = name.parse().and_then(|name| Ok((name, options.join(",").parse()?)));
                 let (parsed, options) = parsed.about("mount", &name)?;
-                mount(context, &parsed, &directory, &options, foreground).about("mount", &name)
+                serving::mount(context, &parsed, &directory, &options, foreground).about("mount", &name)
             }
-            Self::Mount { style, .. } => list(style),
+            Self::Mount { style, verbose, .. } => unmounting::list(style, verbose),
+            Self::Serve { memory, name } => serving::serve(context, &name, memory).about("serve", &name),
             Self::Unmount { targets } => {
                 for target in &targets {
-                    context.check(unmount(context, target).about("unmount", target.display()));
+                    context.check(unmounting::unmount(context, target).about("unmount", target.display()));
                 }
                 Ok(())
             }
         }
     }
-}
-
-fn mount(
-    context: &Context,
-    name: &Name,
-    directory: &Path,
-    options: &MountOptions,
-    foreground: bool,
-) -> Result {
-    let parent = match if foreground { None } else { Some(daemon::fork()?) } {
-        Some(Role::Parent(child)) => return child.await_ready(),
-        Some(Role::Child(parent)) => Some(parent),
-        None => None,
-    };
-    let mount = context.unlocked(name)?.mount(name, directory, options)?;
-    let (point, ending) = (mount.point().clone(), ending::Announcer::new(mount.point()));
-    signals::on_termination(move || drop(ending::detach(&point, true)))?;
-    parent.map_or(Ok(()), daemon::Parent::release)?;
-    let served = mount.serve().map_err(Failure::from);
-    ending.announce(&served);
-    served.about("commit", name)
-}
-
-fn list(style: Style) -> Result {
-    let mut table = Table::new(style, ["name", "mountpoint"].map(Column::left));
-    for point in MountPoint::all()? {
-        table.row(&[text(point.name), text(point.directory.display())])?;
-    }
-    Ok(table.finish()?)
-}
-
-/// The absolute path of a directory, which may be a mount that no longer answers.
-fn locate(path: &Path) -> Option<PathBuf> {
-    let absolute = std::path::absolute(path).ok()?;
-    absolute
-        .canonicalize()
-        .ok()
-        .or_else(|| Some(absolute.parent()?.canonicalize().ok()?.join(absolute.file_name()?)))
-}
-
-/// The mounts that an operand stands for: the one on a directory, else those of a dataset or snapshot.
-fn find(context: &Context, target: &Path) -> Result<Vec<MountPoint>> {
-    let (all, directory) = (MountPoint::all()?, locate(target));
-    let on = |directory: Option<PathBuf>| {
-        all.iter().rfind(|point| Some(&point.directory) == directory.as_ref()).cloned()
-    };
-    if let Some(point) = on(directory) {
-        return Ok(vec![point]);
-    }
-    // A dataset may have been renamed since, or have a namesake in another pool file.
-    let name = target.to_str().and_then(|text| text.parse::<Name>().ok());
-    let served = name.as_ref().and_then(|name| context.pool_holding(name).ok()?.mount_point(name).ok()?);
-    let named = all.iter().filter(|point| Path::new(&point.name) == target);
-    Ok(match (on(served), name) {
-        (Some(point), Some(Name::Dataset(_))) => vec![point],
-        (Some(_), _) => named.cloned().collect(),
-        (None, _) => named.filter(|point| !ending::is_served(point)).cloned().collect(),
-    })
-}
-
-fn unmount(context: &Context, target: &Path) -> Result {
-    let points = find(context, target)?;
-    if points.is_empty() {
-        return Err(Failure::other("not currently mounted"));
-    }
-    points.iter().try_for_each(ending::unmount)
 }

@@ -7,9 +7,11 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 
 use crate::format::Malformed;
 use crate::format::feature::Newer;
+use crate::serial::{self, Text};
 
 /// The result of everything that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -18,39 +20,78 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 ///
 /// Its text is the cause alone, with the remedy where there is one, and reads
 /// well after `cannot <verb> '<name>': `.
-#[derive(Debug, thiserror::Error)]
+#[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message is its documentation")]
 pub enum Error {
     #[error("{}: {}", path.display(), describe(source))]
-    Device { path: PathBuf, source: io::Error },
+    Device {
+        #[serde(with = "serial")]
+        path: PathBuf,
+        #[serde(with = "serial")]
+        source: io::Error,
+    },
     /// A file on the host that a copy reads or writes.
     #[error("{}", describe(source))]
-    Host { source: io::Error },
+    Host {
+        #[serde(with = "serial")]
+        source: io::Error,
+    },
     #[error("'{}' is not a cenote pool", path.display())]
-    NotAPool { path: PathBuf },
+    NotAPool {
+        #[serde(with = "serial")]
+        path: PathBuf,
+    },
     #[error("the pool {}", Newer::Version { found: *found, supported: *supported })]
     UnsupportedVersion { found: u32, supported: u32 },
     #[error("the pool {}", Newer::Features(names.clone()))]
     UnsupportedFeatures { names: Vec<String> },
     #[error("'{}' is not empty; use -f to overwrite it", path.display())]
-    NotEmpty { path: PathBuf },
+    NotEmpty {
+        #[serde(with = "serial")]
+        path: PathBuf,
+    },
     #[error("'{}' is truncated: it has {actual_bytes} bytes of {expected_bytes}", path.display())]
-    Truncated { path: PathBuf, actual_bytes: u64, expected_bytes: u64 },
+    Truncated {
+        #[serde(with = "serial")]
+        path: PathBuf,
+        actual_bytes: u64,
+        expected_bytes: u64,
+    },
     /// A file that cannot be the member that it was given as.
     #[error("'{}' {reason}", path.display())]
-    InvalidMember { path: PathBuf, reason: String },
+    InvalidMember {
+        #[serde(with = "serial")]
+        path: PathBuf,
+        reason: String,
+    },
     #[error(
         "the pool is FAULTED, as too many members are missing or stale: {}; put them back, or import them where they are",
         lost.iter().map(|path| format!("'{}'", path.display())).collect::<Vec<_>>().join(", ")
     )]
-    Faulted { lost: Vec<PathBuf> },
+    Faulted {
+        #[serde(with = "serial")]
+        lost: Vec<PathBuf>,
+    },
     #[error(
         "'{}' and '{}' have diverged: each may hold changes that the other lacks; move one aside, copy out \
          what you need of it with --pool, and then overwrite it with 'cenote pool replace -f'",
         newer.display(), older.display()
     )]
-    Diverged { newer: PathBuf, older: PathBuf },
+    Diverged {
+        #[serde(with = "serial")]
+        newer: PathBuf,
+        #[serde(with = "serial")]
+        older: PathBuf,
+    },
+    /// The pool has a server, which is its only writer, and this call could not be passed on to it.
+    #[error("the pool is served by process {process}, which cannot be reached")]
+    Served { process: u32 },
+    #[error("the pool's server, process {process}, has ended; changes that were not committed may be lost")]
+    ServerLost { process: u32 },
+    /// A mount has ended, and not all that was written to it has been kept.
+    #[error("it is unmounted, but writes that were not fsynced are lost: {cause}")]
+    WritesLost { cause: String },
     #[error("another command is resilvering the pool")]
     Resilvering,
     #[error("{0}")]
@@ -65,9 +106,16 @@ pub enum Error {
     #[error("out of space in the pool; remove files or snapshots, or raise its size")]
     PoolFull,
     #[error("out of space: the disk that holds '{}' is full", path.display())]
-    HostFull { path: PathBuf },
+    HostFull {
+        #[serde(with = "serial")]
+        path: PathBuf,
+    },
     #[error("{property} of '{dataset}' exceeded")]
-    QuotaExceeded { dataset: String, property: &'static str },
+    QuotaExceeded {
+        dataset: String,
+        #[serde(with = "serial")]
+        property: Text,
+    },
     #[error("dataset '{dataset}' is read-only")]
     ReadOnly { dataset: String },
 
@@ -102,7 +150,12 @@ pub enum Error {
     #[error("{reason}")]
     InvalidSecret { reason: String },
     #[error("cannot read key file '{}': {}", path.display(), describe(source))]
-    KeyFile { path: PathBuf, source: io::Error },
+    KeyFile {
+        #[serde(with = "serial")]
+        path: PathBuf,
+        #[serde(with = "serial")]
+        source: io::Error,
+    },
     #[error("a key was supplied, but '{dataset}' is not encrypted")]
     NotEncrypted { dataset: String },
     #[error("the kernel keyring cannot be used: {reason}; give each command --key-file instead")]
@@ -119,23 +172,32 @@ pub enum Error {
     #[error("directory not empty")]
     DirectoryNotEmpty,
     #[error("{reason}")]
-    InvalidPath { reason: &'static str },
+    InvalidPath {
+        #[serde(with = "serial")]
+        reason: Text,
+    },
     #[error("{what} is over the limit of {limit}")]
-    Limit { what: &'static str, limit: &'static str },
+    Limit {
+        #[serde(with = "serial")]
+        what: Text,
+        #[serde(with = "serial")]
+        limit: Text,
+    },
 }
 
 /// Stored bytes that are not what was written, and could not be repaired.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Damage {
     /// How it showed.
     pub fault: Fault,
     /// The member and byte offset of the first copy, where known.
+    #[serde(with = "serial")]
     pub location: Option<(PathBuf, u64)>,
 }
 
 /// How damage showed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Fault {
     /// No copy matches its checksum.
@@ -147,7 +209,7 @@ pub enum Fault {
     /// The checksum holds and the key's tag or MAC does not: it was altered on purpose.
     Authentication,
     /// The checksum holds, and the named part breaks the format.
-    Malformed(&'static str),
+    Malformed(#[serde(with = "serial")] Text),
 }
 
 impl fmt::Display for Damage {
@@ -205,7 +267,7 @@ impl Error {
             Self::IsADirectory => libc::EISDIR,
             Self::DirectoryNotEmpty => libc::ENOTEMPTY,
             Self::Interrupted => libc::ECANCELED,
-            Self::Busy { .. } | Self::Resilvering => libc::EBUSY,
+            Self::Busy { .. } | Self::Resilvering | Self::Served { .. } => libc::EBUSY,
             Self::InvalidName { .. }
             | Self::InvalidMember { .. }
             | Self::InvalidPath { .. }
@@ -235,16 +297,20 @@ impl Error {
         matches!(self, Self::Damaged(_))
     }
 
-    /// Whether no write to the pool can succeed, however long one waits.
-    pub(crate) fn bars_writing(&self) -> bool {
-        matches!(
-            self,
-            Self::UnsupportedVersion { .. } | Self::UnsupportedFeatures { .. } | Self::PoolReadOnly { .. }
-        )
-    }
-
     pub(crate) fn is_out_of_space(&self) -> bool {
         matches!(self, Self::PoolFull | Self::HostFull { .. } | Self::QuotaExceeded { .. })
+    }
+
+    /// Whether it is the kind that no later file of a copy could escape.
+    pub(crate) fn ends_copy(&self) -> bool {
+        matches!(
+            self,
+            Self::Interrupted
+                | Self::Aborted
+                | Self::Device { .. }
+                | Self::ReadOnly { .. }
+                | Self::ServerLost { .. }
+        ) || self.is_out_of_space()
     }
 
     pub(crate) fn host(source: impl Into<io::Error>) -> Self {

@@ -35,13 +35,15 @@
 //!
 //! Options, reports and most enums are `#[non_exhaustive]`, so that they can grow: start options
 //! from their `default()`, and give a `match` a last arm. Items that this documentation hides serve
-//! the `cenote` command and its benchmarks. They are unstable, and may change in any release.
+//! the `cenote` command and its benchmarks. They are unstable, and may change in any release. So may the
+//! `serde` encodings of its types, which serve the control socket.
 
 // Each layer uses only those in the groups above it.
 mod error;
 mod format;
 mod name;
 mod progress;
+mod serial;
 mod size;
 
 mod crypto;
@@ -60,13 +62,18 @@ mod txn;
 
 mod dataset;
 
+mod engine;
+
+mod session;
+mod vfs;
+
 mod copy;
-mod live;
+mod fuse;
 mod recrypt;
 mod scrub;
 mod send;
 
-mod mount;
+mod server;
 
 mod pool;
 
@@ -84,18 +91,22 @@ pub use dataset::listing::{Entry, PropertyValue, Selection, Source};
 pub use dataset::property::{Property, Setting};
 pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
+pub use format::health::LossCause;
 pub use format::inode::FileType;
 pub use format::members::ErrorCounts;
 pub use format::slot::KeyFormat;
-pub use mount::{Mount, MountOptions, MountPoint};
+pub use fuse::{MountOptions, MountPoint};
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
+pub use pool::Mount;
 pub use pool::{
     Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Identity, Layout, MemberState,
     MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus, Reader, ResilverReport, Writer,
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
+#[doc(hidden)]
+pub use pool::{MountState, Servers, Serving};
 pub use progress::Progress;
 pub use recrypt::{RecryptOptions, RecryptPlan};
-pub use scrub::{CheckReport, Damaged, Health, ScrubOptions, ScrubReport, ScrubSummary};
+pub use scrub::{CheckReport, Damaged, Health, Loss, ScrubOptions, ScrubReport, ScrubSummary};
 pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};
 pub use size::{format_size, parse_size};

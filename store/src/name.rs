@@ -36,6 +36,8 @@ fn check_component(name: &str, component: &str) -> Result<()> {
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct DatasetName(String);
 
+crate::serial::as_text!(BookmarkName, DatasetName, Name, SnapshotName);
+
 impl DatasetName {
     /// The name as text.
     pub fn as_str(&self) -> &str {

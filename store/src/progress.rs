@@ -43,7 +43,23 @@ impl Progress {
     }
 
     pub(crate) fn add_file(&self) {
-        self.files.fetch_add(1, Relaxed);
+        self.add_files(1);
+    }
+
+    pub(crate) fn add_files(&self, files: u64) {
+        self.files.fetch_add(files, Relaxed);
+    }
+
+    /// Its bytes, total bytes and files.
+    pub(crate) fn counters(&self) -> [u64; 3] {
+        [self.bytes(), self.total_bytes(), self.files()]
+    }
+
+    /// Advances the three [`Self::counters`].
+    pub(crate) fn add_all(&self, [bytes, total_bytes, files]: [u64; 3]) {
+        self.add_bytes(bytes);
+        self.expect_bytes(total_bytes);
+        self.add_files(files);
     }
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {

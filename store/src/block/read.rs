@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use super::decompress;
 use crate::crypto::{Envelope, Seal};
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::ids::Checksum;
 use crate::format::padded;
 use crate::format::pointer::{Codec, Extent, Local, Pointer};
@@ -20,15 +20,23 @@ pub(crate) fn matches_checksum(local: &Local, bytes: &[u8]) -> bool {
 }
 
 /// A block's stored bytes, from the first good copy.
-pub(crate) fn read_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
-    read_with(local, |bytes| volume.read_block(&local.placement, bytes, &|it| matches_checksum(local, it)))
+pub(crate) fn read_block(vdev: &Vdev, local: &Local) -> Result<Vec<u8>> {
+    read_with(local, |bytes| vdev.read_block(&local.placement, bytes, &|it| matches_checksum(local, it)))
 }
 
 /// As [`read_block`], for a block that is erased whatever readers pin. Healing one could bring it back.
-pub(crate) fn read_erasable_block(volume: &Volume, local: &Local) -> Result<Vec<u8>> {
+pub(crate) fn read_erasable_block(vdev: &Vdev, local: &Local) -> Result<Vec<u8>> {
     read_with(local, |bytes| {
-        volume.find_block(&local.placement, bytes, &|it| matches_checksum(local, it)).map(drop)
+        vdev.find_block(&local.placement, bytes, &|it| matches_checksum(local, it)).map(drop)
     })
+}
+
+/// The first copy of a block that may have been freed and reused by now, if it is still intact.
+pub(crate) fn read_unpinned_block(vdev: &Vdev, local: &Local) -> Option<Vec<u8>> {
+    let first = local.placement.copies().next()?;
+    read_with(local, |bytes| vdev.read_extents(first, bytes))
+        .ok()
+        .filter(|bytes| matches_checksum(local, bytes))
 }
 
 fn read_with(local: &Local, fill: impl FnOnce(&mut [u8]) -> Result<()>) -> Result<Vec<u8>> {
@@ -54,18 +62,39 @@ fn stored_bytes(pointer: &Pointer) -> usize {
 /// Reads a batch of records into `output`, each at the next unit boundary, and
 /// says how each fared. One that fails leaves its place unspecified.
 pub(crate) fn read_records(
-    volume: &Volume,
+    vdev: &Vdev,
     seal: &Seal,
     pointers: &[Pointer],
     output: &mut [u8],
 ) -> Vec<Result<()>> {
+    read_batch(vdev, seal, pointers, output, true)
+}
+
+/// As [`read_records`], for records that may have been freed and reused by now. A mismatch then
+/// proves no damage, so it is neither counted nor repaired.
+pub(crate) fn read_unpinned_records(
+    vdev: &Vdev,
+    seal: &Seal,
+    pointers: &[Pointer],
+    output: &mut [u8],
+) -> Vec<Result<()>> {
+    read_batch(vdev, seal, pointers, output, false)
+}
+
+fn read_batch(
+    vdev: &Vdev,
+    seal: &Seal,
+    pointers: &[Pointer],
+    output: &mut [u8],
+    is_pinned: bool,
+) -> Vec<Result<()>> {
     if pointers.iter().all(|pointer| pointer.portable.codec == Codec::None) {
-        return read_payloads(volume, seal, pointers, output);
+        return read_payloads(vdev, seal, pointers, output, is_pinned);
     }
     STORED.with_borrow_mut(|stored| {
         let length = pointers.iter().map(|pointer| padded(stored_bytes(pointer))).sum();
         stored.resize(stored.len().max(length), 0);
-        let outcomes = read_payloads(volume, seal, pointers, stored);
+        let outcomes = read_payloads(vdev, seal, pointers, stored, is_pinned);
         let inputs = slots(stored, pointers.iter().map(stored_bytes));
         let outputs = slots(output, pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize));
         let records = pointers.iter().zip(outcomes).zip(inputs.zip(outputs));
@@ -80,10 +109,16 @@ pub(crate) fn read_records(
 
 /// Reads, verifies and opens records in place. A record's block is all payload,
 /// which decoding a leaf has checked.
-fn read_payloads(volume: &Volume, seal: &Seal, pointers: &[Pointer], buffer: &mut [u8]) -> Vec<Result<()>> {
+fn read_payloads(
+    vdev: &Vdev,
+    seal: &Seal,
+    pointers: &[Pointer],
+    buffer: &mut [u8],
+    is_pinned: bool,
+) -> Vec<Result<()>> {
     let first_copies = pointers.iter().filter_map(|pointer| pointer.local.placement.copies().next());
     let extents: Vec<Extent> = first_copies.flatten().copied().collect();
-    let all_read = volume.read_extents(&extents, buffer).is_ok();
+    let all_read = vdev.read_extents(&extents, buffer).is_ok();
 
     let mut portables: Vec<_> = pointers.iter().map(|pointer| pointer.portable.clone()).collect();
     let (mut outcomes, mut envelopes) = (Vec::new(), Vec::new());
@@ -93,13 +128,14 @@ fn read_payloads(volume: &Volume, seal: &Seal, pointers: &[Pointer], buffer: &mu
         let is_good = |bytes: &[u8]| matches_checksum(&pointer.local, bytes);
         outcomes.push(match all_read && is_good(slot) {
             true => Ok(()),
-            false => volume.read_block(&pointer.local.placement, slot, &is_good),
+            false if is_pinned => vdev.read_block(&pointer.local.placement, slot, &is_good),
+            false => Err(Fault::Checksum.into()),
         });
         envelopes.push(Envelope { portable, associated: &[], payload: &mut slot[..stored_bytes(pointer)] });
     }
     for ((outcome, authentic), pointer) in outcomes.iter_mut().zip(seal.open(&mut envelopes)).zip(pointers) {
         if outcome.is_ok() && !authentic {
-            *outcome = Err(volume.damaged(Fault::Authentication, &pointer.local.placement));
+            *outcome = Err(vdev.damaged(Fault::Authentication, &pointer.local.placement));
         }
     }
     outcomes

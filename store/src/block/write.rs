@@ -8,7 +8,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Compression;
 use super::read::slots;
 use crate::crypto::{Envelope, Seal};
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::ids::{Checksum, Salt, Txg};
 use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
 use crate::format::{UNIT, padded, units_for};
@@ -81,7 +81,7 @@ impl Contents {
 
 /// One transaction's way to the disk. Worker threads share it.
 pub(crate) struct BlockWriter {
-    volume: Arc<Volume>,
+    vdev: Arc<Vdev>,
     allocator: Mutex<Allocator>,
     pub priority: Priority,
     /// No committed root reaches a block that was born at or after this.
@@ -89,22 +89,22 @@ pub(crate) struct BlockWriter {
 }
 
 impl BlockWriter {
-    pub(crate) fn new(volume: Arc<Volume>, allocator: Allocator, priority: Priority, first_txg: Txg) -> Self {
-        Self { volume, allocator: Mutex::new(allocator), priority, first_txg }
+    pub(crate) fn new(vdev: Arc<Vdev>, allocator: Allocator, priority: Priority, first_txg: Txg) -> Self {
+        Self { vdev, allocator: Mutex::new(allocator), priority, first_txg }
     }
 
     pub(crate) fn allocator(&self) -> MutexGuard<'_, Allocator> {
         self.allocator.lock()
     }
 
-    pub(crate) fn volume(&self) -> &Arc<Volume> {
-        &self.volume
+    pub(crate) fn vdev(&self) -> &Arc<Vdev> {
+        &self.vdev
     }
 
     /// The bytes that `priority` has room for, in the pool and on the host's disk alike.
     pub(crate) fn sure_room_bytes(&self, priority: Priority) -> u64 {
-        let host_limit = self.volume.host_limit();
-        self.volume.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
+        let host_limit = self.vdev.host_limit();
+        self.vdev.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
     }
 
     /// Gives a block of its own to each record that `is_wanted`, unless it is all zeros.
@@ -212,7 +212,7 @@ impl BlockWriter {
             })
         };
         let extents: Vec<Extent> = copies.iter().flatten().copied().collect();
-        match allocated.and_then(|()| self.volume.write_extents(&extents, buffer)) {
+        match allocated.and_then(|()| self.vdev.write_extents(&extents, buffer)) {
             Ok(()) => Ok(copies),
             Err(error) => self.unallocate(&extents, error),
         }
@@ -225,9 +225,9 @@ impl BlockWriter {
     }
 
     /// Allocates an area of at least `units`, to be rewritten in place through
-    /// [`Volume::write_mirrored`]. Its extents are marked and freed like any others.
+    /// [`Vdev::write_mirrored`]. Its extents are marked and freed like any others.
     pub(crate) fn allocate_mirrored(&self, mut units: u32) -> Result<Extents> {
-        let geometry = *self.volume.geometry();
+        let geometry = *self.vdev.geometry();
         let largest = units_for(MAX_BLOCK_BYTES).min(geometry.units_in_span(geometry.region_units));
         let mut area = Extents::new();
         while units > 0 {
@@ -235,7 +235,7 @@ impl BlockWriter {
             let allocated = self.allocator().allocate(wanted, Stream::Copy(0), Priority::Data);
             match allocated {
                 Ok(extents) => {
-                    units = units.saturating_sub(self.volume.mirrored_units(&extents));
+                    units = units.saturating_sub(self.vdev.mirrored_units(&extents));
                     area.extend(extents);
                 }
                 Err(error) => return self.unallocate(&area, error),
@@ -246,10 +246,11 @@ impl BlockWriter {
 
     /// Frees a block that was written at `birth` or later, whatever its count says.
     pub(crate) fn free_unshared(&self, placement: &Placement, birth: Txg) -> Result<()> {
+        let is_pool_metadata = placement.copies().count() == Contents::PoolMetadata.copies();
         let mut allocator = self.allocator();
         placement.extents.iter().try_for_each(|&extent| match birth >= self.first_txg {
             true => allocator.free_now(extent),
-            false => allocator.free_later(extent),
+            false => allocator.free_block_later(extent, birth..self.first_txg, is_pool_metadata),
         })
     }
 }

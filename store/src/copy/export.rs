@@ -11,8 +11,8 @@ use std::sync::Arc;
 use rustix::fs::{self as sys, AtFlags, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::egress::{Consumer, Egress, Run};
-use super::host::{self, Handle, Identity, PathStack};
+use super::export_batches::{Batches, Consumer, Run};
+use super::host::{self, Handle, PathStack};
 use super::publish::{Draft, Spot};
 use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash, export_stream};
 use crate::error::as_path;
@@ -20,6 +20,7 @@ use crate::format::ids::Ino;
 use crate::format::inode::{Entry, FileType, Inode, Link};
 use crate::format::wire::ensure;
 use crate::fs::{Follow, Fs, Xattr, check_depth};
+use crate::session::Identity;
 use crate::tree::{Named, Value};
 use crate::{Error, Result};
 
@@ -136,7 +137,7 @@ struct Level<'a> {
 
 struct Exporter<'a, 'c> {
     fs: &'a Fs,
-    egress: Egress<'a, Finisher<'a, 'c>>,
+    batches: Batches<'a, Finisher<'a, 'c>>,
     members: Vec<Identity>,
     /// Files that are queued, and how many more names each has.
     seen: HashMap<Ino, u32>,
@@ -154,7 +155,7 @@ pub(crate) fn export(
     destination: &Path,
     copy: &mut Copier<'_>,
 ) -> Result<()> {
-    let members = host::members(fs.tree.volume());
+    let members = host::members(fs.tree.vdev());
     let only = match sources {
         [only] => fs.resolve(only, Follow::No).ok(),
         _ => None,
@@ -201,14 +202,14 @@ pub(crate) fn export(
         }
     };
     let fd = open_destination(&directory)?;
-    let egress = Egress::new(fs, threads, Finisher { copy, failure: None, linked: HashMap::new() });
-    let mut exporter = Exporter { fs, egress, members, seen: HashMap::new() };
+    let batches = Batches::new(fs, threads, Finisher { copy, failure: None, linked: HashMap::new() });
+    let mut exporter = Exporter { fs, batches, members, seen: HashMap::new() };
     for source in sources {
         let name = name.as_deref().or(base_name(source)).unwrap_or(b".");
         let paths = Paths { source: source.clone(), host: directory.join(as_path(name)) };
         let copied = exporter.tree(Spot { directory: fd.clone(), name: name.into() }, paths);
-        exporter.egress.consumer.copy.tolerate(source, copied)?;
-        exporter.egress.drain()?;
+        exporter.batches.consumer.copy.tolerate(source, copied)?;
+        exporter.batches.drain()?;
     }
     Ok(())
 }
@@ -230,13 +231,13 @@ impl<'a> Exporter<'a, '_> {
             let entry = match level.entries.next() {
                 Some(Ok(entry)) => entry,
                 Some(Err(error)) => {
-                    self.egress.consumer.copy.fail(source, error);
+                    self.batches.consumer.copy.fail(source, error);
                     continue;
                 }
                 None => {
                     if let Some(mut step) = levels.pop().and_then(|level| level.closing) {
                         step.paths = Paths { source: source.clone(), host: host.clone() };
-                        self.egress.add_step(step)?;
+                        self.batches.add_step(step)?;
                     }
                     sources.pop();
                     hosts.pop();
@@ -256,7 +257,7 @@ impl<'a> Exporter<'a, '_> {
                     sources.push(source);
                     hosts.push(host);
                 }
-                outcome => self.egress.consumer.copy.tolerate(&source, outcome.map(drop))?,
+                outcome => self.batches.consumer.copy.tolerate(&source, outcome.map(drop))?,
             }
         }
         Ok(())
@@ -271,7 +272,7 @@ impl<'a> Exporter<'a, '_> {
         is_vacant: bool,
         paths: Paths,
     ) -> Result<Option<Level<'a>>> {
-        let copy = &*self.egress.consumer.copy;
+        let copy = &*self.batches.consumer.copy;
         copy.progress.check_cancelled()?;
         let (inode, xattrs) = (self.fs.inode(ino)?, self.fs.xattrs(ino)?);
         if inode.file_type == FileType::Directory {
@@ -323,12 +324,12 @@ impl<'a> Exporter<'a, '_> {
         self.seen.extend(
             more.unwrap_or(inode.links).checked_sub(1).filter(|&more| more > 0).map(|more| (ino, more)),
         );
-        self.egress.add_step(Box::new(Step { paths, ino, inode, xattrs, making })).map(|()| None)
+        self.batches.add_step(Box::new(Step { paths, ino, inode, xattrs, making })).map(|()| None)
     }
 
     /// Queues a regular file's records.
     fn contents(&mut self, ino: Ino, inode: &Inode, draft: Draft) -> Result<Making> {
-        let progress = self.egress.consumer.copy.progress;
+        let progress = self.batches.consumer.copy.progress;
         progress.expect_bytes(inode.size);
         let (mut end, mut queued) = (0, 0);
         for record in self.fs.records(ino, inode) {
@@ -344,7 +345,7 @@ impl<'a> Exporter<'a, '_> {
             match written {
                 Ok(Some((offset, pointer))) => {
                     queued += end - offset;
-                    self.egress.add_record(Some(&draft.file), offset, *pointer, inode.record_bytes)?;
+                    self.batches.add_record(Some(&draft.file), offset, *pointer, inode.record_bytes)?;
                 }
                 Ok(None) => {}
                 Err(error) => return Ok(Making::File(draft, Err(error))),

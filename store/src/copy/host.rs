@@ -7,24 +7,22 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{self as sys, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::error::as_path;
 use crate::format::inode::{Attributes, FileType, MAX_XATTR_BYTES, Timestamp};
 use crate::fs::{ACCESS_ACL, DEFAULT_ACL, Xattr, acl_in_step, is_acl, mode_without_acl};
+use crate::session::Identity;
 use crate::{Error, Result};
 
 const SET_ID_BITS: u32 = 0o6000;
-
-/// A host file's device and inode number.
-pub(super) type Identity = (u64, u64);
 
 pub(super) fn identity(stat: &Stat) -> Identity {
     (stat.st_dev as _, stat.st_ino as _)
 }
 
 /// The files that the pool itself is made of.
-pub(super) fn members(volume: &Volume) -> Vec<Identity> {
-    volume.members().filter_map(|member| member.identity()).collect()
+pub(crate) fn members(vdev: &Vdev) -> Vec<Identity> {
+    vdev.members().filter_map(|member| member.identity()).collect()
 }
 
 pub(super) fn attributes(stat: &Stat) -> Attributes {

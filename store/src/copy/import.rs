@@ -11,28 +11,22 @@ use std::sync::Arc;
 use rustix::fs::{self as sys, AtFlags, CWD, Dir, SeekFrom, Stat};
 use rustix::io::Errno;
 
-use super::host::{self, Handle, Identity};
-use super::ingest::{Ingest, ingest};
-use super::intake::{Incoming, Step};
+use super::host::{self, Handle};
+use super::import_batches::{self, Batches, Destination};
 use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash};
-use crate::dataset::lease::Lease;
+use crate::crypto::NameHasher;
+use crate::device::Vdev;
 use crate::error::as_path;
 use crate::format::ids::Ino;
-use crate::format::inode::{Attributes, FileType, Inode, MAX_TARGET_BYTES};
-use crate::fs::{Follow, Slot, check_depth};
+use crate::format::inode::{Attributes, Entry, FileType, Inode, MAX_TARGET_BYTES};
+use crate::fs::{DirEntry, Follow, check_depth, entry_order};
+use crate::session::{Identity, Incoming, Reply, Request, Step, Target, expect_reply};
 use crate::{Error, Result};
 
 /// Up to this size a file is read at once, so that few are ever open.
 const SMALL_FILE_BYTES: u64 = 128 << 10;
 /// A directory is read, and put in the tree's order, this many names at a time.
 const NAMES_PER_PASS: usize = 128 << 10;
-
-/// Where a source goes.
-enum Target {
-    /// A directory's contents go into this one.
-    Within(Ino),
-    At(Slot),
-}
 
 /// A host directory that is being walked.
 struct Level {
@@ -45,8 +39,9 @@ struct Level {
     is_read: bool,
 }
 
-struct Importer<'s, 'i, 'a, 'c> {
-    ingest: &'s mut Ingest<'i, 'a, 'c>,
+struct Importer<'s, 'i, 'c> {
+    batches: &'s mut Batches<'i, 'c>,
+    hasher: NameHasher,
     members: Vec<Identity>,
     /// Host files that are queued, and how many more names each has.
     seen: HashMap<Identity, u64>,
@@ -54,95 +49,100 @@ struct Importer<'s, 'i, 'a, 'c> {
     path: PathBuf,
 }
 
+impl dyn Destination + '_ {
+    pub(crate) fn resolve(&mut self, path: &Path) -> Result<Entry> {
+        let reply = self.ask(Request::Resolve { path: path.into(), follow: Follow::Yes })?;
+        expect_reply!(reply, Reply::Entry(Some(entry)) => entry)
+    }
+
+    fn resolve_dirent(&mut self, path: &Path) -> Result<DirEntry> {
+        expect_reply!(self.ask(Request::ResolveDirent { path: path.into() })?, Reply::DirEntry(dirent) => dirent)
+    }
+
+    /// What has a name. It fails if a `replacement` cannot take its place.
+    fn lookup(&mut self, dirent: &DirEntry, replacement: Option<FileType>) -> Result<Option<Entry>> {
+        expect_reply!(self.ask(Request::Lookup { dirent: dirent.clone(), replacement })?, Reply::Entry(entry) => entry)
+    }
+}
+
+/// Copies files and trees into a dataset of the pool on `vdev`, whose names `hasher` hashes.
 pub(crate) fn import(
-    lease: &mut Lease,
-    threads: usize,
+    session: &mut dyn Destination,
+    (vdev, hasher): (&Vdev, NameHasher),
     sources: &[PathBuf],
     destination: &Path,
     copy: &mut Copier<'_>,
 ) -> Result<()> {
-    let head = lease.head()?;
-    let directory = match head.fs.resolve(destination, Follow::Yes) {
+    let directory = match session.resolve(destination) {
         Ok(entry) if entry.file_type == FileType::Directory => Some(entry.ino),
         Ok(_) if sources.len() > 1 => return Err(Error::NotADirectory),
         Ok(_) => None,
         Err(Error::NotFound) if sources.len() == 1 => None,
         Err(error) => return Err(error),
     };
-    let (members, slot) = (
-        host::members(head.fs.tree.volume()),
-        directory.is_none().then(|| head.fs.resolve_slot(destination)).transpose()?,
-    );
+    let (members, dirent) =
+        (host::members(vdev), directory.is_none().then(|| session.resolve_dirent(destination)).transpose()?);
     let depth = destination.iter().filter(|name| *name != "/").count();
-    ingest(lease, threads, copy, |ingest| {
-        let mut importer = Importer { ingest, members, seen: HashMap::new(), path: PathBuf::new() };
+    import_batches::run(session, copy, |batches| {
+        let mut importer = Importer { batches, hasher, members, seen: HashMap::new(), path: PathBuf::new() };
         let mut names = HashSet::new();
         for source in sources {
             // Where two sources may bring one name, the second must find the first.
             if !names.insert(base_name(source)) || names.contains(&None) {
-                importer.ingest.drain()?;
+                importer.batches.drain()?;
             }
-            let target = match (&slot, directory.unwrap_or(Ino::ROOT), base_name(source)) {
+            let target = match (&dirent, directory.unwrap_or(Ino::ROOT), base_name(source)) {
                 (Some(_), ..) if ends_in_slash(destination) && source.exists() && !source.is_dir() => {
                     return Err(Error::NotFound);
                 }
-                (Some(slot), ..) => Ok(Target::At(slot.clone())),
-                (None, directory, Some(name)) => Slot::new(directory, name).map(Target::At),
+                (Some(dirent), ..) => Ok(Target::At(dirent.clone())),
+                (None, directory, Some(name)) => DirEntry::new(directory, name).map(Target::At),
                 (None, directory, None) => Ok(Target::Within(directory)),
             };
-            let depth = depth + usize::from(slot.is_none() && base_name(source).is_some());
+            let depth = depth + usize::from(dirent.is_none() && base_name(source).is_some());
             let copied = target.and_then(|target| importer.tree(source, target, depth));
-            importer.ingest.tolerate(source, copied)?;
+            importer.batches.tolerate(source, copied)?;
         }
         Ok(())
     })
 }
 
 pub(crate) fn import_stream(
-    lease: &mut Lease,
-    threads: usize,
+    session: &mut dyn Destination,
     stream: &mut dyn Read,
     destination: &Path,
     copy: &mut Copier<'_>,
 ) -> Result<()> {
-    let head = lease.head()?;
-    if ends_in_slash(destination) || head.fs.resolve(&destination.join(""), Follow::Yes).is_ok() {
+    if ends_in_slash(destination) || session.resolve(&destination.join("")).is_ok() {
         return Err(Error::InvalidPath {
             reason: "a stream has no name of its own; give the file's full path",
         });
     }
-    let slot = head.fs.resolve_slot(destination)?;
-    let occupant = head
-        .fs
-        .occupant(&slot, FileType::File)?
+    let dirent = session.resolve_dirent(destination)?;
+    let occupant = session
+        .lookup(&dirent, Some(FileType::File))?
         .filter(|old| old.file_type == FileType::File || copy.no_clobber);
     if occupant.is_some() && copy.no_clobber {
         return Ok(());
     }
-    // As with a shell's redirection, a file that is replaced keeps its mode and owner.
-    let mut attributes = Attributes::own(0o644);
-    if let Some(old) = occupant.and_then(|old| head.fs.inode(old.ino).ok()) {
-        (attributes.mode, attributes.uid, attributes.gid) =
-            (old.attributes.mode & 0o777, old.attributes.uid, old.attributes.gid);
-    }
-    let (ino, inode) =
-        (head.fs.allocate_ino()?, Inode::new(FileType::File, attributes, head.books.settings.record_bytes));
-    ingest(lease, threads, copy, |ingest| {
-        ingest.push(Step::Begin(Box::new(Incoming {
+
+    import_batches::run(session, copy, |batches| {
+        let inode = Inode::new(FileType::File, Attributes::own(0o666), batches.record_bytes);
+        batches.push(Step::Begin(Box::new(Incoming {
             path: destination.into(),
-            slot,
-            ino,
+            dirent,
             inode,
             xattrs: Vec::new(),
+            is_stream: true,
             links: None,
         })));
-        let size = ingest.add_stream(stream)?.map_err(Error::host)?;
-        ingest.push(Step::End(Ok(size)));
+        let size = batches.add_stream(stream)?.map_err(Error::host)?;
+        batches.end_file(Ok(size));
         Ok(())
     })
 }
 
-impl Importer<'_, '_, '_, '_> {
+impl Importer<'_, '_, '_> {
     fn tree(&mut self, source: &Path, target: Target, depth: usize) -> Result<()> {
         self.path = source.into();
         let mut levels = Vec::from_iter(self.entry(CWD, source.as_os_str().as_bytes(), false, target)?);
@@ -152,11 +152,11 @@ impl Importer<'_, '_, '_, '_> {
             if level.names.is_empty() && !level.is_read {
                 let read = self.read_names(level);
                 level.is_read |= read.is_err();
-                self.ingest.tolerate(path, read)?;
+                self.batches.tolerate(path, read)?;
             }
             let Some((_, name, is_regular)) = level.names.pop() else {
                 if let Some(attributes) = level.attributes {
-                    self.ingest.push(Step::Close { ino: level.ino, attributes });
+                    self.batches.push(Step::Close { ino: level.ino, attributes });
                 }
                 levels.pop();
                 paths.pop();
@@ -164,14 +164,15 @@ impl Importer<'_, '_, '_, '_> {
             };
             self.path.clone_from(path);
             self.path.push(as_path(&name));
-            let slot = check_depth(depth + level_count).and_then(|()| Slot::new(level.ino, &name));
-            match slot.and_then(|slot| self.entry(level.directory.fd()?, &name, is_regular, Target::At(slot)))
+            let dirent = check_depth(depth + level_count).and_then(|()| DirEntry::new(level.ino, &name));
+            match dirent
+                .and_then(|dirent| self.entry(level.directory.fd()?, &name, is_regular, Target::At(dirent)))
             {
                 Ok(Some(below)) => {
                     levels.push(below);
                     paths.push(self.path.clone());
                 }
-                outcome => self.ingest.tolerate(&self.path, outcome.map(drop))?,
+                outcome => self.batches.tolerate(&self.path, outcome.map(drop))?,
             }
         }
         Ok(())
@@ -187,10 +188,10 @@ impl Importer<'_, '_, '_, '_> {
                 level.names.push((0, name.into(), is_regular));
             }
         }
-        self.ingest.with_head(|head| {
-            level.names.iter_mut().for_each(|(order, name, _)| *order = head.fs.entry_order(level.ino, name));
-            Ok(())
-        })?;
+        level
+            .names
+            .iter_mut()
+            .for_each(|(order, name, _)| *order = entry_order(&self.hasher, level.ino, name));
         level.names.sort_unstable_by(|a, b| b.cmp(a));
         Ok(())
     }
@@ -203,43 +204,35 @@ impl Importer<'_, '_, '_, '_> {
         is_regular: bool,
         target: Target,
     ) -> Result<Option<Level>> {
-        self.ingest.between_files()?;
+        self.batches.between_files()?;
         let named =
             (!is_regular).then(|| sys::statat(parent, name, AtFlags::SYMLINK_NOFOLLOW)).transpose()?;
         let fd = match named.as_ref().map_or(Ok(FileType::File), |stat| FileType::of_mode(stat.st_mode))? {
-            FileType::Directory if !self.ingest.copy.recursive => return Err(NEEDS_RECURSIVE),
+            FileType::Directory if !self.batches.copy.recursive => return Err(NEEDS_RECURSIVE),
             FileType::Directory => {
                 return self.directory(host::open_directory(parent, name)?, target).map(Some);
             }
             FileType::File => Some(host::open_source(parent, name)?),
             _ => None,
         };
-        let Target::At(slot) = target else { return Err(Error::NotADirectory) };
+        let Target::At(dirent) = target else { return Err(Error::NotADirectory) };
         let stat = fd.as_ref().map(sys::fstat).transpose()?.or(named).ok_or(Errno::NOENT)?;
         if FileType::of_mode(stat.st_mode)? == FileType::Directory {
             return Err(Error::IsADirectory);
         }
-        self.file(parent, name, fd, &stat, slot).map(|()| None)
+        self.file(parent, name, fd, &stat, dirent).map(|()| None)
     }
 
     fn directory(&mut self, fd: OwnedFd, target: Target) -> Result<Level> {
         let (attributes, xattrs) = (host::attributes(&sys::fstat(&fd)?), Handle::Open(fd.as_fd()).xattrs()?);
-        let no_clobber = self.ingest.copy.no_clobber;
-        let (ino, attributes) = self.ingest.with_head(|head| {
-            let (ino, is_new) = match target {
-                Target::Within(ino) => (ino, false),
-                Target::At(slot) => match head.fs.occupant(&slot, FileType::Directory)? {
-                    Some(existing) => (existing.ino, false),
-                    None => (head.create(&slot, FileType::Directory, attributes)?, true),
-                },
-            };
-            let attributes = (is_new || !no_clobber).then_some(attributes);
-            if attributes.is_some() && !xattrs.is_empty() {
-                head.fs.named_inode(ino)?;
-                head.change(|fs| xattrs.iter().try_for_each(|xattr| fs.set_xattr(ino, xattr)))?;
-            }
-            Ok((ino, attributes))
+        let no_clobber = self.batches.copy.no_clobber;
+        let reply = self.batches.destination.ask(Request::EnterDirectory {
+            target,
+            attributes,
+            xattrs,
+            no_clobber,
         })?;
+        let (ino, attributes) = expect_reply!(reply, Reply::Directory { ino, takes_attributes } => (ino, takes_attributes.then_some(attributes)))?;
         Ok(Level { directory: Dir::new(fd)?, ino, attributes, names: Vec::new(), is_read: false })
     }
 
@@ -249,29 +242,27 @@ impl Importer<'_, '_, '_, '_> {
         name: &[u8],
         fd: Option<OwnedFd>,
         stat: &Stat,
-        slot: Slot,
+        dirent: DirEntry,
     ) -> Result<()> {
         let (file_type, identity, path) =
             (FileType::of_mode(stat.st_mode)?, host::identity(stat), self.path.clone());
         if file_type == FileType::File && self.members.contains(&identity) {
-            if !self.ingest.copy.recursive {
+            if !self.batches.copy.recursive {
                 return Err(Error::InvalidPath { reason: "it is the pool's own file" });
             }
-            self.ingest.copy.warn(&path, "skipped: it is the pool's own file");
+            self.batches.copy.warn(&path, "skipped: it is the pool's own file");
             return Ok(());
         }
-        if self.ingest.copy.no_clobber
-            && self.ingest.with_head(|head| head.fs.lookup(slot.directory, &slot.name))?.is_some()
-        {
+        if self.batches.copy.no_clobber && self.batches.destination.lookup(&dirent, None)?.is_some() {
             return Ok(());
         }
         // Finding out now spares reading a large file that cannot be given its name.
         if stat.st_size as u64 > SMALL_FILE_BYTES {
-            self.ingest.with_head(|head| head.fs.occupant(&slot, file_type))?;
+            self.batches.destination.lookup(&dirent, Some(file_type))?;
         }
         if let Some(more) = self.seen.remove(&identity) {
             self.seen.extend((more > 1).then_some((identity, more - 1)));
-            self.ingest.push(Step::Link { path, slot, identity });
+            self.batches.push(Step::Link { path: path.into(), dirent, identity });
             return Ok(());
         }
 
@@ -283,37 +274,44 @@ impl Importer<'_, '_, '_, '_> {
         if target.as_ref().is_some_and(|target| target.as_bytes().len() > MAX_TARGET_BYTES) {
             return Err(Error::Limit { what: "the link's target", limit: "4095 bytes" });
         }
-        let mut inode = Inode::new(file_type, host::attributes(stat), self.ingest.record_bytes);
+        let mut inode = Inode::new(file_type, host::attributes(stat), self.batches.record_bytes);
         (inode.device_major, inode.device_minor) = (sys::major(stat.st_rdev), sys::minor(stat.st_rdev));
         let links = (stat.st_nlink > 1).then(|| (identity, (stat.st_nlink - 1) as _));
         self.seen.extend(links);
-        let ino = self.ingest.with_head(|head| head.fs.allocate_ino())?;
-        self.ingest.push(Step::Begin(Box::new(Incoming { path, slot, ino, inode, xattrs, links })));
+        // It is all but certain to end with this size, which then need not be stored again.
+        inode.size = if file_type == FileType::File { stat.st_size as u64 } else { 0 };
+        self.batches.push(Step::Begin(Box::new(Incoming {
+            path: path.into(),
+            dirent,
+            inode,
+            xattrs,
+            is_stream: false,
+            links,
+        })));
 
         let size = match (fd, target) {
             (Some(fd), _) if file_type == FileType::File => self.contents(fd.into(), stat)?,
             (_, Some(target)) => {
-                self.ingest.push(Step::Inline(target.as_bytes().into()));
+                self.batches.push(Step::Inline(target.as_bytes().into()));
                 Ok(target.as_bytes().len() as u64)
             }
             _ => Ok(0),
         };
-        self.ingest.push(Step::End(size));
+        self.batches.end_file(size);
         Ok(())
     }
 
     /// Queues a regular file's contents. The inner result is its size, or why it could not be read.
     fn contents(&mut self, file: File, stat: &Stat) -> Result<Result<u64>> {
         let size = stat.st_size as u64;
-        self.ingest.copy.progress.expect_bytes(size);
+        self.batches.copy.progress.expect_bytes(size);
         if size <= SMALL_FILE_BYTES {
             // Files such as those in /proc claim to be empty, and are not.
             let mut file = file.take(if size == 0 { u64::MAX } else { size });
-            return Ok(self.ingest.add_stream(&mut file)?.map_err(Error::host));
+            return Ok(self.batches.add_stream(&mut file)?.map_err(Error::host));
         }
-        // It may be a mount of this very pool.
-        self.ingest.reads_here |= sys::fstatfs(&file).is_ok_and(|host| host.f_type == libc::FUSE_SUPER_MAGIC);
-        let (file, record) = (Arc::new(file), u64::from(self.ingest.record_bytes));
+
+        let (file, record) = (Arc::new(file), u64::from(self.batches.record_bytes));
         let is_sparse = (stat.st_blocks as u64) < size / 512;
         let mut done = 0;
         while done < size {
@@ -327,9 +325,9 @@ impl Importer<'_, '_, '_, '_> {
                 Err(Errno::NXIO) => (size, size),
                 Err(_) => (done, size),
             };
-            self.ingest.copy.progress.add_bytes(start.min(size) - done);
+            self.batches.copy.progress.add_bytes(start.min(size) - done);
             done = end.min(size);
-            self.ingest.add_range(&file, start..done)?;
+            self.batches.add_range(&file, start..done)?;
         }
         Ok(Ok(size))
     }

@@ -1,15 +1,13 @@
 //! Copying between the host and a dataset.
 //!
-//! One thread walks the source and fills batches of records; workers carry each
-//! batch between the host and the pool; the walking thread then applies the
-//! results in the order that it made them, which is when a file gets its name.
+//! One thread walks the source and fills batches of records, and workers carry each batch between the
+//! host and the pool. The results are applied in the order of the batches, which is when a file gets its name.
 
-mod egress;
 mod export;
+mod export_batches;
 mod host;
 mod import;
-mod ingest;
-mod intake;
+mod import_batches;
 mod publish;
 mod stream;
 
@@ -18,15 +16,10 @@ use std::path::{Path, PathBuf};
 
 pub(crate) use export::export;
 pub(crate) use import::{import, import_stream};
+pub(crate) use import_batches::Destination;
 pub(crate) use stream::export_stream;
 
 use crate::{Error, Progress, Result};
-
-/// The least that a batch holds: about a core's own cache. It also holds enough records to fill the cipher.
-const MIN_BATCH_BYTES: usize = 1 << 20;
-const MIN_BATCH_RECORDS: usize = 8;
-/// The most that all batches in flight hold.
-const WINDOW_BYTES: usize = 48 << 20;
 
 const NEEDS_RECURSIVE: Error = Error::InvalidPath { reason: "it is a directory; use -r to copy it" };
 
@@ -81,21 +74,12 @@ impl<'a> Copier<'a> {
     /// Reports one file's failure, unless it is the kind that ends the whole copy.
     fn tolerate(&mut self, path: &Path, outcome: Result<()>) -> Result<()> {
         match outcome {
-            Err(error) if ends_copy(&error) => return Err(error),
+            Err(error) if error.ends_copy() => return Err(error),
             Err(error) => self.fail(path, error),
             Ok(()) => {}
         }
         Ok(())
     }
-}
-
-/// Whether an error is the kind that no later file could escape.
-fn ends_copy(error: &Error) -> bool {
-    matches!(error, Error::Interrupted | Error::Aborted | Error::Device { .. }) || error.is_out_of_space()
-}
-
-fn batch_bytes(record_bytes: u32) -> usize {
-    MIN_BATCH_BYTES.max(MIN_BATCH_RECORDS * record_bytes as usize)
 }
 
 /// The last name in a source path. `dir/.`, `..` and `/` have none: their contents are what is copied.

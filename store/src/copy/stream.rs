@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::egress::{Consumer, Egress, Run};
+use super::export_batches::{Batches, Consumer, Run};
 use crate::format::ids::Ino;
 use crate::format::inode::Inode;
 use crate::fs::Fs;
@@ -53,16 +53,18 @@ pub(crate) fn export_stream(
     progress: &Progress,
 ) -> Result<()> {
     progress.expect_bytes(inode.size);
-    let mut egress = Egress::new(fs, threads, Sink { stream, position: 0, progress });
+    let mut batches = Batches::new(fs, threads, Sink { stream, position: 0, progress });
     for record in fs.records(ino, inode) {
         let record = record?;
         match record.value {
-            Value::Bytes(bytes) => egress.add_step((record.offset, bytes))?,
-            Value::Record(pointer) => egress.add_record(None, record.offset, *pointer, inode.record_bytes)?,
+            Value::Bytes(bytes) => batches.add_step((record.offset, bytes))?,
+            Value::Record(pointer) => {
+                batches.add_record(None, record.offset, *pointer, inode.record_bytes)?
+            }
         }
     }
-    egress.add_step((inode.size, Box::default()))?;
-    egress.drain()?;
+    batches.add_step((inode.size, Box::default()))?;
+    batches.drain()?;
     progress.add_file();
-    egress.consumer.stream.flush().map_err(Error::host)
+    batches.consumer.stream.flush().map_err(Error::host)
 }

@@ -1,16 +1,16 @@
 //! What datasets use and may still use, as ZFS reckons it.
 
 use super::catalog::Catalog;
+use super::inherited::Settings;
 use super::log;
-use super::settings::Settings;
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::catalog::{Dataset, Kind};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::root::Root;
 use crate::sharing;
 use crate::space::Priority;
-use crate::txn::Txn;
+use crate::txn::{Store, Txn};
 use crate::{Error, Result};
 
 /// What a dataset, with all beneath it, costs its parent.
@@ -78,9 +78,9 @@ pub(crate) fn recharge(
 
 /// The pool's capacity and what is free of it, in bytes of content. The
 /// reserve is in neither; the host's disk bounds both.
-pub(crate) fn capacity(volume: &Volume, root: &Root) -> (u64, u64) {
-    let (geometry, used) = (volume.geometry(), root.space.top.totals.used);
-    let limit = volume.limit(root.size).min(volume.host_limit());
+pub(crate) fn capacity(vdev: &Vdev, root: &Root) -> (u64, u64) {
+    let (geometry, used) = (vdev.geometry(), root.space.top.totals.used);
+    let limit = vdev.limit(root.size).min(vdev.host_limit());
     let size = limit.0.saturating_sub(geometry.reserve_units.into()).max(used);
     (geometry.content_bytes(size), geometry.content_bytes(size - used))
 }
@@ -89,11 +89,22 @@ pub(crate) fn capacity(volume: &Volume, root: &Root) -> (u64, u64) {
 #[derive(Clone, Debug)]
 pub(crate) struct Allowance {
     pub bytes: u64,
+    /// By how much the quota has been overshot.
+    pub excess_bytes: u64,
     pub dataset: ObjectId,
     pub property: &'static str,
 }
 
 impl Allowance {
+    fn new(limit: u64, used: u64, dataset: ObjectId, property: &'static str) -> Self {
+        Self {
+            bytes: limit.saturating_sub(used),
+            excess_bytes: used.saturating_sub(limit),
+            dataset,
+            property,
+        }
+    }
+
     pub(crate) fn exceeded(&self, catalog: Catalog<'_>) -> Error {
         let named = catalog.name_of(self.dataset);
         named.map_or_else(
@@ -103,23 +114,25 @@ impl Allowance {
     }
 }
 
-/// The tightest `quota` along a lineage. What is reserved on the way up counts
+/// What each `quota` along a lineage leaves. What is reserved on the way up counts
 /// as used above, so it is the first dataset's to spend.
-pub(crate) fn quota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
+pub(crate) fn quota_allowances(lineage: &[(ObjectId, Dataset)]) -> impl Iterator<Item = Allowance> {
     let mut reserved = 0u64;
-    let allowances = lineage.iter().filter_map(|(id, dataset)| {
-        let left =
-            dataset.quota.map(|quota| quota.saturating_add(reserved).saturating_sub(dataset.used_bytes()));
+    lineage.iter().filter_map(move |(id, dataset)| {
+        let limit = dataset.quota.map(|quota| quota.saturating_add(reserved));
         reserved = reserved.saturating_add(dataset.unused_reservation());
-        left.map(|bytes| Allowance { bytes, dataset: *id, property: "quota" })
-    });
-    allowances.min_by_key(|allowance| allowance.bytes)
+        limit.map(|limit| Allowance::new(limit, dataset.used_bytes(), *id, "quota"))
+    })
+}
+
+/// The tightest of them.
+pub(crate) fn quota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
+    quota_allowances(lineage).min_by_key(|allowance| allowance.bytes)
 }
 
 pub(crate) fn refquota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
     let (id, dataset) = lineage.first()?;
-    let bytes = dataset.refquota?.saturating_sub(dataset.version.referenced.allocated);
-    Some(Allowance { bytes, dataset: *id, property: "refquota" })
+    Some(Allowance::new(dataset.refquota?, dataset.version.referenced.allocated, *id, "refquota"))
 }
 
 /// The pool's free bytes that are promised to datasets outside a lineage.
@@ -128,40 +141,60 @@ pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
     lineage.iter().fold(all, |rest, (_, dataset)| rest.saturating_sub(dataset.unused_reservation()))
 }
 
-/// Those, and what is promised to the mounts of other datasets than the lineage's first.
-pub(crate) fn kept_for_others(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<u64> {
-    Ok(reserved_by_others(lineage).saturating_add(log::promised_to_others(catalog, lineage[0].0)?))
+/// The pool's free space as of one root, as far as `available` depends on it.
+#[derive(Clone, Copy)]
+pub(crate) struct Free {
+    bytes: u64,
+    /// The size of the dedup index.
+    listed_blocks: u64,
 }
 
-/// The `available` property: the bytes of files that are sure to fit, once
-/// their pointers, the commit and pending frees have had their share.
-pub(crate) fn available(
-    catalog: Catalog<'_>,
-    lineage: &[(ObjectId, Dataset)],
-    pool_free: u64,
-    listed_blocks: u64,
-) -> Result<u64> {
-    const COMMIT_BYTES: u64 = 256 << 10;
-    const BYTES_PER_POINTER: u64 = 256;
-    let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
-    let pool_free = catalog.0.volume().geometry().in_records_of(record_bytes, pool_free);
-    let in_pool = pool_free.saturating_sub(kept_for_others(catalog, lineage)?);
-    let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
-    let in_pool = match reduction.dedup {
-        true => sharing::room_for_records(in_pool, record_bytes, listed_blocks),
-        false => in_pool,
-    };
-    let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
-    let room =
-        allowances.map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8)).fold(in_pool, u64::min);
-    Ok(room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER))
+impl Free {
+    pub(crate) fn of(store: &Store, root: &Root) -> Result<Self> {
+        // What a reader that lags behind holds back is not free until it has finished.
+        let is_held = store.oldest_pin()?.is_some_and(|pinned| pinned < root.generation);
+        let held =
+            if is_held { store.vdev.geometry().content_bytes(root.space.top.totals.pending) } else { 0 };
+        Ok(Self {
+            bytes: capacity(&store.vdev, root).1.saturating_sub(held),
+            listed_blocks: root.sharing.listed.blocks,
+        })
+    }
+
+    /// The `available` property: the bytes of files that are sure to fit, once
+    /// their pointers, the commit and pending frees have had their share.
+    pub(crate) fn available(
+        self,
+        catalog: Catalog<'_>,
+        lineage: &[(ObjectId, Dataset)],
+        is_open: impl Fn(ObjectId) -> bool,
+    ) -> Result<u64> {
+        const COMMIT_BYTES: u64 = 256 << 10;
+        const BYTES_PER_POINTER: u64 = 256;
+        let (pool_free, listed_blocks) = (self.bytes, self.listed_blocks);
+        // The log of a dataset that is not open has been left by a crash, and its replay needs room.
+        let promised_bytes = log::promised(catalog, |id| !is_open(id))?;
+        let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
+        let pool_free = catalog.0.vdev().geometry().in_records_of(record_bytes, pool_free);
+        let in_pool = pool_free.saturating_sub(reserved_by_others(lineage).saturating_add(promised_bytes));
+        let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
+        let in_pool = match reduction.dedup {
+            true => sharing::room_for_records(in_pool, record_bytes, listed_blocks),
+            false => in_pool,
+        };
+        let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
+        let room = allowances
+            .map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8))
+            .fold(in_pool, u64::min);
+        Ok(room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER))
+    }
 }
 
 /// Refuses to add to a pool that is down to its reserve, or under a quota that is used up.
 pub(crate) fn check_room(txn: &Txn, under: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let lineage = catalog.lineage(under)?;
-    if txn.room_bytes(Priority::Data) <= kept_for_others(catalog, &lineage)? {
+    if txn.room_bytes(Priority::Data) <= reserved_by_others(&lineage) {
         return Err(Error::PoolFull);
     }
     quota_allowance(&lineage)

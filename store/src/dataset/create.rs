@@ -19,7 +19,7 @@ use crate::txn::Txn;
 use crate::{DatasetName, Error, Result};
 
 /// How a dataset is to be made.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct DatasetOptions {
     /// Make missing ancestors too, and succeed if the dataset exists.
@@ -228,16 +228,24 @@ pub(crate) fn create(
             || Error::KeyUnavailable { root: name.parent().unwrap_or(name.clone()).to_string() };
         unlocked.get(key).map(|master| Seal::keyed(master, cipher)).ok_or_else(unavailable)
     };
-    let encryption = match (Choice::new(above.and_then(|above| above.encryption), settings)?, new_key) {
-        (Choice::Plain, None) => None,
-        (Choice::Inherit(encryption), None) => Some(encryption),
-        (Choice::NewRoot { cipher, is_default, key }, Some(set)) => {
-            keyring::add(txn, set, Trust::Verified)?;
-            key.store_location(txn, id)?;
-            Some(Encryption { key: set.key, cipher, is_default, root: id })
-        }
-        _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),
-    };
+    let encryption =
+        match (Choice::new(above.as_ref().and_then(|above| above.encryption), settings)?, new_key) {
+            (Choice::Plain, None) => None,
+            (Choice::Inherit(encryption), None) => {
+                // The parent may stand in for an encryption root that is gone.
+                let root = parent
+                    .zip(above.as_ref())
+                    .map(|(id, above)| Catalog(&txn.catalog).encryption_root(id, above))
+                    .transpose()?;
+                Some(Encryption { root: root.flatten().unwrap_or(encryption.root), ..encryption })
+            }
+            (Choice::NewRoot { cipher, is_default, key }, Some(set)) => {
+                keyring::add(txn, set, Trust::Verified)?;
+                key.store_location(txn, id)?;
+                Some(Encryption { key: set.key, cipher, is_default, root: id })
+            }
+            _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),
+        };
     let seal =
         encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.cipher))?;
     let version = empty_version(txn, seal)?;
@@ -298,8 +306,7 @@ pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<(
 
 pub(crate) fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
     let (store, encoding) = (txn.store(), Encoding::new(seal.clone(), Compression::Off));
-    let mut fs =
-        Fs::new(Tree::open(store.volume.clone(), None, encoding, Contents::DatasetNode, store.limits));
+    let mut fs = Fs::new(Tree::open(store.vdev.clone(), None, encoding, Contents::DatasetNode, store.limits));
     fs.format(*RECORD_BYTES.start())?;
     fs.sync()?;
     let root = fs.tree.flush(&txn.blocks, txn.txg())?.ok_or(Malformed("empty dataset"))?;

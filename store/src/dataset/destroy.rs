@@ -14,7 +14,7 @@ use crate::txn::Txn;
 use crate::{BookmarkName, DatasetName, Error, Name, Result, SnapshotName};
 
 /// How far a destroy or rollback may reach.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct DestroyOptions {
     /// Take descendants and snapshots too; for a rollback, later snapshots.
@@ -26,7 +26,7 @@ pub struct DestroyOptions {
 }
 
 /// What a destroy took, or would take.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct Destroyed {
     /// The datasets and snapshots.
@@ -36,7 +36,7 @@ pub struct Destroyed {
 }
 
 /// Picks snapshots of a dataset by their short names.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum SnapshotSelector {
     /// One snapshot.
@@ -271,7 +271,7 @@ impl Doomed {
 
     /// Removes it all, newest snapshots first. What is left to free is in the reclaim queue.
     pub(crate) fn remove(self, txn: &mut Txn) -> Result<()> {
-        users::check_idle(txn, |id| {
+        users::check_idle(txn, |id, _| {
             let dataset = users::dataset_of(Catalog(&txn.catalog), id)?;
             Ok(self.snapshots.contains(&id) || self.datasets.values().any(|&doomed| doomed == dataset))
         })?;

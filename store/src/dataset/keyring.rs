@@ -12,7 +12,7 @@ use super::property::{Native, Setting};
 use super::slots::Sets;
 use crate::block::{Contents, read_erasable_block};
 use crate::crypto::{Loaded, MasterKey, Seal};
-use crate::device::{Located, Volume};
+use crate::device::{Located, Vdev};
 use crate::format::catalog::{Dataset, Encryption, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::{Extent, Local, Placement};
@@ -20,7 +20,7 @@ use crate::format::slot::{KeyFormat, MAX_WAITING, SlotSet};
 use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire, padded};
 use crate::tree::Names;
-use crate::txn::{Txn, newest_catalog};
+use crate::txn::{Txn, peek_at_catalog};
 use crate::{DatasetName, Error, Fault, Result};
 
 /// Where a secret is to be found.
@@ -82,6 +82,10 @@ impl Unlocked {
 
     pub(crate) fn get(&self, key: KeyId) -> Option<Arc<MasterKey>> {
         self.held.lock().get(&key).cloned()
+    }
+
+    pub(crate) fn all(&self) -> Vec<Arc<MasterKey>> {
+        self.held.lock().values().cloned().collect()
     }
 
     pub(crate) fn remove(&self, key: KeyId) {
@@ -153,14 +157,14 @@ fn save(txn: &mut Txn, key: KeyId, keyring: &Keyring) -> Result<()> {
     keyrings().set(&mut txn.catalog, &key.0, keyring).map(drop)
 }
 
-pub(crate) fn read_slots(volume: &Volume, key: KeyId, block: &Local) -> Result<SlotSet> {
-    let set = SlotSet::decode(&read_erasable_block(volume, block)?)?;
+pub(crate) fn read_slots(vdev: &Vdev, key: KeyId, block: &Local) -> Result<SlotSet> {
+    let set = SlotSet::decode(&read_erasable_block(vdev, block)?)?;
     ensure(set.key == key, "key id")?;
     Ok(set)
 }
 
 /// The member, offset and length of each piece of a range of bytes in one copy of a block, and of its parity.
-pub(crate) fn locate(volume: &Volume, copy: &[Extent], wanted: Range<u64>) -> Vec<(PathBuf, u64, u64)> {
+pub(crate) fn locate(vdev: &Vdev, copy: &[Extent], wanted: Range<u64>) -> Vec<(PathBuf, u64, u64)> {
     let clip = |piece: Located| {
         // Parity for the start of a block lies at the start of its own pieces.
         let start = piece.content_offset.unwrap_or(0);
@@ -170,12 +174,12 @@ pub(crate) fn locate(volume: &Volume, copy: &[Extent], wanted: Range<u64>) -> Ve
         };
         (from < to).then(|| (piece.member, piece.offset + from - start, to - from))
     };
-    volume.locate(copy).into_iter().filter_map(clip).collect()
+    vdev.locate(copy).into_iter().filter_map(clip).collect()
 }
 
 /// Reads what is left of a key's sets. One that the device merely fails to read is not given up as lost.
-fn read_sets(volume: &Volume, key: KeyId, keyring: &Keyring) -> Result<Sets> {
-    let read = |block| match read_slots(volume, key, block) {
+fn read_sets(vdev: &Vdev, key: KeyId, keyring: &Keyring) -> Result<Sets> {
+    let read = |block| match read_slots(vdev, key, block) {
         Err(Error::Damaged(damage)) if !matches!(damage.fault, Fault::Unreadable | Fault::Truncated) => {
             Ok(Err(damage))
         }
@@ -188,18 +192,18 @@ fn read_sets(volume: &Volume, key: KeyId, keyring: &Keyring) -> Result<Sets> {
 
 /// A key's sets, for the holder of the write lock.
 pub(crate) fn sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
-    read_sets(catalog.0.volume(), key, &keyring(catalog, key)?)
+    read_sets(catalog.0.vdev(), key, &keyring(catalog, key)?)
 }
 
 /// A key's sets, for a reader. Replaced slots are erased whatever readers pin, so these may be newer than `catalog`.
 pub(crate) fn current_sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
-    let (volume, mut record) = (catalog.0.volume(), keyring(catalog, key)?);
+    let (vdev, mut record) = (catalog.0.vdev(), keyring(catalog, key)?);
     loop {
-        let sets = read_sets(volume, key, &record)?;
+        let sets = read_sets(vdev, key, &record)?;
         if sets.all().count() == record.blocks().count() {
             return Ok(sets);
         }
-        match keyrings().get(&newest_catalog(volume)?, &key.0)? {
+        match peek_at_catalog(vdev, |newest| keyrings().get(newest, &key.0)).flatten() {
             Some(newer) if newer != record => record = newer,
             _ => return Ok(sets),
         }
@@ -227,7 +231,7 @@ pub(crate) fn add(txn: &mut Txn, set: &SlotSet, trust: Trust) -> Result<()> {
 /// them, since any one may be the only one that is authentic and that the owner can open.
 pub(crate) fn offer(txn: &mut Txn, set: &SlotSet) -> Result<()> {
     let mut keyring = keyring(Catalog(&txn.catalog), set.key)?;
-    if !read_sets(&txn.store().volume, set.key, &keyring)?.lacks(set) {
+    if !read_sets(&txn.store().vdev, set.key, &keyring)?.lacks(set) {
         return Ok(());
     }
     keyring.waiting.push(write_slots(txn, set)?);
@@ -286,8 +290,8 @@ pub(crate) fn has_erasures(catalog: Catalog<'_>) -> Result<bool> {
 }
 
 /// Zeroes every copy of a block of slots.
-pub(crate) fn overwrite(volume: &Volume, placement: &Placement) -> Result<()> {
-    volume.erase_extents(&placement.extents)
+pub(crate) fn overwrite(vdev: &Vdev, placement: &Placement) -> Result<()> {
+    vdev.erase_extents(&placement.extents)
 }
 
 /// Overwrites and frees the slots that an earlier commit has disowned. It must
@@ -301,7 +305,7 @@ pub(crate) fn erase(txn: &mut Txn) -> Result<()> {
     while let Some(item) = txn.catalog.first(Kind::Erasure.of(POOL).onwards())? {
         let placement: Placement = item.value.decode()?;
         txn.blocks.free(&placement, Default::default())?;
-        overwrite(&txn.store().volume, &placement)?;
+        overwrite(&txn.store().vdev, &placement)?;
         txn.catalog.remove(item.key)?;
     }
     Ok(())

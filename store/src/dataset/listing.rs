@@ -2,17 +2,18 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::path::PathBuf;
 
 use super::catalog::{Catalog, names};
+use super::inherited;
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
-use super::settings;
-use super::{accounting, partial, rebuild, users};
+use super::{accounting, partial, rebuild};
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
-use crate::format::ids::ObjectId;
+use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::Usage;
 use crate::format::slot::{Kdf, SlotHeader};
-use crate::txn::Store;
+
 use crate::{DatasetName, Error, Name, Result};
 
 /// The value of a property.
@@ -78,11 +79,27 @@ pub struct Selection {
 #[derive(Clone, Copy)]
 pub(crate) struct Listing<'a> {
     pub catalog: Catalog<'a>,
-    pub store: &'a Store,
+    /// What is mounted. It is asked for only when a property depends on it.
+    pub mounts: &'a dyn Fn() -> std::rc::Rc<[Mounted]>,
     pub unlocked: &'a Unlocked,
-    pub pool_free_bytes: u64,
-    /// The size of the dedup index.
-    pub listed_blocks: u64,
+    pub free: accounting::Free,
+}
+
+/// A dataset or snapshot that a server has mounted.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Mounted {
+    pub id: ObjectId,
+    /// The name that it was mounted under.
+    pub name: String,
+    /// Where it was mounted, in the namespace of whoever mounted it.
+    #[serde(with = "crate::serial")]
+    pub directory: PathBuf,
+    /// The `st_dev` of its files.
+    pub device: u64,
+    /// The key that the server holds for it.
+    pub key: Option<KeyId>,
+    /// Whether the caller's namespace has it on a directory, which is then `directory`.
+    pub is_here: bool,
 }
 
 enum Object {
@@ -273,11 +290,10 @@ impl Entry<'_> {
             (Native::Cipher | Native::EncryptionRoot | Native::KeyStatus, _) => {
                 return self.key_property(native);
             }
-            (Native::Mountpoint, _) => self
-                .listing
-                .store
-                .mount_point(ObjectId(txg))
-                .map_or(PropertyValue::Absent, |path| text(path.display())),
+            (Native::Mountpoint, _) => (self.listing.mounts)()
+                .iter()
+                .find(|mount| mount.id == ObjectId(txg) && mount.is_here)
+                .map_or(PropertyValue::Absent, |mount| text(mount.directory.display())),
             (_, Object::Dataset) => return self.dataset_property(native),
             (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
             (Native::Referenced, Object::Snapshot(_, snapshot)) => {
@@ -321,12 +337,9 @@ impl Entry<'_> {
             Native::LogicalUsed => Bytes(dataset.used().logical),
             Native::CompressRatio => ratio(dataset.used()),
             Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
-            Native::Available => Bytes(accounting::available(
-                catalog,
-                self.lineage,
-                self.listing.pool_free_bytes,
-                self.listing.listed_blocks,
-            )?),
+            Native::Available => Bytes(self.listing.free.available(catalog, self.lineage, |id| {
+                (self.listing.mounts)().iter().any(|mount| mount.id == id)
+            })?),
             Native::Origin => dataset
                 .origin
                 .map(|id| catalog.snapshot_name(id))
@@ -341,7 +354,7 @@ impl Entry<'_> {
             Native::RefQuota => return limit(dataset.refquota),
             Native::Reservation => return limit(dataset.reservation),
             Native::Compression | Native::Dedup | Native::ReadOnly | Native::RecordSize => {
-                let (value, levels) = settings::resolve(catalog, self.lineage, native)?;
+                let (value, levels) = inherited::resolve(catalog, self.lineage, native)?;
                 let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
                 return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));
             }
@@ -403,7 +416,7 @@ impl Entry<'_> {
             Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
             Native::KeyStatus => Some(text(
                 if self.listing.unlocked.is_at_hand(encryption.key)
-                    || !users::mounts_under(self.listing.store, catalog, encryption.key)?.is_empty()
+                    || (self.listing.mounts)().iter().any(|mount| mount.key == Some(encryption.key))
                 {
                     "available"
                 } else {

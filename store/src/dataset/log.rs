@@ -1,15 +1,18 @@
 //! A dataset's intent log in the catalog: its space, and its replay.
 
+use std::collections::BTreeSet;
+
 use super::catalog::Catalog;
 use crate::Result;
 use crate::crypto::random_guid;
 use crate::format::UNIT;
 use crate::format::catalog::{Kind, POOL};
-use crate::format::ids::ObjectId;
+use crate::format::health::LossCause;
+use crate::format::ids::{Ino, ObjectId};
 use crate::format::log::Log;
 use crate::format::node::Key;
 use crate::fs::Staged;
-use crate::txn::{Chain, Store, Txn};
+use crate::txn::{LogCursor, Next, Store, Txn};
 
 /// The area is allocated in pieces of this size.
 const PIECE_UNITS: u32 = 256;
@@ -30,33 +33,41 @@ pub(crate) fn all(catalog: Catalog<'_>) -> impl Iterator<Item = Result<(ObjectId
     })
 }
 
-/// The free bytes that are promised to the mounts of all datasets but one.
-pub(crate) fn promised_to_others(catalog: Catalog<'_>, own: ObjectId) -> Result<u64> {
+/// The free bytes that must be left for replaying the logs of the datasets that `is_wanted`.
+pub(crate) fn promised(catalog: Catalog<'_>, is_wanted: impl Fn(ObjectId) -> bool) -> Result<u64> {
     all(catalog).try_fold(0u64, |sum, found| {
-        found.map(|(id, log)| sum.saturating_add(if id == own { 0 } else { log.promised_bytes }))
+        found.map(|(id, log)| sum.saturating_add(if is_wanted(id) { log.promised_bytes } else { 0 }))
     })
 }
 
 /// The start of a dataset's log.
-pub(crate) fn chain(catalog: Catalog<'_>, id: ObjectId) -> Result<Option<Chain>> {
+pub(crate) fn cursor(catalog: Catalog<'_>, id: ObjectId) -> Result<Option<LogCursor>> {
     let Some(log) = of(catalog, id)? else { return Ok(None) };
-    Ok(Some(Chain::new(catalog.0.volume().clone(), &log, &catalog.dataset(id)?.version.root)))
+    Ok(Some(LogCursor::new(catalog.0.vdev().clone(), &log, &catalog.dataset(id)?.version.root)))
 }
 
 /// Whether a dataset has durable changes that its tree lacks. It needs no key.
 pub(crate) fn is_pending(catalog: Catalog<'_>, id: ObjectId) -> Result<bool> {
-    chain(catalog, id)?.map_or(Ok(false), |chain| Ok(!chain.is_at_end()?))
+    cursor(catalog, id)?.map_or(Ok(false), |cursor| Ok(!cursor.is_at_end()?))
 }
 
-/// Applies a dataset's log to its files, in memory. True if there was anything in it.
-pub(crate) fn replay(catalog: Catalog<'_>, id: ObjectId, files: &mut Staged) -> Result<bool> {
-    let Some(mut chain) = chain(catalog, id)? else { return Ok(false) };
-    let (seal, mut has_frames) = (files.fs.tree.encoding().seal.clone(), false);
-    while let Some(edits) = chain.next(&seal)? {
-        files.replay(&edits)?;
-        has_frames = true;
-    }
-    Ok(has_frames)
+/// Applies a dataset's log to its files, in memory, and returns what damage has kept it from applying.
+pub(crate) fn replay(
+    catalog: Catalog<'_>,
+    id: ObjectId,
+    files: &mut Staged,
+) -> Result<Vec<(Option<Ino>, LossCause)>> {
+    let Some(mut cursor) = cursor(catalog, id)? else { return Ok(Vec::new()) };
+    let (seal, mut damaged) = (files.fs.tree.encoding().seal.clone(), BTreeSet::new());
+    let rest = loop {
+        match cursor.next(&seal)? {
+            Next::Edits(edits) => files.replay(&edits, &mut damaged)?,
+            Next::End => break None,
+            Next::Damaged => break Some((None, LossCause::DamagedLog)),
+        }
+    };
+    let named = |ino: Ino| (Some(ino).filter(|&ino| ino >= Ino::ROOT), LossCause::DamagedRecord);
+    Ok(damaged.into_iter().map(named).chain(rest).collect())
 }
 
 /// Gives a dataset a log, or more of one, up to `bytes` or as far as there is room.
@@ -65,17 +76,16 @@ pub(crate) fn replay(catalog: Catalog<'_>, id: ObjectId, files: &mut Staged) -> 
 pub(crate) fn extend(txn: &mut Txn, id: ObjectId, bytes: u64) -> Result<()> {
     let new = || Log { guid: random_guid(), promised_bytes: 0, area: Vec::new() };
     let mut log = of(Catalog(&txn.catalog), id)?.unwrap_or_else(new);
-    let volume = txn.store().volume.clone();
-    let mut wanted = u32::try_from(bytes / UNIT as u64)
-        .unwrap_or(u32::MAX)
-        .saturating_sub(volume.mirrored_units(&log.area));
+    let vdev = txn.store().vdev.clone();
+    let mut wanted =
+        u32::try_from(bytes / UNIT as u64).unwrap_or(u32::MAX).saturating_sub(vdev.mirrored_units(&log.area));
     while wanted > 0 {
         let piece = match txn.blocks.allocate_mirrored(wanted.min(PIECE_UNITS)) {
             Err(error) if error.is_out_of_space() => break,
             piece => piece?,
         };
-        let units = volume.mirrored_units(&piece);
-        match volume.write_mirrored(&piece, 0, &vec![0; units as usize * UNIT]) {
+        let units = vdev.mirrored_units(&piece);
+        match vdev.write_mirrored(&piece, 0, &vec![0; units as usize * UNIT]) {
             Err(error) if error.is_out_of_space() => {
                 piece.iter().try_for_each(|&extent| txn.blocks.allocator().free_now(extent))?;
                 break;
@@ -88,7 +98,7 @@ pub(crate) fn extend(txn: &mut Txn, id: ObjectId, bytes: u64) -> Result<()> {
     txn.catalog.put(key(id), &log)
 }
 
-/// Sets the free space that other writers must leave to a dataset's mount.
+/// Sets the free space that writers must leave after a crash, until the log has been replayed.
 pub(crate) fn promise(txn: &mut Txn, id: ObjectId, promised_bytes: u64) -> Result<()> {
     match of(Catalog(&txn.catalog), id)? {
         Some(log) if log.promised_bytes != promised_bytes => {
@@ -110,7 +120,7 @@ pub(crate) fn abandoned(store: &Store, catalog: Catalog<'_>) -> Result<Option<Ob
     for found in all(catalog) {
         let (id, _) = found?;
         // One that cannot be read is for its dataset's next user to hear of.
-        if store.server_of(id)?.is_none() && is_pending(catalog, id).is_ok_and(|is_pending| !is_pending) {
+        if store.users.of(id).is_empty() && is_pending(catalog, id).is_ok_and(|is_pending| !is_pending) {
             return Ok(Some(id));
         }
     }

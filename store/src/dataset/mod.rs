@@ -1,19 +1,22 @@
 //! Datasets: the catalog, properties, snapshots, space accounting and reclaim.
 
 pub(crate) mod accounting;
-pub(crate) mod books;
+
 pub(crate) mod catalog;
+pub(crate) mod cleanup;
 pub(crate) mod clones;
 pub(crate) mod create;
 pub(crate) mod dead;
 pub(crate) mod destroy;
-pub(crate) mod head;
+
 pub(crate) mod history;
+pub(crate) mod inherited;
 mod key_roots;
 pub(crate) mod keyring;
-pub(crate) mod lease;
+pub(crate) mod ledger;
 pub(crate) mod listing;
 pub(crate) mod log;
+pub(crate) mod losses;
 pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod rebuild;
@@ -22,5 +25,5 @@ pub(crate) mod rename;
 pub(crate) mod settings;
 pub(crate) mod slots;
 pub(crate) mod snapshots;
-pub(crate) mod tidy;
+
 pub(crate) mod users;

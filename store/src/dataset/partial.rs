@@ -94,7 +94,7 @@ pub(crate) fn for_each_block(
     partial: &Partial,
     visit: &mut dyn FnMut(&Local),
 ) -> Result<()> {
-    let reader = NodeReader::new(catalog.0.volume().clone(), None);
+    let reader = NodeReader::new(catalog.0.vdev().clone(), None);
     let mut owned = Owned { born_after: Txg::of(partial.base), visit };
     for piece in pieces(catalog, partial.id) {
         match piece? {

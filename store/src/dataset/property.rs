@@ -251,6 +251,8 @@ pub struct Setting {
     pub(crate) value: String,
 }
 
+crate::serial::as_text!(Property, Setting);
+
 impl Setting {
     pub(crate) fn new(property: Property, value: &str) -> Result<Self> {
         let value = match &property.0 {

@@ -4,6 +4,7 @@
 //! crash leaves the rest to the next writer.
 
 use std::ops::Range;
+use std::time::Instant;
 
 use super::catalog::Catalog;
 use super::{dead, history, snapshots};
@@ -15,7 +16,7 @@ use crate::format::wire::ensure;
 use crate::sharing::Blocks;
 use crate::space::Priority;
 use crate::tree::{Flow, Item, NodeReader, Place, Visitor, walk};
-use crate::txn::Txn;
+use crate::txn::{TIME_SLICE, Txn};
 use crate::{Error, Result};
 
 /// The dead-list entries, and the tree references, that one step deals with.
@@ -40,6 +41,7 @@ pub(crate) fn is_cramped(txn: &Txn) -> bool {
 
 /// Works on the queue for one commit's worth. True if it is then empty.
 pub(crate) fn work(txn: &mut Txn) -> Result<bool> {
+    let start = Instant::now();
     for _ in 0..STEPS_PER_COMMIT {
         let Some(item) = txn.catalog.first(Kind::Job.of(POOL).onwards())? else { return Ok(true) };
         match step(txn, item.value.decode()?)? {
@@ -47,7 +49,7 @@ pub(crate) fn work(txn: &mut Txn) -> Result<bool> {
             None => drop(txn.catalog.remove(item.key)?),
         }
         txn.settle()?;
-        if is_cramped(txn) {
+        if is_cramped(txn) || (txn.store().is_thread_waiting() && start.elapsed() >= TIME_SLICE) {
             break;
         }
     }
@@ -80,7 +82,7 @@ fn step(txn: &mut Txn, job: Job) -> Result<Option<Job>> {
         Job::RemoveDataset { dataset } => remove_dataset(txn, dataset)?,
         Job::FreeTree { root, born_after, resume } => {
             let mut freer = Freer { blocks: &txn.blocks, born_after, resume, freed: 0, met_damage: false };
-            let is_done = walk(&NodeReader::new(txn.store().volume.clone(), None), &root, &mut freer)?;
+            let is_done = walk(&NodeReader::new(txn.store().vdev.clone(), None), &root, &mut freer)?;
             let Freer { resume, met_damage, .. } = freer;
             if met_damage {
                 txn.note_leak();

@@ -125,7 +125,7 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     accounting::save(txn, snapshot.dataset, &dataset)
 }
 
-/// Returns a dataset to its newest snapshot, or to its origin if it has none. It must not be in use.
+/// Returns a dataset to its newest snapshot, or to its origin if it has none. Its mount must be paused.
 pub(crate) fn revert(txn: &mut Txn, dataset_id: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let mut dataset = catalog.dataset(dataset_id)?;

@@ -5,9 +5,9 @@ use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use super::member_set::{Member, MemberSet};
 use super::parity::{Mask, Shape};
-use super::roster::{Member, Roster};
-use super::{Device, Volume};
+use super::{Device, Vdev};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Address;
 use crate::format::pointer::Extent;
@@ -162,7 +162,7 @@ fn write_column(
         let length: usize = parts.iter().map(|part| part.len()).sum();
         let range = run[0].offset..run[0].offset + length as u64;
         if length >= bulk_bytes {
-            device.back(range.clone())?;
+            device.preallocate(range.clone())?;
         }
         device.write_vectored(range.start, &parts)?;
         if length >= bulk_bytes {
@@ -172,31 +172,32 @@ fn write_column(
     Ok(())
 }
 
-impl Roster {
+impl MemberSet {
     /// The source to read an offset of a column from. A mirror's take turns, 64 MiB at a time.
     fn source(&self, column: u32, offset: u64) -> Option<&Arc<Member>> {
-        let mut sources = self.sources().filter(|(seat, _)| seat.column == column);
+        let mut sources = self.sources().filter(|(entry, _)| entry.column == column);
         let turn = (offset >> 26).checked_rem(sources.clone().count() as u64)?;
         sources.nth(turn as usize).map(|(_, member)| member)
     }
 }
 
-impl Volume {
+impl Vdev {
     /// The error for a fault at an offset of a column.
     pub(super) fn damage(&self, fault: Fault, column: u32, offset: u64) -> Error {
-        let location = self.roster().candidates(column).next().map(|member| (member.path().into(), offset));
+        let location =
+            self.member_set().candidates(column).next().map(|member| (member.path().into(), offset));
         Error::Damaged(Damage { fault, location })
     }
 
     pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
         let bulk_bytes = BULK_BYTES / self.geometry().layout.data_columns() as usize;
-        self.mutate(|seat, member| write_column(&*member.device, seat.column, pieces, bulk_bytes))
+        self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, bulk_bytes))
     }
 
     /// Overwrites space that the host has already. Asking it for that again would put a
     /// commit of its own journal into the next flush.
     pub(super) fn rewrite_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
-        self.mutate(|seat, member| write_column(&*member.device, seat.column, pieces, usize::MAX))
+        self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, usize::MAX))
     }
 
     /// Writes `bytes`, which fill `extents` exactly, and their parity.
@@ -210,8 +211,8 @@ impl Volume {
         Stripes::new(self.geometry(), extents)?.encode(&zeros, |pieces| {
             self.write_pieces(pieces)?;
             // Should this fail, a stale member is cleared all the same before it is current again.
-            for (seat, member) in self.roster().present().filter(|(seat, _)| !seat.is_current()) {
-                let _ = write_column(&*member.device, seat.column, pieces, usize::MAX)
+            for (entry, member) in self.member_set().present().filter(|(entry, _)| !entry.is_current()) {
+                let _ = write_column(&*member.device, entry.column, pieces, usize::MAX)
                     .and_then(|()| member.device.flush());
             }
             Ok(())
@@ -220,15 +221,15 @@ impl Volume {
 
     /// Fills `buffer` from `extents` by the cheapest route, and verifies nothing.
     pub(crate) fn read_extents(&self, extents: &[Extent], buffer: &mut [u8]) -> Result<()> {
-        let (stripes, roster) = (Stripes::new(self.geometry(), extents)?, self.roster());
+        let (stripes, member_set) = (Stripes::new(self.geometry(), extents)?, self.member_set());
         let all: Mask = (1 << self.geometry().layout.columns) - 1;
-        let lost = roster.sources().fold(all, |lost, (seat, _)| lost & !(1 << seat.column));
+        let lost = member_set.sources().fold(all, |lost, (entry, _)| lost & !(1 << entry.column));
         PARITY.with_borrow_mut(|parity| {
             parity.resize(parity.len().max(stripes.parity_bytes()), 0);
             for run in stripes.pieces(&mut *buffer, &mut parity[..], Some(lost)).chunk_by_mut(Piece::adjoins)
             {
                 let Piece { column, offset, .. } = run[0];
-                let member = roster.source(column, offset).ok_or(Fault::Unreadable)?;
+                let member = member_set.source(column, offset).ok_or(Fault::Unreadable)?;
                 let mut parts: Vec<&mut [u8]> = run.iter_mut().map(|piece| &mut *piece.bytes).collect();
                 member
                     .device
@@ -246,13 +247,15 @@ impl Volume {
     /// The stored pieces of one copy of a block, on the members that are current.
     /// For each extent they are its content in order, and then its parity.
     pub(crate) fn locate(&self, copy: &[Extent]) -> Vec<Located> {
-        let (geometry, roster, mut start, mut located) = (self.geometry(), self.roster(), 0, Vec::new());
+        let (geometry, member_set, mut start, mut located) =
+            (self.geometry(), self.member_set(), 0, Vec::new());
         for (first, shape) in (Stripes { geometry, extents: copy }).shapes() {
             let data = shape.data_ranges().map(|range| (Some((start + range.start) as u64), range.len()));
             let parity = (0..shape.layout.parity).map(|shard| ((None, shape.shard_bytes()), shard));
             for ((content_offset, bytes), shard) in data.zip(shape.layout.parity..).chain(parity) {
                 let address = Address(first.0 + u64::from(shard));
-                let members = roster.sources().filter(|(seat, _)| seat.column == geometry.column(address));
+                let members =
+                    member_set.sources().filter(|(entry, _)| entry.column == geometry.column(address));
                 located.extend(members.map(|(_, member)| Located {
                     member: member.path().into(),
                     offset: geometry.offset(address),

@@ -1,12 +1,12 @@
 //! Units that stand at the same offsets on every member: labels, roots and the space map.
 
-use super::roster::Member;
-use super::{Repair, Volume};
+use super::member_set::Member;
+use super::{Repair, Vdev};
 use crate::format::UNIT;
 use crate::format::geometry::label_offsets;
 use crate::{Fault, Result};
 
-impl Volume {
+impl Vdev {
     /// Writes the same bytes at each of `offsets`, on every member.
     pub(crate) fn write_fixed(&self, offsets: &[u64], bytes: &[u8]) -> Result<()> {
         self.mutate(|_, member| offsets.iter().try_for_each(|&offset| member.device.write(offset, bytes)))
@@ -14,7 +14,7 @@ impl Volume {
 
     /// The unit at each of `offsets`, on every current member, read as they are asked for.
     pub(crate) fn read_fixed(&self, offsets: &[u64]) -> impl Iterator<Item = Result<Vec<u8>>> {
-        let members: Vec<_> = self.roster().sources().map(|(_, member)| member.clone()).collect();
+        let members: Vec<_> = self.member_set().sources().map(|(_, member)| member.clone()).collect();
         members.into_iter().flat_map(move |member| {
             offsets.iter().map(move |&offset| {
                 let mut unit = vec![0; UNIT];
@@ -44,7 +44,7 @@ impl Volume {
 
     fn repair_each(&self, offsets: &[u64], good: impl Fn(&Member) -> Vec<u8>) -> Result<Repair> {
         let (mut repair, mut scratch) = (Repair::default(), Vec::new());
-        for (_, member) in self.roster().targets() {
+        for (_, member) in self.member_set().targets() {
             let good = good(member);
             offsets
                 .iter()

@@ -8,8 +8,8 @@ use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::roster::{Member, Roster};
-use super::{Device, Lock, Volume};
+use super::member_set::{Member, MemberSet};
+use super::{Device, Lock, Vdev};
 use crate::{Error, Result};
 
 /// The locks that a handle holds, so that a member which it opens later can be given them.
@@ -23,40 +23,40 @@ pub(super) struct HeldLocks {
 impl HeldLocks {
     pub(super) fn extend_to(&mut self, device: &dyn Device) {
         for (&number, &lock) in &self.locks {
-            self.has_gap |= !device.try_lock(number, lock).unwrap_or(false);
+            self.has_gap |= !device.locking().try_lock(number, lock).unwrap_or(false);
         }
     }
 }
 
 /// The locks of all members as one.
-pub(crate) struct PoolLocks<'a>(&'a Volume);
+pub(crate) struct PoolLocks<'a>(&'a Vdev);
 
 /// A file that is open for reading takes no exclusive lock, and nothing is written to it.
-fn lockable(roster: &Roster, lock: Lock) -> impl Iterator<Item = &Arc<Member>> {
-    roster.open.iter().filter(move |member| lock != Lock::Exclusive || member.device.is_writable())
+fn lockable(member_set: &MemberSet, lock: Lock) -> impl Iterator<Item = &Arc<Member>> {
+    member_set.open.iter().filter(move |member| lock != Lock::Exclusive || member.device.is_writable())
 }
 
-fn release(roster: &Roster, number: u64) -> io::Result<()> {
+fn release(member_set: &MemberSet, number: u64) -> io::Result<()> {
     let mut outcome = Ok(());
-    for member in &roster.open {
-        outcome = outcome.and(member.device.try_lock(number, Lock::Released).map(drop));
+    for member in &member_set.open {
+        outcome = outcome.and(member.device.locking().try_lock(number, Lock::Released).map(drop));
     }
     outcome
 }
 
 impl PoolLocks<'_> {
-    /// As [`Device::try_lock`].
+    /// As [`Locking::try_lock`](super::Locking::try_lock).
     pub(crate) fn try_lock(&self, number: u64, lock: Lock) -> io::Result<bool> {
-        let (mut held, roster) = (self.0.held.lock(), self.0.roster());
+        let (mut held, member_set) = (self.0.held.lock(), self.0.member_set());
         if lock == Lock::Released {
             held.locks.remove(&number);
-            return release(&roster, number).map(|()| true);
+            return release(&member_set, number).map(|()| true);
         }
-        for member in lockable(&roster, lock) {
-            let outcome = member.device.try_lock(number, lock);
+        for member in lockable(&member_set, lock) {
+            let outcome = member.device.locking().try_lock(number, lock);
             if !matches!(outcome, Ok(true)) {
                 if !held.locks.contains_key(&number) {
-                    release(&roster, number)?;
+                    release(&member_set, number)?;
                 }
                 return outcome;
             }
@@ -65,34 +65,34 @@ impl PoolLocks<'_> {
         Ok(true)
     }
 
-    /// As [`Device::wait_lock`].
+    /// As [`Locking::wait_lock`](super::Locking::wait_lock).
     pub(crate) fn wait_lock(&self, number: u64) -> io::Result<()> {
         loop {
-            let roster = self.0.roster();
-            let outcome =
-                lockable(&roster, Lock::Exclusive).try_for_each(|member| member.device.wait_lock(number));
+            let member_set = self.0.member_set();
+            let outcome = lockable(&member_set, Lock::Exclusive)
+                .try_for_each(|member| member.device.locking().wait_lock(number));
             let mut held = self.0.held.lock();
-            if outcome.is_ok() && Arc::ptr_eq(&roster, &self.0.roster()) {
+            if outcome.is_ok() && Arc::ptr_eq(&member_set, &self.0.member_set()) {
                 held.locks.insert(number, Lock::Exclusive);
                 return Ok(());
             }
-            release(&roster, number).and(outcome)?;
+            release(&member_set, number).and(outcome)?;
         }
     }
 
-    /// As [`Device::lowest_lock`].
+    /// As [`Locking::lowest_lock`](super::Locking::lowest_lock).
     pub(crate) fn lowest_lock(&self, numbers: Range<u64>) -> io::Result<Option<u64>> {
-        self.0.roster().open.iter().try_fold(None, |lowest: Option<u64>, member| {
-            Ok(member.device.lowest_lock(numbers.start..lowest.unwrap_or(numbers.end))?.or(lowest))
+        self.0.member_set().open.iter().try_fold(None, |lowest: Option<u64>, member| {
+            Ok(member.device.locking().lowest_lock(numbers.start..lowest.unwrap_or(numbers.end))?.or(lowest))
         })
     }
 }
 
-impl Volume {
+impl Vdev {
     /// Runs a call on the pool's locks.
     pub(crate) fn locks<T>(&self, call: impl FnOnce(&PoolLocks<'_>) -> io::Result<T>) -> Result<T> {
         call(&PoolLocks(self)).map_err(|source| {
-            let path = self.roster().open.first().map(|member| member.path().into()).unwrap_or_default();
+            let path = self.member_set().open.first().map(|member| member.path().into()).unwrap_or_default();
             Error::Device { path, source }
         })
     }

@@ -5,12 +5,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Volume;
-use super::roster::{Member, Roster, read_label};
+use super::member_set::{Member, MemberSet, read_label};
+use super::{Lock, Vdev, WRITER_LOCK};
 use crate::error::as_path;
 use crate::format::geometry::{LABEL_AREA_UNITS, NOTES_UNITS, label_offsets, notes_offset, root_offsets};
 use crate::format::ids::{Address, Guid, Txg};
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
 use crate::format::pointer::Extent;
 use crate::format::root::Root;
 use crate::format::{UNIT, bytes_in};
@@ -52,7 +52,7 @@ fn wipe(member: &Member) -> std::io::Result<()> {
     member.device.write(notes_offset(), &[0; NOTES_UNITS as usize * UNIT])
 }
 
-impl Volume {
+impl Vdev {
     /// Empties the members, and backs their fixed areas. They are no pool until [`Self::write_labels`].
     pub(crate) fn format(&self) -> Result<()> {
         self.mutate(|_, member| member.device.resize(0).and_then(|()| wipe(member)))?;
@@ -61,7 +61,7 @@ impl Volume {
 
     /// Fails, naming one, if this handle has given up on any member.
     pub(crate) fn check_none_failed(&self) -> Result<()> {
-        check_none_failed(&self.roster().open)
+        check_none_failed(&self.member_set().open)
     }
 
     pub(crate) fn write_labels(&self) -> Result<()> {
@@ -75,64 +75,73 @@ impl Volume {
     /// Zeroes the labels and rings of every member that is here, stale or not, durably.
     pub(crate) fn wipe_labels(&self) -> Result<()> {
         let wipe = |member: &Member| wipe(member).and_then(|()| member.device.flush());
-        self.roster().present().try_for_each(|(_, member)| self.judge(member, wipe(member)))
+        self.member_set().present().try_for_each(|(_, member)| self.judge(member, wipe(member)))
     }
 
-    /// Empties a device and labels it, durably. It is no member until a root gives it a seat.
+    /// Empties a device and labels it, durably. It is no member until a root gives it an entry.
+    ///
+    /// The caller holds the pool's write lock, which covers the device once it is [welcomed](Self::welcome).
     pub(crate) fn format_member(&self, member: &Member) -> Result<()> {
         let device = &member.device;
+        let lock = |lock| device.locking().try_lock(WRITER_LOCK, lock).map_err(|source| member.error(source));
+        if !lock(Lock::Exclusive)? {
+            let reason = "is in use by another program, or is a member already".into();
+            return Err(Error::InvalidMember { path: member.path().into(), reason });
+        }
         let emptied = device.resize(0).and_then(|()| wipe(member)).and_then(|()| device.flush());
         let labelled = emptied.and_then(|()| self.write_label(member)).and_then(|()| device.flush());
-        labelled.map_err(|source| member.error(source))
+        labelled.map_err(|source| member.error(source)).inspect_err(|_| drop(lock(Lock::Released)))
     }
 
-    /// Opens a member that has a seat, or is about to be given one.
+    /// Opens a member that has an entry, or is about to be given one.
     pub(crate) fn welcome(&self, member: Arc<Member>) {
         let mut held = self.held.lock();
         held.extend_to(&*member.device);
-        let mut roster = self.roster.write();
-        let others = roster.open.iter().filter(|other| other.guid != member.guid).cloned();
+        let mut member_set = self.member_set.write();
+        let others = member_set.open.iter().filter(|other| other.guid != member.guid).cloned();
         let open = others.chain([member.clone()]).collect();
-        *roster = Arc::new(Roster::new(roster.generation, &roster.table(), open));
+        *member_set = Arc::new(MemberSet::new(member_set.generation, &member_set.table(), open));
     }
 
-    /// Takes the seats from a root, unless it has those of a later one. A writer
-    /// `is_sure` that there is none. Members that have no seat are closed.
+    /// Takes the entries from a root, unless it has those of a later one. A writer
+    /// `is_sure` that there is none. Members that have no entry are closed.
     pub(crate) fn adopt(&self, root: &Root, is_sure: bool) {
         let _held = self.held.lock();
-        let mut roster = self.roster.write();
-        let is_same = roster.seats.iter().map(|(seat, _)| seat).eq(&root.members);
-        if is_same || (!is_sure && root.generation < roster.generation) {
+        let mut member_set = self.member_set.write();
+        let is_same = member_set.entries.iter().map(|(entry, _)| entry).eq(&root.members);
+        if is_same || (!is_sure && root.generation < member_set.generation) {
             return;
         }
-        let (open, unseated): (Vec<_>, Vec<_>) =
-            roster.open.iter().cloned().partition(|member| root.seat(member.guid).is_some());
-        if roster.seats.is_empty() {
-            self.strangers.lock().extend(unseated.iter().map(|member| member.path().into()));
+        let (open, unlisted): (Vec<_>, Vec<_>) =
+            member_set.open.iter().cloned().partition(|member| root.entry(member.guid).is_some());
+        if member_set.entries.is_empty() {
+            self.strangers.lock().extend(unlisted.iter().map(|member| member.path().into()));
         }
-        *roster = Arc::new(Roster::new(root.generation, &root.members, open));
+        *member_set = Arc::new(MemberSet::new(root.generation, &root.members, open));
     }
 
     /// Opens the members that another process has made current since this handle last
     /// looked, where that process found them. True if there were any.
     pub(crate) fn follow(&self, root: &Root) -> bool {
-        let roster = self.roster();
-        let is_known = |new: &Seat| {
-            let is_same = |old: &Seat| old.member == new.member && old.since == new.since && old.is_current();
-            roster.seats.iter().any(|(old, _)| is_same(old))
+        let member_set = self.member_set();
+        let is_known = |new: &MemberEntry| {
+            let is_same =
+                |old: &MemberEntry| old.member == new.member && old.since == new.since && old.is_current();
+            member_set.entries.iter().any(|(old, _)| is_same(old))
         };
-        let news: Vec<_> = root.members.iter().filter(|seat| seat.is_current() && !is_known(seat)).collect();
+        let news: Vec<_> =
+            root.members.iter().filter(|entry| entry.is_current() && !is_known(entry)).collect();
         // Only the user says which files a pool is opened from: a copy's notes lead to the original.
-        if roster.seats.is_empty() || root.generation < roster.generation || news.is_empty() {
+        if member_set.entries.is_empty() || root.generation < member_set.generation || news.is_empty() {
             return false;
         }
         let (notes, mut has_opened) = (self.notes(), false);
-        for &Seat { member: guid, .. } in news {
+        for &MemberEntry { member: guid, .. } in news {
             let found =
-                roster.open.first().and_then(|any| any.device.open_peer(as_path(&notes.of(guid).path)));
+                member_set.open.first().and_then(|any| any.device.open_peer(as_path(&notes.of(guid).path)));
             let found = found
                 .filter(|it| read_label(&**it).is_ok_and(|label| label == self.label().for_member(guid)));
-            match (found, roster.member(guid)) {
+            match (found, member_set.member(guid)) {
                 (Some(device), known) if known.is_none_or(|it| it.device.identity() != device.identity()) => {
                     self.welcome(Member::new(guid, device));
                     has_opened = true;
@@ -150,37 +159,47 @@ impl Volume {
 
     /// Fails unless the members that are here and current hold all of the pool.
     pub(crate) fn check_quorum(&self) -> Result<()> {
-        let roster = self.roster();
-        if roster.suffices(self.geometry().layout, None) {
+        let member_set = self.member_set();
+        if member_set.suffices(self.geometry().layout, None) {
             return Ok(());
         }
         let notes = self.notes();
-        let is_lost = |seat: &&Seat| roster.sources().all(|(source, _)| source != *seat);
-        let lost = roster.seats.iter().map(|(seat, _)| seat).filter(is_lost);
-        Err(Error::Faulted { lost: lost.map(|seat| roster.name_of(seat.member, &notes)).collect() })
+        let is_lost = |entry: &&MemberEntry| member_set.sources().all(|(source, _)| source != *entry);
+        let lost = member_set.entries.iter().map(|(entry, _)| entry).filter(is_lost);
+        Err(Error::Faulted { lost: lost.map(|entry| member_set.name_of(entry.member, &notes)).collect() })
     }
 
     /// Marks as stale, in a root about to be written, the members that are away or have failed.
     /// They were last known to hold everything before `txg`. True if there were any.
+    ///
+    /// It also notes the present length of each block device, which bounds the pool once that is away.
     pub(crate) fn mark_absent(&self, root: &mut Root, txg: Txg) -> bool {
-        let (roster, mut has_marked) = (self.roster(), false);
-        for seat in root.members.iter_mut().filter(|seat| seat.is_current()) {
-            if roster.member(seat.member).is_none_or(|member| member.has_failed()) {
-                (seat.since, seat.lacks_from, has_marked) = (root.generation, Some(txg), true);
+        let (member_set, mut has_marked) = (self.member_set(), false);
+        for entry in &mut root.members {
+            let length = member_set.member(entry.member).and_then(|member| member.device.fixed_length());
+            entry.fixed_length = entry.fixed_length.max(length);
+        }
+        for entry in root.members.iter_mut().filter(|entry| entry.is_current()) {
+            if member_set.member(entry.member).is_none_or(|member| member.has_failed()) {
+                (entry.since, entry.lacks_from, has_marked) = (root.generation, Some(txg), true);
             }
         }
         has_marked
     }
 
     /// Marks as stale through and through, as far as the pool can do without them, the members
-    /// that are `behind` their seat's word or are too short. True if there were any.
+    /// that are `behind` their entry's word or are too short. True if there were any.
     pub(crate) fn mark_unsound(&self, root: &mut Root, behind: &[Guid]) -> bool {
-        let (roster, end, mut has_marked) = (self.roster(), root.space.end, false);
-        for seat in root.members.iter_mut().filter(|seat| seat.is_current()) {
+        let (member_set, end, mut has_marked) = (self.member_set(), root.space.end, false);
+        for entry in root.members.iter_mut().filter(|entry| entry.is_current()) {
             let is_unsound =
                 |it: &&Arc<Member>| behind.contains(&it.guid) || self.check_member_length(it, end).is_err();
-            if roster.member(seat.member).filter(is_unsound).is_some_and(|member| self.do_without(member)) {
-                (seat.since, seat.lacks_from, has_marked) = (root.generation, Some(Txg(0)), true);
+            if member_set
+                .member(entry.member)
+                .filter(is_unsound)
+                .is_some_and(|member| self.do_without(member))
+            {
+                (entry.since, entry.lacks_from, has_marked) = (root.generation, Some(Txg(0)), true);
             }
         }
         has_marked
@@ -190,8 +209,8 @@ impl Volume {
     /// says that it is stale, as its only one: its own would name blocks that are about to change.
     pub(crate) fn enlist(&self, root: &Root) -> Result<Joining> {
         let (unit, mut joining) = (root.to_unit().ok_or(Error::PoolFull)?, Joining(Vec::new()));
-        let roster = self.roster();
-        for (_, member) in roster.present().filter(|(seat, _)| !seat.is_current()) {
+        let member_set = self.member_set();
+        for (_, member) in member_set.present().filter(|(entry, _)| !entry.is_current()) {
             member.has_failed.store(false, Relaxed);
             let blank = [0; (LABEL_AREA_UNITS as usize - 1) * UNIT];
             let written = write_at_each(member, &label_offsets().map(|label| label + bytes_in(1)), &blank)
@@ -206,13 +225,13 @@ impl Volume {
 
     /// Makes addresses of one region read as zeros, on the members that are joining.
     pub(crate) fn clear_joining(&self, addresses: Range<Address>) -> Result<()> {
-        self.mutate(|seat, member| {
-            let range = self.geometry().bytes_of(seat.column, &addresses).filter(|_| member.is_joining());
+        self.mutate(|entry, member| {
+            let range = self.geometry().bytes_of(entry.column, &addresses).filter(|_| member.is_joining());
             range.map_or(Ok(()), |range| member.device.zero(range))
         })
     }
 
-    /// Strips a member that `root` no longer seats in `column` of its labels and of the `secrets`.
+    /// Strips a member that `root` no longer lists in `column` of its labels and of the `secrets`.
     /// It gets that root too, which sends any process that has it open to the other members.
     pub(crate) fn dismiss(
         &self,

@@ -7,12 +7,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Device, Member, Volume};
+use super::{Device, Lock, Locking, Member, Vdev};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Guid;
 use crate::format::label::Label;
 use crate::format::layout::Layout;
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
 
 #[derive(Default)]
 pub(crate) struct MemoryDevice {
@@ -58,12 +58,31 @@ impl Device for MemoryDevice {
     fn path(&self) -> &Path {
         Path::new("memory")
     }
+
+    fn locking(&self) -> &dyn Locking {
+        self
+    }
 }
 
-/// An empty volume with regions so small that a test fills many.
-pub(crate) fn small_volume() -> Arc<Volume> {
+/// A device in memory is a single handle, so no other handle's lock is ever in its way.
+impl Locking for MemoryDevice {
+    fn try_lock(&self, _: u64, _: Lock) -> io::Result<bool> {
+        Ok(true)
+    }
+
+    fn wait_lock(&self, _: u64) -> io::Result<()> {
+        Ok(())
+    }
+
+    fn lowest_lock(&self, _: Range<u64>) -> io::Result<Option<u64>> {
+        Ok(None)
+    }
+}
+
+/// An empty vdev with regions so small that a test fills many.
+pub(crate) fn small_vdev() -> Arc<Vdev> {
     let (guid, geometry) = (Guid::default(), Geometry::with_units(Layout::MIRROR, 128, 16));
     let label = Label { pool: guid, member: guid, name: "small".into(), geometry };
     let member = Member::new(guid, Arc::new(MemoryDevice::default()));
-    Arc::new(Volume::new(label, &[Seat::founding(guid, 0, None)], vec![member]))
+    Arc::new(Vdev::new(label, &[MemberEntry::founding(guid, 0, None)], vec![member]))
 }

@@ -1,14 +1,14 @@
 //! Areas that are rewritten in place. They are mirrored on every layout, since
 //! rewriting part of a stripe would put the rest of it at risk.
 
-use super::Volume;
 use super::extents::{Bytes, Piece, Stripes};
+use super::{Repair, Vdev};
 use crate::format::ids::Address;
 use crate::format::pointer::Extent;
 use crate::format::{Malformed, UNIT, units_for};
 use crate::{Fault, Result};
 
-impl Volume {
+impl Vdev {
     /// The units that an area holds.
     pub(crate) fn mirrored_units(&self, area: &[Extent]) -> u32 {
         area.iter().map(|extent| self.geometry().layout.mirrored_units(extent.units)).sum()
@@ -16,7 +16,7 @@ impl Volume {
 
     /// How many copies of an area [`Self::read_mirrored`] can be asked for.
     pub(crate) fn mirrored_copies(&self) -> usize {
-        self.roster().sources().count()
+        self.member_set().sources().count()
     }
 
     /// Cuts `bytes` into the pieces that they are in one of an area's `parity + 1` parts.
@@ -67,8 +67,8 @@ impl Volume {
         copy: usize,
         buffer: &mut [u8],
     ) -> Result<()> {
-        let (roster, parity) = (self.roster(), self.geometry().layout.parity);
-        let (_, chosen) = roster.sources().nth(copy).ok_or(Fault::Unreadable)?;
+        let (member_set, parity) = (self.member_set(), self.geometry().layout.parity);
+        let (_, chosen) = member_set.sources().nth(copy).ok_or(Fault::Unreadable)?;
         if parity == 0 {
             let mut pieces = self.mirrored_pieces(area, 0, first, buffer)?.into_iter();
             return pieces.try_for_each(|piece| chosen.read(piece.offset, piece.bytes));
@@ -77,13 +77,69 @@ impl Volume {
             let mut places = Vec::new();
             for part in 0..=parity {
                 let Piece { column, offset, .. } = self.mirrored_pieces(area, part, at, &*unit)?[0];
-                let members = roster.sources().filter(|(seat, _)| seat.column == column);
+                let members = member_set.sources().filter(|(entry, _)| entry.column == column);
                 places.extend(members.map(|(_, member)| (member, offset)));
             }
             places.sort_by_key(|(member, _)| member.guid == chosen.guid);
             let is_read = places.into_iter().any(|(member, offset)| member.read(offset, unit).is_ok());
             if is_read { Ok(()) } else { Err(Fault::Unreadable.into()) }
         })
+    }
+
+    /// Shows `visit` each stored replica of some `units` of an area, from unit `first` on: a mirror has one
+    /// on each member, and parity spreads each over the columns. What cannot be read is shown as zeros.
+    pub(crate) fn scan_mirrored(
+        &self,
+        area: &[Extent],
+        first: u32,
+        units: u32,
+        mut visit: impl FnMut(&[u8]),
+    ) -> Result<()> {
+        let (member_set, mut buffer) = (self.member_set(), vec![0; units as usize * UNIT]);
+        let members_of = |column| member_set.sources().filter(move |(entry, _)| entry.column == column);
+        let depth =
+            member_set.sources().map(|(entry, _)| members_of(entry.column).count()).max().unwrap_or(0);
+        for part in 0..=self.geometry().layout.parity {
+            for nth in 0..depth {
+                for piece in self.mirrored_pieces(area, part, first, &mut buffer[..])? {
+                    let member = members_of(piece.column).nth(nth).map(|(_, member)| member);
+                    let read = |at, into: &mut [u8]| member.is_some_and(|it| it.read(at, into).is_ok());
+                    if !read(piece.offset, piece.bytes) {
+                        for (unit, at) in piece.bytes.chunks_mut(UNIT).zip((piece.offset..).step_by(UNIT)) {
+                            if !read(at, unit) {
+                                unit.fill(0);
+                            }
+                        }
+                    }
+                }
+                visit(&buffer);
+            }
+        }
+        Ok(())
+    }
+
+    /// Rewrites the replicas of part of an area that differ from `good`, which the caller has verified.
+    /// Unless that part `was_flushed`, a crash explains a difference, and no member is blamed for it.
+    pub(crate) fn repair_mirrored(
+        &self,
+        area: &[Extent],
+        first: u32,
+        good: &[u8],
+        was_flushed: bool,
+    ) -> Result<Repair> {
+        let (member_set, mut repair, mut scratch) = (self.member_set(), Repair::default(), Vec::new());
+        for part in 0..=self.geometry().layout.parity {
+            for Piece { column, offset, bytes } in self.mirrored_pieces(area, part, first, good)? {
+                for (_, member) in member_set.sources().filter(|(entry, _)| entry.column == column) {
+                    let Some(fault) = member.compare(offset, bytes, &mut scratch) else { continue };
+                    if was_flushed || fault != Fault::Checksum {
+                        member.blame(fault);
+                    }
+                    self.mend(member, fault, offset, bytes, &mut repair)?;
+                }
+            }
+        }
+        Ok(repair)
     }
 
     /// Gives the members that are joining their part of an area, which nobody may be writing.
@@ -98,7 +154,7 @@ impl Volume {
             }
             for part in 0..=self.geometry().layout.parity {
                 let Piece { column, offset, bytes } = self.mirrored_pieces(area, part, at, &unit[..])?[0];
-                self.mutate(|seat, member| match member.is_joining() && seat.column == column {
+                self.mutate(|entry, member| match member.is_joining() && entry.column == column {
                     true => member.device.write(offset, bytes),
                     false => Ok(()),
                 })?;

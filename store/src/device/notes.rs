@@ -4,8 +4,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::roster::{Member, Roster};
-use super::{Lock, Volume};
+use super::member_set::{Member, MemberSet};
+use super::{Lock, Vdev};
 use crate::Result;
 use crate::error::as_path;
 use crate::format::UNIT;
@@ -16,7 +16,7 @@ use crate::format::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, Notes};
 /// The lock that is held while the notes are rewritten. It is below those of transactions.
 const NOTING: u64 = 1 << 60;
 
-impl Roster {
+impl MemberSet {
     /// A member's path, or the last that it was known by, or else its guid.
     pub(crate) fn name_of(&self, guid: Guid, notes: &Notes) -> PathBuf {
         match (self.member(guid), notes.of(guid).path) {
@@ -34,12 +34,12 @@ impl Member {
     }
 }
 
-impl Volume {
+impl Vdev {
     /// The newest notes that any member has, or blank ones.
     pub(crate) fn notes(&self) -> Notes {
-        let (roster, pool, mut units) =
-            (self.roster(), self.label().pool, vec![0; NOTES_UNITS as usize * UNIT]);
-        let read = roster.open.iter().filter_map(|member| {
+        let (member_set, pool, mut units) =
+            (self.member_set(), self.label().pool, vec![0; NOTES_UNITS as usize * UNIT]);
+        let read = member_set.open.iter().filter_map(|member| {
             member.read(notes_offset(), &mut units).ok().and_then(|()| Notes::from_units(&units).ok())
         });
         let newest = read.filter(|notes| notes.pool == pool).max_by_key(|notes| notes.revision);
@@ -49,7 +49,7 @@ impl Volume {
     /// Stores the errors that this handle has met and, once for a writer, where it found the members.
     /// Nothing depends on it, so it waits for nobody and reports nothing.
     pub(crate) fn update_notes(&self, is_writer: bool) {
-        let has_errors = self.roster().present().any(|(_, member)| !member.errors.lock().is_zero());
+        let has_errors = self.member_set().present().any(|(_, member)| !member.errors.lock().is_zero());
         let has_paths = is_writer && self.is_redundant() && !*self.noting.lock();
         // A reader leaves a single file exactly as it is.
         let is_welcome = is_writer || (self.is_redundant() && self.may_heal.load(Relaxed));
@@ -70,12 +70,12 @@ impl Volume {
             false if self.locks(|locks| locks.try_lock(NOTING, Lock::Exclusive))? => {}
             false => return Ok(()),
         }
-        let (old, roster) = (self.notes(), self.roster());
-        let members = roster.seats.iter().map(|(seat, member)| {
-            let mut note = old.of(seat.member);
+        let (old, member_set) = (self.notes(), self.member_set());
+        let members = member_set.entries.iter().map(|(entry, member)| {
+            let mut note = old.of(entry.member);
             if let Some(member) = member {
                 let path = std::path::absolute(member.path()).unwrap_or_default().into_os_string();
-                let is_wanted = roster.seats.len() > 1 && path.len() <= MAX_NOTED_PATH_BYTES;
+                let is_wanted = member_set.entries.len() > 1 && path.len() <= MAX_NOTED_PATH_BYTES;
                 note.path = if is_wanted { path.as_bytes().into() } else { Box::default() };
                 note.errors = note.errors.plus(std::mem::take(&mut member.errors.lock()));
             }
@@ -91,7 +91,7 @@ impl Volume {
 }
 
 /// A reader commits nothing, so this is when its repairs and its counts are made to last.
-impl Drop for Volume {
+impl Drop for Vdev {
     fn drop(&mut self) {
         self.update_notes(false);
         if self.healed_bytes.load(Relaxed) > 0 {

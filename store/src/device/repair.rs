@@ -5,10 +5,10 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::Volume;
+use super::Vdev;
 use super::extents::Stripes;
+use super::member_set::Member;
 use super::parity::{Mask, subsets};
-use super::roster::Member;
 use crate::format::padded;
 use crate::format::pointer::{Extent, Placement};
 use crate::{Damage, Error, Fault, Result};
@@ -32,9 +32,18 @@ fn fault_of(error: &Error) -> Fault {
 }
 
 impl Member {
-    fn blame(&self, fault: Fault) {
+    pub(super) fn blame(&self, fault: Fault) {
         let mut errors = self.errors.lock();
         *(if fault == Fault::Checksum { &mut errors.checksum } else { &mut errors.read }) += 1;
+    }
+
+    /// Says what is wrong with the bytes at `offset`, unless they equal `good`.
+    pub(super) fn compare(&self, offset: u64, good: &[u8], scratch: &mut Vec<u8>) -> Option<Fault> {
+        scratch.resize(scratch.len().max(good.len()), 0);
+        match self.read(offset, &mut scratch[..good.len()]) {
+            Ok(()) => (scratch[..good.len()] != *good).then_some(Fault::Checksum),
+            Err(error) => Some(fault_of(&error)),
+        }
     }
 
     /// Reads one copy of a mirrored block.
@@ -46,7 +55,7 @@ impl Member {
     }
 }
 
-impl Volume {
+impl Vdev {
     /// The error for a fault in the block at `placement`.
     pub(crate) fn damaged(&self, fault: Fault, placement: &Placement) -> Error {
         self.damaged_copy(fault, &placement.extents)
@@ -108,9 +117,10 @@ impl Volume {
             let Ok(copy) = Stripes::new(self.geometry(), copy) else { continue };
             let is_found = match self.geometry().layout.parity {
                 _ if !self.is_redundant() => false,
-                0 => {
-                    self.roster().candidates(0).any(|member| member.read_copy(copy, buffer, is_good).is_ok())
-                }
+                0 => self
+                    .member_set()
+                    .candidates(0)
+                    .any(|member| member.read_copy(copy, buffer, is_good).is_ok()),
                 _ => self.solve(copy, buffer, is_good),
             };
             if is_found {
@@ -123,12 +133,13 @@ impl Volume {
     /// Supposes ever more columns to be wrong, until rebuilding them yields a good block.
     /// A stale member is just one more that may be wrong.
     fn solve(&self, copy: Stripes<'_>, buffer: &mut [u8], is_good: IsGood<'_>) -> bool {
-        let (roster, mut stored, mut parity) =
-            (self.roster(), vec![0; buffer.len()], vec![0; copy.parity_bytes()]);
+        let (member_set, mut stored, mut parity) =
+            (self.member_set(), vec![0; buffer.len()], vec![0; copy.parity_bytes()]);
         let (mut used, mut lost): (Mask, Mask) = (0, 0);
         for piece in copy.pieces(&mut stored[..], &mut parity[..], None) {
-            let is_read =
-                roster.candidates(piece.column).any(|member| member.read(piece.offset, piece.bytes).is_ok());
+            let is_read = member_set
+                .candidates(piece.column)
+                .any(|member| member.read(piece.offset, piece.bytes).is_ok());
             used |= 1 << piece.column;
             lost |= Mask::from(!is_read) << piece.column;
         }
@@ -146,10 +157,10 @@ impl Volume {
         let has_part = |column| {
             (column + columns - geometry.column(first.address)) % columns < geometry.span(first.units)
         };
-        let roster = self.roster();
-        roster
+        let member_set = self.member_set();
+        member_set
             .sources()
-            .filter(|(seat, _)| has_part(seat.column))
+            .filter(|(entry, _)| has_part(entry.column))
             .for_each(|(_, member)| member.blame(fault_of(error)));
     }
 
@@ -165,12 +176,13 @@ impl Volume {
     fn mend_block(&self, placement: &Placement, good: &mut [u8], is_good: IsGood<'_>) -> Result<Repair> {
         // Parity covers the padding, and the checksum does not.
         good[placement.bytes as usize..].fill(0);
-        let (roster, mut repair, mut scratch) = (self.roster(), Repair::default(), vec![0; good.len()]);
+        let (member_set, mut repair, mut scratch) =
+            (self.member_set(), Repair::default(), vec![0; good.len()]);
         for copy in placement.copies() {
             let copy = Stripes::new(self.geometry(), copy)?;
             copy.encode(good, |pieces| {
-                roster.targets().try_for_each(|(seat, member)| {
-                    let mut own = pieces.iter().filter(|piece| piece.column == seat.column);
+                member_set.targets().try_for_each(|(entry, member)| {
+                    let mut own = pieces.iter().filter(|piece| piece.column == entry.column);
                     if self.geometry().layout.parity > 0 || member.is_joining() {
                         return own.try_for_each(|it| {
                             self.reconcile(member, it.offset, it.bytes, &mut scratch, &mut repair)
@@ -200,17 +212,12 @@ impl Volume {
             // What a read of it returned might be in the host's cache alone.
             return self.rewrite(member, offset, good);
         }
-        scratch.resize(scratch.len().max(good.len()), 0);
-        let fault = match member.read(offset, &mut scratch[..good.len()]) {
-            Ok(()) if scratch[..good.len()] == *good => return Ok(()),
-            Ok(()) => Fault::Checksum,
-            Err(error) => fault_of(&error),
-        };
+        let Some(fault) = member.compare(offset, good, scratch) else { return Ok(()) };
         member.blame(fault);
         self.mend(member, fault, offset, good, repair)
     }
 
-    fn mend(
+    pub(super) fn mend(
         &self,
         member: &Member,
         fault: Fault,

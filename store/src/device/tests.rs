@@ -1,16 +1,16 @@
-//! The volume over members in memory.
+//! The vdev over members in memory.
 
 use std::sync::Arc;
 
 use super::memory::MemoryDevice;
 use super::parity::subsets;
-use super::{Member, Volume};
+use super::{Member, Vdev};
 use crate::format::UNIT;
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Guid};
 use crate::format::label::Label;
 use crate::format::layout::Layout;
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
 use crate::format::pointer::{Extent, Placement};
 
 /// Two extents, the second of which starts in the middle of a row.
@@ -36,13 +36,13 @@ impl Rig {
         subsets((1 << count) - 1, if self.layout.parity == 0 { count - 1 } else { self.layout.parity })
     }
 
-    fn volume(&self, missing: u64) -> Volume {
+    fn vdev(&self, missing: u64) -> Vdev {
         let (guid, geometry) = (|at: usize| Guid([at as u8; 8]), Geometry::with_units(self.layout, 256, 0));
-        let seat = |at| Seat::founding(guid(at), at as u32 % self.layout.columns, None);
+        let entry = |at| MemberEntry::founding(guid(at), at as u32 % self.layout.columns, None);
         let here = self.devices.iter().enumerate().filter(|(at, _)| missing & 1 << at == 0);
         let label = Label { pool: guid(0), member: guid(0), name: "rig".into(), geometry };
-        let seats: Vec<_> = (0..self.devices.len()).map(seat).collect();
-        Volume::new(label, &seats, here.map(|(at, device)| Member::new(guid(at), device.clone())).collect())
+        let entries: Vec<_> = (0..self.devices.len()).map(entry).collect();
+        Vdev::new(label, &entries, here.map(|(at, device)| Member::new(guid(at), device.clone())).collect())
     }
 
     fn images(&self) -> Vec<Vec<u8>> {
@@ -59,28 +59,24 @@ fn noise(units: u32) -> Vec<u8> {
 #[test]
 fn a_mirrored_area_has_a_whole_copy_after_any_loss() {
     for rig in Rig::all() {
-        let volume = rig.volume(0);
-        let content = noise(volume.mirrored_units(&AREA));
+        let vdev = rig.vdev(0);
+        let content = noise(vdev.mirrored_units(&AREA));
         for (part, first) in content.chunks(3 * UNIT).zip((0..).step_by(3)) {
-            volume.write_mirrored(&AREA, first, part).unwrap();
+            vdev.write_mirrored(&AREA, first, part).unwrap();
         }
-        volume.write_mirrored(&AREA, volume.mirrored_units(&AREA), &noise(1)).unwrap_err();
-        let is_whole_in_a_copy = |volume: Volume| {
+        vdev.write_mirrored(&AREA, vdev.mirrored_units(&AREA), &noise(1)).unwrap_err();
+        let is_whole_in_a_copy = |vdev: Vdev| {
             let mut bytes = vec![1; content.len()];
-            (0..volume.mirrored_copies())
-                .any(|copy| volume.read_mirrored(&AREA, 0, copy, &mut bytes).is_ok() && bytes == content)
+            (0..vdev.mirrored_copies())
+                .any(|copy| vdev.read_mirrored(&AREA, 0, copy, &mut bytes).is_ok() && bytes == content)
         };
         for lost in rig.losses() {
-            assert!(is_whole_in_a_copy(rig.volume(lost)), "{:?} without {lost:b}", rig.layout);
+            assert!(is_whole_in_a_copy(rig.vdev(lost)), "{:?} without {lost:b}", rig.layout);
             // One of them is there, and wrong.
             let wrong = &rig.devices[lost.trailing_zeros() as usize].bytes;
             let flip = || wrong.lock().iter_mut().step_by(UNIT).for_each(|byte| *byte ^= 1);
             flip();
-            assert!(
-                is_whole_in_a_copy(rig.volume(lost & (lost - 1))),
-                "{:?} with {lost:b} wrong",
-                rig.layout
-            );
+            assert!(is_whole_in_a_copy(rig.vdev(lost & (lost - 1))), "{:?} with {lost:b} wrong", rig.layout);
             flip();
         }
     }
@@ -93,12 +89,12 @@ fn a_block_in_pieces_is_repaired_to_the_byte_whichever_members_are_wrong() {
         content[bytes..].fill(0);
         let placement = Placement { bytes: bytes as u32, extents: AREA.into() };
         let is_good = |found: &[u8]| found[..bytes] == content[..bytes];
-        let volume = rig.volume(0);
-        volume.write_extents(&AREA, &content).unwrap();
+        let vdev = rig.vdev(0);
+        vdev.write_extents(&AREA, &content).unwrap();
         let sound = rig.images();
         for wrong in rig.losses() {
             let mut found = vec![0; content.len()];
-            rig.volume(wrong).read_extents(&AREA, &mut found).unwrap();
+            rig.vdev(wrong).read_extents(&AREA, &mut found).unwrap();
             assert!(found == content);
 
             for (_, device) in rig.devices.iter().enumerate().filter(|(at, _)| wrong & 1 << at != 0) {
@@ -106,13 +102,13 @@ fn a_block_in_pieces_is_repaired_to_the_byte_whichever_members_are_wrong() {
                 let written = stored.chunks_mut(UNIT).filter(|unit| unit.iter().any(|&byte| byte != 0));
                 written.for_each(|unit| unit[9] ^= 1);
             }
-            assert!(volume.repair_block(&placement, &is_good).unwrap().repaired_bytes > 0);
+            assert!(vdev.repair_block(&placement, &is_good).unwrap().repaired_bytes > 0);
             assert!(rig.images() == sound, "{:?} with {wrong:b} wrong", rig.layout);
         }
-        volume.repair_block(&placement, &|_| false).unwrap_err();
+        vdev.repair_block(&placement, &|_| false).unwrap_err();
         assert!(rig.images() == sound, "something was rewritten on no authority");
 
-        volume.erase_extents(&AREA).unwrap();
+        vdev.erase_extents(&AREA).unwrap();
         assert!(rig.images().iter().flatten().all(|&byte| byte == 0));
     }
 }

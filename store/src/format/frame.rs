@@ -1,4 +1,4 @@
-//! The framing of what is found without a pointer: labels, roots, witnesses, notes and key backups.
+//! The framing of what is found without a pointer: labels, roots, commit markers, notes and key backups.
 //!
 //! A frame is its magic, the CRC-32 of all that follows, the format version, the features that it
 //! takes to read it, and its body. Any build can get as far as the features, and so can tell what a

@@ -1,7 +1,7 @@
 //! Where things lie on a member.
 //!
 //! ```text
-//! 0        label, root ring, witness, notes
+//! 0        label, root ring, commit marker, notes
 //! 1 MiB    label and root ring again
 //! then     regions, each a header of space-map slots and then allocatable units
 //! ```
@@ -21,7 +21,7 @@ use super::{UNIT, bytes_in, units_for};
 pub(crate) const FIXED_COPIES: usize = 2;
 /// The number of root records in the ring.
 pub(crate) const RING_SLOTS: u64 = 4;
-/// The units that start with a label: the label, the ring and the witness.
+/// The units that start with a label: the label, the ring and the commit marker.
 pub(crate) const LABEL_AREA_UNITS: u64 = RING_SLOTS + 2;
 /// The units of notes, which follow the first label area.
 pub(crate) const NOTES_UNITS: u64 = 8;
@@ -42,8 +42,8 @@ pub(crate) fn root_offsets(generation: Generation) -> [u64; FIXED_COPIES] {
     LABEL_UNITS.map(|label| bytes_in(label + 1 + generation.0 % RING_SLOTS))
 }
 
-/// The byte offset of the witness.
-pub(crate) fn witness_offset() -> u64 {
+/// The byte offset of the commit marker.
+pub(crate) fn marker_offset() -> u64 {
     bytes_in(1 + RING_SLOTS)
 }
 
@@ -59,7 +59,7 @@ wire_struct! {
         pub layout: Layout,
         /// Allocatable units in a region, over all columns. They make whole rows.
         pub region_units: u32,
-        /// The first addresses, which are backed on the host and take only
+        /// The first addresses, which are preallocated on the host and take only
         /// metadata that fits nowhere else.
         pub reserve_units: u32,
     }
@@ -95,6 +95,12 @@ impl Geometry {
     pub(crate) fn content_bytes(&self, addresses: u64) -> u64 {
         let Layout { columns, .. } = self.layout;
         bytes_in(addresses.saturating_mul(self.layout.data_columns().into()) / u64::from(columns))
+    }
+
+    /// The addresses that `bytes` of content take, in stripes that fill their rows.
+    pub(crate) fn span_of_bytes(&self, bytes: u64) -> u64 {
+        let units = bytes.div_ceil(bytes_in(1));
+        units.saturating_mul(self.layout.columns.into()).div_ceil(self.layout.data_columns().into())
     }
 
     /// How much of `content_bytes` is left for records whose stripes may not fill their rows.

@@ -8,14 +8,14 @@ use super::wire::wire_struct;
 
 const NOTES_MAGIC: &[u8; 8] = b"CENOTE\0N";
 /// A full set of members, and the replacement of one.
-pub(crate) const MAX_SEATS: usize = MAX_MEMBERS + 1;
-/// So long that a path for every seat still fits in the notes.
+pub(crate) const MAX_ENTRIES: usize = MAX_MEMBERS + 1;
+/// So long that a path for every entry still fits in the notes.
 pub(crate) const MAX_NOTED_PATH_BYTES: usize = 900;
 
 wire_struct! {
     /// A member's place in the pool.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub(crate) struct Seat {
+    pub(crate) struct MemberEntry {
         pub member: Guid,
         pub column: u32,
         /// A block device's size, which the pool must not outgrow while it is away.
@@ -30,7 +30,7 @@ wire_struct! {
     }
 }
 
-impl Seat {
+impl MemberEntry {
     /// That of a member which is there from the start.
     pub(crate) fn founding(member: Guid, column: u32, fixed_length: Option<u64>) -> Self {
         Self { member, column, fixed_length, since: Generation(0), lacks_from: None, replaces: None }
@@ -42,9 +42,10 @@ impl Seat {
 }
 
 /// Whether a root may hold this table.
-pub(super) fn is_valid_table(seats: &[Seat]) -> bool {
-    let is_unique = |(at, seat): (usize, &Seat)| seats[..at].iter().all(|other| other.member != seat.member);
-    (1..=MAX_SEATS).contains(&seats.len()) && seats.iter().enumerate().all(is_unique)
+pub(super) fn is_valid_table(entries: &[MemberEntry]) -> bool {
+    let is_unique =
+        |(at, entry): (usize, &MemberEntry)| entries[..at].iter().all(|other| other.member != entry.member);
+    (1..=MAX_ENTRIES).contains(&entries.len()) && entries.iter().enumerate().all(is_unique)
 }
 
 wire_struct! {
@@ -96,7 +97,7 @@ wire_struct! {
         pub revision: Generation,
         pub members: Vec<Note>,
     }
-    valid = |n| n.members.len() <= MAX_SEATS
+    valid = |n| n.members.len() <= MAX_ENTRIES
         && n.members.iter().all(|note| note.path.len() <= MAX_NOTED_PATH_BYTES);
 }
 

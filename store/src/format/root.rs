@@ -1,16 +1,16 @@
-//! The root record, whose write is the commit, and its witness.
+//! The root record, whose write is the commit, and its commit marker.
 
 use super::feature::Features;
 use super::frame::{Rejected, frame, unframe};
 use super::ids::{Generation, Guid, Txg};
-use super::members::{Seat, is_valid_table};
+use super::members::{MemberEntry, is_valid_table};
 use super::pointer::Pointer;
 use super::sharing::SharingRoot;
 use super::spacemap::SpaceRoot;
 use super::wire::{Wire, wire_struct};
 
 const ROOT_MAGIC: &[u8; 8] = b"CENOTE\0R";
-const WITNESS_MAGIC: &[u8; 8] = b"CENOTE\0W";
+const MARKER_MAGIC: &[u8; 8] = b"CENOTE\0W";
 /// How many of the roots before it a root can recognise.
 const ANCESTORS: usize = 32;
 
@@ -22,7 +22,7 @@ wire_struct! {
         pub generation: Generation,
         /// The fingerprints of the roots before it, latest first.
         pub ancestors: Vec<[u8; 4]>,
-        pub members: Vec<Seat>,
+        pub members: Vec<MemberEntry>,
         /// The first txg that no committed reference or object bears.
         pub txg: Txg,
         /// The cap on each member's length, in bytes.
@@ -58,13 +58,13 @@ impl Root {
         steps.and_then(|steps| self.ancestors.get(usize::try_from(steps).ok()?)) == Some(&older.fingerprint())
     }
 
-    pub(crate) fn seat(&self, member: Guid) -> Option<&Seat> {
-        self.members.iter().find(|seat| seat.member == member)
+    pub(crate) fn entry(&self, member: Guid) -> Option<&MemberEntry> {
+        self.members.iter().find(|entry| entry.member == member)
     }
 
     /// Whether it has `member` for current.
     pub(crate) fn counts_on(&self, member: Guid) -> bool {
-        self.seat(member).is_some_and(Seat::is_current)
+        self.entry(member).is_some_and(MemberEntry::is_current)
     }
 
     /// `None` if the trees' roots lie in so many extents that the record overflows.
@@ -81,18 +81,18 @@ wire_struct! {
     /// Written after a root's flush has succeeded, so it proves that root durable.
     /// It is never flushed itself, and losing it loses nothing.
     #[derive(Clone, Debug, PartialEq, Eq)]
-    pub(crate) struct Witness {
+    pub(crate) struct CommitMarker {
         pub pool: Guid,
         pub generation: Generation,
     }
 }
 
-impl Witness {
+impl CommitMarker {
     pub(crate) fn to_unit(&self) -> Vec<u8> {
-        frame(WITNESS_MAGIC, self, 1).expect("a witness is far smaller than a unit")
+        frame(MARKER_MAGIC, self, 1).expect("a marker is far smaller than a unit")
     }
 
     pub(crate) fn from_unit(unit: &[u8]) -> Result<Self, Rejected> {
-        unframe(WITNESS_MAGIC, unit)
+        unframe(MARKER_MAGIC, unit)
     }
 }

@@ -15,10 +15,10 @@ use super::ids::{Address, Checksum, Generation, Guid, Ino, KeyId, ListId, Object
 use super::inode::{Attributes, Entry, FileType, Inode, Link, Timestamp};
 use super::label::Label;
 use super::layout::Layout;
-use super::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, MAX_SEATS, Note, Notes, Seat};
+use super::members::{ErrorCounts, MAX_ENTRIES, MAX_NOTED_PATH_BYTES, MemberEntry, Note, Notes};
 use super::node::{Key, Shape, StoredNode, put_value, take_value};
 use super::pointer::{Codec, Extent, Local, Placement, Pointer, Portable, Usage};
-use super::root::{Root, Witness};
+use super::root::{CommitMarker, Root};
 use super::sharing::{Count, Handle, Hint, Listed, Listing, Releases, SharingRoot, Voucher};
 use super::slot::{Kdf, KdfCost, KeyFormat, Slot, SlotHeader, SlotSet};
 use super::spacemap::{self, Bitmap, SpaceRoot, State, Summary, Totals};
@@ -98,7 +98,7 @@ fn summary() -> Summary {
 }
 
 #[test]
-fn labels_roots_and_witnesses() {
+fn labels_roots_and_markers() {
     let (pool, generation) = (Guid([6; 8]), Generation(9));
     let label = Label {
         pool,
@@ -112,20 +112,20 @@ fn labels_roots_and_witnesses() {
         _ => false,
     });
 
-    let witness = Witness { pool, generation };
-    assert_eq!(Witness::from_unit(&witness.to_unit()), Ok(witness.clone()));
-    fuzz_framed(&witness.to_unit(), |unit| Witness::from_unit(unit).is_ok());
+    let marker = CommitMarker { pool, generation };
+    assert_eq!(CommitMarker::from_unit(&marker.to_unit()), Ok(marker.clone()));
+    fuzz_framed(&marker.to_unit(), |unit| CommitMarker::from_unit(unit).is_ok());
 
-    let stale = Seat {
+    let stale = MemberEntry {
         lacks_from: Some(Txg(70)),
         replaces: Some(label.member),
-        ..Seat::founding(pool, 3, Some(1 << 40))
+        ..MemberEntry::founding(pool, 3, Some(1 << 40))
     };
     let root = Root {
         pool,
         generation,
         ancestors: vec![[8; 4]; 3],
-        members: vec![Seat::founding(label.member, 3, None), stale],
+        members: vec![MemberEntry::founding(label.member, 3, None), stale],
         txg: Txg(80),
         size: Some(1 << 30),
         space: SpaceRoot { regions: 70, end: Address(80_000), top: summary() },
@@ -149,7 +149,7 @@ fn labels_roots_and_witnesses() {
 fn notes_of_members() {
     let errors = ErrorCounts { read: u64::MAX, write: u64::MAX, checksum: u64::MAX };
     let note = |length| Note { member: Guid([7; 8]), path: vec![b'/'; length].into(), errors };
-    let largest = Notes { members: vec![note(MAX_NOTED_PATH_BYTES); MAX_SEATS], ..Notes::default() };
+    let largest = Notes { members: vec![note(MAX_NOTED_PATH_BYTES); MAX_ENTRIES], ..Notes::default() };
     assert_eq!(Notes::from_units(&largest.to_units()), Ok(largest));
     fuzz_wire(Notes { members: vec![note(9); 2], ..Notes::default() });
 }

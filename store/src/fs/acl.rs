@@ -3,8 +3,6 @@
 //! Nothing here enforces a list; the kernel does that. A file's mode and its access list say three
 //! things twice: what the owner may do, the mask, and what others may do. Where they differ, the mode is right.
 
-#![allow(dead_code, reason = "only a mount sets and inherits lists")]
-
 use rustix::io::Errno;
 
 use super::Fs;

@@ -45,25 +45,6 @@ impl Fs {
         self.tree.range(Kind::Record.of(ino).onwards()).map(|item| Record::new(inode, item?))
     }
 
-    /// Sets or, with `None`, removes a record.
-    pub(crate) fn put_record(
-        &mut self,
-        ino: Ino,
-        inode: &mut Inode,
-        number: u64,
-        value: Option<Value>,
-    ) -> Result<()> {
-        let (key, gained) =
-            (Kind::Record.of(ino).at(number), value.as_ref().map_or(0, Value::allocated_bytes));
-        let old = match value {
-            Some(value) => self.tree.insert(key, value)?,
-            None => self.tree.remove(key)?,
-        };
-        let lost = old.as_ref().map_or(0, Value::allocated_bytes);
-        inode.allocated_bytes = inode.allocated_bytes.saturating_add(gained).saturating_sub(lost);
-        Ok(())
-    }
-
     /// The bytes of one record. A hole has none.
     pub(crate) fn read_record(&self, ino: Ino, inode: &Inode, number: u64) -> Result<Vec<u8>> {
         let key = Kind::Record.of(ino).at(number);
@@ -78,8 +59,8 @@ impl Fs {
             Value::Bytes(bytes) => Ok(bytes.into()),
             Value::Record(pointer) => {
                 let mut bytes = vec![0; padded(length)];
-                let (volume, seal) = (self.tree.volume(), &self.tree.encoding().seal);
-                read_records(volume, seal, &[*pointer], &mut bytes).into_iter().collect::<Result<()>>()?;
+                let (vdev, seal) = (self.tree.vdev(), &self.tree.encoding().seal);
+                read_records(vdev, seal, &[*pointer], &mut bytes).into_iter().collect::<Result<()>>()?;
                 bytes.truncate(length);
                 Ok(bytes)
             }

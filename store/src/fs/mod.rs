@@ -4,6 +4,8 @@
 //! each call, and each call is bounded: removing a large file takes many.
 
 mod acl;
+mod census;
+mod contents;
 mod data;
 mod file_type;
 mod namespace;
@@ -15,21 +17,26 @@ mod trail;
 
 use std::ops::Range;
 
+pub(crate) use contents::parts;
+
 use parking_lot::Mutex;
 
 pub(crate) use acl::{ACCESS_ACL, DEFAULT_ACL, acl_in_step, is_acl, mode_without_acl};
-pub(crate) use path::{Follow, Slot, check_depth};
+pub(crate) use path::{DirEntry, Follow, check_depth};
 pub(crate) use removal::Removal;
-pub(crate) use staged::{Batch, Staged};
+pub(crate) use staged::{Preread, Staged, is_inline};
 use trail::Trail;
 
+use self::census::Census;
 use crate::crypto::NameHasher;
-use crate::format::Malformed;
 use crate::format::ids::Ino;
-use crate::format::inode::{Attributes, Entry, FileType, Inode, Kind, Timestamp, is_file_name};
+use crate::format::inode::{
+    Attributes, Entry, FileType, Inode, Kind, MAX_NAME_BYTES, MAX_XATTR_BYTES, Timestamp, is_file_name,
+};
 use crate::format::node::Key;
 use crate::format::wire::ensure;
-use crate::tree::{Named, Names, Tree};
+use crate::format::{Malformed, Wire};
+use crate::tree::{Named, Names, Tree, Value};
 use crate::{Error, Result};
 
 /// An extended attribute's name and bytes.
@@ -40,6 +47,7 @@ pub(crate) struct Fs {
     hasher: NameHasher,
     /// The next inode number, once one has been handed out.
     next_ino: Option<Ino>,
+    census: Census,
     trail: Mutex<Trail>,
 }
 
@@ -79,6 +87,19 @@ impl Inode {
     }
 }
 
+/// Refuses an extended attribute that is too long to be stored.
+pub(crate) fn check_xattr((name, value): &Xattr) -> Result<()> {
+    match (1..=MAX_NAME_BYTES).contains(&name.len()) && value.len() <= MAX_XATTR_BYTES {
+        true => Ok(()),
+        false => Err(rustix::io::Errno::RANGE.into()),
+    }
+}
+
+/// Sorts names as their directory will, so that adding many touches each leaf once.
+pub(crate) fn entry_order(hasher: &NameHasher, directory: Ino, name: &[u8]) -> u64 {
+    Names::<Entry>::new(Kind::Entry.of(directory), hasher.clone()).bucket(name)
+}
+
 /// Every key of one inode.
 pub(crate) fn keys_of(ino: Ino) -> Range<Key> {
     Key::object(ino.0)
@@ -86,7 +107,18 @@ pub(crate) fn keys_of(ino: Ino) -> Range<Key> {
 
 impl Fs {
     pub(crate) fn new(tree: Tree) -> Self {
-        Self { hasher: tree.encoding().seal.name_hasher(), tree, next_ino: None, trail: Mutex::default() }
+        Self {
+            hasher: tree.encoding().seal.name_hasher(),
+            tree,
+            next_ino: None,
+            census: Census::START,
+            trail: Mutex::default(),
+        }
+    }
+
+    /// A copy to try changes on, which must never be stored.
+    pub(crate) fn fork(&self) -> Self {
+        Self { tree: self.tree.fork(), hasher: self.hasher.clone(), trail: Mutex::default(), ..*self }
     }
 
     /// Gives an empty tree its root directory.
@@ -97,18 +129,33 @@ impl Fs {
         self.put_inode(Ino::ROOT, &root)
     }
 
+    /// The lowest inode number that has never been used.
+    pub(crate) fn next_ino(&self) -> Result<Ino> {
+        match self.next_ino {
+            Some(ino) => Ok(ino),
+            None => Ok(self.tree.get_as(Kind::Inode.of(Ino(0)))?.ok_or(Malformed("inode counter"))?),
+        }
+    }
+
     pub(crate) fn allocate_ino(&mut self) -> Result<Ino> {
-        let ino = match self.next_ino {
-            Some(ino) => ino,
-            None => self.tree.get_as(Kind::Inode.of(Ino(0)))?.ok_or(Malformed("inode counter"))?,
-        };
+        let ino = self.next_ino()?;
         self.next_ino = Some(Ino(ino.0 + 1));
         Ok(ino)
     }
 
+    /// Uses no inode number below `first`, and has [`Self::sync`] store the counter even if it is unchanged.
+    pub(crate) fn skip_inos(&mut self, first: Ino) -> Result<()> {
+        self.next_ino = Some(self.next_ino()?.max(first));
+        Ok(())
+    }
+
     /// Stores what is kept outside the tree between commits.
     pub(crate) fn sync(&mut self) -> Result<()> {
-        self.next_ino.take().map_or(Ok(()), |next| self.tree.put(Kind::Inode.of(Ino(0)), &next))
+        if let Some(next) = self.next_ino {
+            self.tree.put(Kind::Inode.of(Ino(0)), &next)?;
+            self.next_ino = None;
+        }
+        Ok(())
     }
 
     pub(crate) fn try_inode(&self, ino: Ino) -> Result<Option<Inode>> {
@@ -128,7 +175,18 @@ impl Fs {
     }
 
     pub(crate) fn put_inode(&mut self, ino: Ino, inode: &Inode) -> Result<()> {
-        self.tree.put(Kind::Inode.of(ino), inode)
+        if self.tree.insert(Kind::Inode.of(ino), Value::Bytes(inode.encode().into()))?.is_none() {
+            self.census.note(ino, 1);
+        }
+        Ok(())
+    }
+
+    /// Removes an inode's own item, and none of its others.
+    pub(crate) fn remove_inode(&mut self, ino: Ino) -> Result<()> {
+        if self.tree.remove(Kind::Inode.of(ino))?.is_some() {
+            self.census.note(ino, -1);
+        }
+        Ok(())
     }
 
     pub(crate) fn update_inode(&mut self, ino: Ino, change: impl FnOnce(&mut Inode)) -> Result<()> {
@@ -141,9 +199,8 @@ impl Fs {
         Names::new(Kind::Entry.of(ino), self.hasher.clone())
     }
 
-    /// Sorts names as the directory will, so that adding many touches each leaf once.
     pub(crate) fn entry_order(&self, directory: Ino, name: &[u8]) -> u64 {
-        self.directory(directory).bucket(name)
+        entry_order(&self.hasher, directory, name)
     }
 
     pub(crate) fn lookup(&self, directory: Ino, name: &[u8]) -> Result<Option<Entry>> {

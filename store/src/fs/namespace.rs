@@ -1,6 +1,6 @@
 //! Giving inodes names, and taking them away.
 
-use super::{Fs, Slot};
+use super::{DirEntry, Fs};
 use crate::format::Wire;
 use crate::format::ids::Ino;
 use crate::format::inode::{Entry, FileType, Inode, Kind, Link, Timestamp};
@@ -12,9 +12,9 @@ impl Fs {
         Kind::Link.of(ino).at(self.hasher.hash(ino.0, Kind::Link as u64, &link.encode()))
     }
 
-    /// Checks that something of `file_type` may take `slot`, and returns what is there.
-    pub(crate) fn occupant(&self, slot: &Slot, file_type: FileType) -> Result<Option<Entry>> {
-        let occupant = self.lookup(slot.directory, &slot.name)?;
+    /// Checks that something of `file_type` may take `dirent`, and returns what is there.
+    pub(crate) fn occupant(&self, dirent: &DirEntry, file_type: FileType) -> Result<Option<Entry>> {
+        let occupant = self.lookup(dirent.directory, &dirent.name)?;
         match occupant.map(|entry| [entry.file_type, file_type].map(|kind| kind == FileType::Directory)) {
             Some([true, false]) => Err(Error::IsADirectory),
             Some([false, true]) => Err(Error::NotADirectory),
@@ -22,17 +22,17 @@ impl Fs {
         }
     }
 
-    /// Names an inode, and stores it. The slot must be vacant.
-    pub(crate) fn link(&mut self, slot: &Slot, ino: Ino, mut inode: Inode) -> Result<()> {
-        let mut directory = self.named_inode(slot.directory)?;
+    /// Names an inode, and stores it. The directory entry must be vacant.
+    pub(crate) fn link(&mut self, dirent: &DirEntry, ino: Ino, mut inode: Inode) -> Result<()> {
+        let mut directory = self.named_inode(dirent.directory)?;
         let entry = Entry { ino, file_type: inode.file_type };
-        let index = self.directory(slot.directory).set(&mut self.tree, &slot.name, &entry)?;
+        let index = self.directory(dirent.directory).set(&mut self.tree, &dirent.name, &entry)?;
         directory.size = directory.size.saturating_add(1);
         directory.links = directory.links.saturating_add((inode.file_type == FileType::Directory).into());
         directory.touch();
-        self.put_inode(slot.directory, &directory)?;
+        self.put_inode(dirent.directory, &directory)?;
 
-        let link = Link { directory: slot.directory, index };
+        let link = Link { directory: dirent.directory, index };
         match inode.first_link {
             None => inode.first_link = Some(link),
             Some(_) => self.tree.put(self.link_key(ino, link), &link)?,
@@ -43,22 +43,22 @@ impl Fs {
     }
 
     /// Removes a name. Returns its inode if that has no name left, and so is due for removal.
-    pub(crate) fn unlink(&mut self, slot: &Slot) -> Result<Option<Ino>> {
-        let mut directory = self.inode(slot.directory)?;
+    pub(crate) fn unlink(&mut self, dirent: &DirEntry) -> Result<Option<Ino>> {
+        let mut directory = self.inode(dirent.directory)?;
         let entry =
-            self.directory(slot.directory).remove(&mut self.tree, &slot.name)?.ok_or(Error::NotFound)?;
+            self.directory(dirent.directory).remove(&mut self.tree, &dirent.name)?.ok_or(Error::NotFound)?;
         let Entry { ino, file_type } = entry.value;
         directory.size = directory.size.saturating_sub(1);
         directory.links = directory.links.saturating_sub((file_type == FileType::Directory).into());
         directory.touch();
-        self.put_inode(slot.directory, &directory)?;
+        self.put_inode(dirent.directory, &directory)?;
 
         // A name must be removable even when its inode is lost.
         let mut inode = match self.inode(ino) {
             Err(error) if error.is_damage() => return Ok(Some(ino)),
             inode => inode?,
         };
-        let link = Link { directory: slot.directory, index: entry.index };
+        let link = Link { directory: dirent.directory, index: entry.index };
         if inode.first_link != Some(link) {
             self.tree.remove(self.link_key(ino, link))?;
         } else if inode.links > 1 && file_type != FileType::Directory {
@@ -83,7 +83,7 @@ impl Fs {
     }
 
     /// Checks all that could fail once `moved` has lost its name on the way to `to`.
-    fn check_move(&self, moved: Entry, to: &Slot) -> Result<()> {
+    fn check_move(&self, moved: Entry, to: &DirEntry) -> Result<()> {
         self.inode(moved.ino)?;
         self.named_inode(to.directory)?;
         let is_within =
@@ -95,19 +95,19 @@ impl Fs {
     }
 
     /// Swaps what two names stand for.
-    pub(crate) fn exchange(&mut self, first: &Slot, second: &Slot) -> Result<()> {
-        let entry = |slot: &Slot| self.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound);
+    pub(crate) fn exchange(&mut self, first: &DirEntry, second: &DirEntry) -> Result<()> {
+        let entry = |dirent: &DirEntry| self.lookup(dirent.directory, &dirent.name)?.ok_or(Error::NotFound);
         let moves = [(entry(first)?, second), (entry(second)?, first)];
         if moves[0].0 == moves[1].0 {
             return Ok(());
         }
         moves.iter().try_for_each(|(moved, to)| self.check_move(*moved, to))?;
-        moves.iter().try_for_each(|(_, slot)| self.unlink(slot).map(drop))?;
+        moves.iter().try_for_each(|(_, dirent)| self.unlink(dirent).map(drop))?;
         moves.iter().try_for_each(|(moved, to)| self.link(to, moved.ino, self.inode(moved.ino)?))
     }
 
     /// Moves a name, as `rename(2)` does. Returns an inode that has lost its last name.
-    pub(crate) fn rename(&mut self, from: &Slot, to: &Slot) -> Result<Option<Ino>> {
+    pub(crate) fn rename(&mut self, from: &DirEntry, to: &DirEntry) -> Result<Option<Ino>> {
         let moved = self.lookup(from.directory, &from.name)?.ok_or(Error::NotFound)?;
         let replaced = self.occupant(to, moved.file_type)?;
         if replaced == Some(moved) {

@@ -22,6 +22,10 @@ impl Fs {
         self.tree.remove(key(ino)).map(drop)
     }
 
+    pub(crate) fn is_orphan(&self, ino: Ino) -> Result<bool> {
+        Ok(self.tree.get(key(ino))?.is_some())
+    }
+
     /// The orphans that come after `ino`.
     pub(crate) fn orphans(&self, ino: Ino) -> impl Iterator<Item = Result<Ino>> {
         let first = key(ino.max(Ino::ROOT)).successor();

@@ -3,6 +3,8 @@
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
 use super::Fs;
 use super::trail::Trail;
 use crate::error::as_path;
@@ -15,20 +17,29 @@ use crate::{Error, Result};
 const MAX_SYMLINKS: usize = 40;
 
 /// Whether a symlink at the end of a path is followed. Those before it always are.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) enum Follow {
     Yes,
     No,
 }
 
 /// A name in a directory, whether or not anything has it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Slot {
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(try_from = "(Ino, Box<[u8]>)")]
+pub(crate) struct DirEntry {
     pub directory: Ino,
     pub name: Box<[u8]>,
 }
 
-impl Slot {
+impl TryFrom<(Ino, Box<[u8]>)> for DirEntry {
+    type Error = Error;
+
+    fn try_from((directory, name): (Ino, Box<[u8]>)) -> Result<Self> {
+        Self::new(directory, &name)
+    }
+}
+
+impl DirEntry {
     pub(crate) fn new(directory: Ino, name: &[u8]) -> Result<Self> {
         check_name(name)?;
         Ok(Self { directory, name: name.into() })
@@ -115,7 +126,7 @@ impl Fs {
     }
 
     /// The directory that holds the last name in `path`, and that name.
-    pub(crate) fn resolve_slot(&self, path: &Path) -> Result<Slot> {
+    pub(crate) fn resolve_dirent(&self, path: &Path) -> Result<DirEntry> {
         let mut path = path.as_os_str().as_bytes();
         while let Some(trimmed) = path.strip_suffix(b"/") {
             path = trimmed;
@@ -126,7 +137,7 @@ impl Fs {
         if path.is_empty() {
             return Err(Error::InvalidPath { reason: "it is the dataset's root directory" });
         }
-        Slot::new(self.resolve(as_path(parent), Follow::Yes)?.ino, name)
+        DirEntry::new(self.resolve(as_path(parent), Follow::Yes)?.ino, name)
     }
 
     /// The links from `ino` up to the root, nearest first.
@@ -157,11 +168,11 @@ impl Fs {
     }
 
     /// Every name of an inode.
-    pub(crate) fn names_of(&self, ino: Ino) -> Result<Vec<Slot>> {
+    pub(crate) fn names_of(&self, ino: Ino) -> Result<Vec<DirEntry>> {
         let first = self.try_inode(ino)?.and_then(|inode| inode.first_link);
         let others = self.tree.range(Kind::Link.of(ino).onwards()).map(|item| item?.value.decode());
-        let slot = |link: Link| Ok(Slot { directory: link.directory, name: self.name_at(link)? });
-        first.map(Ok).into_iter().chain(others).map(|link| slot(link?)).collect()
+        let dirent = |link: Link| Ok(DirEntry { directory: link.directory, name: self.name_at(link)? });
+        first.map(Ok).into_iter().chain(others).map(|link| dirent(link?)).collect()
     }
 
     /// One path of an inode, from the dataset's root.

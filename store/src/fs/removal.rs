@@ -22,7 +22,7 @@ impl Removal {
 
     /// Removes the next part. False once nothing is left.
     pub(crate) fn step(&mut self, fs: &mut Fs) -> Result<bool> {
-        let Some(range) = self.range.take() else { return Ok(false) };
+        let Some(range) = self.range.clone() else { return Ok(false) };
         let step = fs.tree.remove_step(range.clone(), Lost::Pass)?;
         self.met_damage |= step.met_damage;
         self.range = step.resume.map(|resume| resume..range.end);

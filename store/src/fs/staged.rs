@@ -4,7 +4,7 @@
 //! has been stored, and the leaf that will point to one is dirty, and paid for, from the first write.
 
 use std::cell::RefCell;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -43,11 +43,15 @@ pub(crate) struct Staged {
     grown_bytes: usize,
 }
 
+/// Stored records that have been read ahead of a change that keeps part of each.
+pub(crate) type Preread = [(Pointer, Vec<u8>)];
+
 /// Records on their way to the pool. They may change, or go, in the meantime.
 pub(crate) struct Batch(Vec<(Key, Arc<Vec<u8>>)>);
 
-fn is_inline(key: Key, bytes: &[u8]) -> bool {
-    key.index == 0 && (1..=MAX_INLINE_BYTES).contains(&bytes.len())
+/// Whether a record of `length` bytes is kept in its leaf, and not in a block of its own.
+pub(crate) fn is_inline(number: u64, length: usize) -> bool {
+    number == 0 && (1..=MAX_INLINE_BYTES).contains(&length)
 }
 
 impl Batch {
@@ -67,7 +71,9 @@ impl Batch {
         encoding: &Encoding,
         birth: Txg,
     ) -> Result<Vec<Option<Pointer>>> {
-        let records = || self.0.iter().filter(|(key, bytes)| !is_inline(*key, bytes)).map(|(_, bytes)| bytes);
+        let records = || {
+            self.0.iter().filter(|(key, bytes)| !is_inline(key.index, bytes.len())).map(|(_, bytes)| bytes)
+        };
         BUFFER.with_borrow_mut(|buffer| {
             buffer.clear();
             for bytes in records() {
@@ -93,6 +99,11 @@ impl Staged {
     /// Notes that only a commit can make the changes durable.
     pub(crate) fn abandon_journal(&mut self) {
         self.journal = None;
+    }
+
+    /// The memory that the journal takes.
+    pub(crate) fn journal_bytes(&self) -> usize {
+        self.journal.as_ref().map_or(0, Vec::len)
     }
 
     /// The edits since the last call, unless the journal has given up.
@@ -129,6 +140,11 @@ impl Staged {
         self.records.get(&key).map(|bytes| &bytes[..])
     }
 
+    /// A record in memory, which stays as it is for as long as the caller keeps it.
+    pub(crate) fn shared_record(&self, key: Key) -> Option<Arc<Vec<u8>>> {
+        self.records.get(&key).cloned()
+    }
+
     /// The records in memory within `range`.
     pub(crate) fn records(&self, range: Range<Key>) -> impl Iterator<Item = (Key, &[u8])> {
         self.records.range(range).map(|(key, bytes)| (*key, &bytes[..]))
@@ -152,12 +168,23 @@ impl Staged {
     }
 
     /// Changes a record in memory. `covered` leading bytes are about to be overwritten, and need not be read.
-    fn change_record(&mut self, key: Key, covered: usize, change: impl FnOnce(&mut Vec<u8>)) -> Result<()> {
+    fn change_record(
+        &mut self,
+        key: Key,
+        covered: usize,
+        preread: &Preread,
+        change: impl FnOnce(&mut Vec<u8>),
+    ) -> Result<()> {
         let is_new = !self.records.contains_key(&key);
         if is_new {
             let stored = self.fs.tree.get(key)?;
             let kept = stored.clone().filter(|value| value.record_bytes() > covered);
-            let bytes = kept.map(|value| self.fs.contents(value)).transpose()?.unwrap_or_default();
+            let known =
+                preread.iter().find(|(pointer, _)| kept.as_ref().and_then(Value::pointer) == Some(pointer));
+            let bytes = match known {
+                Some((_, bytes)) => bytes.clone(),
+                None => kept.map(|value| self.fs.contents(value)).transpose()?.unwrap_or_default(),
+            };
             if stored.is_some() {
                 self.fs.tree.remove(key)?;
             }
@@ -175,8 +202,8 @@ impl Staged {
     }
 
     /// Overwrites part of a record. A failure changes nothing that can be read.
-    pub(crate) fn write(&mut self, key: Key, start: usize, bytes: &[u8]) -> Result<()> {
-        self.change_record(key, if start == 0 { bytes.len() } else { 0 }, |record| {
+    pub(crate) fn write(&mut self, key: Key, start: usize, bytes: &[u8], preread: &Preread) -> Result<()> {
+        self.change_record(key, if start == 0 { bytes.len() } else { 0 }, preread, |record| {
             record.resize(record.len().max(start), 0);
             let (over, beyond) = bytes.split_at(bytes.len().min(record.len() - start));
             record[start..][..over.len()].copy_from_slice(over);
@@ -195,9 +222,9 @@ impl Staged {
     }
 
     /// Shortens a record. A failure changes nothing that can be read.
-    pub(crate) fn cut(&mut self, key: Key, length: usize) -> Result<()> {
+    pub(crate) fn cut(&mut self, key: Key, length: usize, preread: &Preread) -> Result<()> {
         if self.length_of(key)? > length {
-            self.change_record(key, 0, |record| *record = record[..length].to_vec())?;
+            self.change_record(key, 0, preread, |record| *record = record[..length].to_vec())?;
             self.note(|| Edit::Cut { key, length: length as u32 });
         }
         Ok(())
@@ -210,13 +237,8 @@ impl Staged {
         self.bytes -= freed;
     }
 
-    /// Removes a file's records from `first` up to the one numbered `end`, and calls `settle` between steps.
-    pub(crate) fn punch(
-        &mut self,
-        first: Key,
-        end: u64,
-        mut settle: impl FnMut(&mut Fs) -> Result<()>,
-    ) -> Result<()> {
+    /// Removes a file's records from `first` up to the one numbered `end`.
+    pub(crate) fn punch(&mut self, first: Key, end: u64) -> Result<()> {
         self.discard(first..first.at(end));
         loop {
             let (mut last, mut lost) = (None, 0);
@@ -227,16 +249,14 @@ impl Staged {
             let Some(last) = last else { break };
             self.fs.tree.remove_range(first..last.successor())?;
             self.reallocate(Ino(first.object), 0, lost)?;
-            settle(&mut self.fs)?;
         }
         self.note(|| Edit::Punch { key: first, end });
         Ok(())
     }
 
-    /// Points a record, which must be a hole, at a stored block. No journal can express that.
-    pub(crate) fn point(&mut self, key: Key, pointer: Pointer) -> Result<()> {
-        self.abandon_journal();
-        self.put_record(key, Value::Record(Box::new(pointer)))
+    /// Sets a record that is a hole to a stored block, or to bytes in its leaf, without the journal.
+    pub(crate) fn adopt(&mut self, key: Key, value: Value) -> Result<()> {
+        self.put_record(key, value).inspect(|()| self.abandon_journal())
     }
 
     fn put_record(&mut self, key: Key, value: Value) -> Result<()> {
@@ -262,7 +282,7 @@ impl Staged {
     pub(crate) fn install(&mut self, batch: Batch, pointers: Vec<Option<Pointer>>) -> Result<Vec<Pointer>> {
         let (mut pointers, mut unused) = (pointers.into_iter(), Vec::new());
         for (key, bytes) in batch.0 {
-            let value = match is_inline(key, &bytes) {
+            let value = match is_inline(key.index, bytes.len()) {
                 true => Some(Value::Bytes(bytes[..].into())),
                 false => pointers.next().flatten().map(|pointer| Value::Record(Box::new(pointer))),
             };
@@ -276,26 +296,38 @@ impl Staged {
         Ok(unused)
     }
 
-    /// Applies the edits of a log frame.
-    pub(crate) fn replay(&mut self, mut edits: &[u8]) -> Result<()> {
+    /// Applies the edits of a log frame. An edit of a record or leaf that is damaged is left
+    /// out, so that those bytes go on reading as damaged, and its file is added to `damaged`.
+    pub(crate) fn replay(&mut self, mut edits: &[u8], damaged: &mut BTreeSet<Ino>) -> Result<()> {
         while !edits.is_empty() {
             let edit = Edit::take(&mut edits)?;
             edit.check()?;
-            match edit {
-                Edit::Put { key, value } if key.kind == Kind::Inode as u64 && key.object > 0 => {
-                    let allocated_bytes =
-                        self.fs.tree.get_as::<Inode>(key)?.map_or(0, |old| old.allocated_bytes);
-                    self.fs.tree.put(key, &Inode { allocated_bytes, ..Inode::decode(&value)? })?;
-                }
-                Edit::Put { key, value } => drop(self.fs.tree.insert(key, Value::Bytes(value))?),
-                Edit::Delete { key } => drop(self.fs.tree.remove(key)?),
-                Edit::Write { key, start, bytes } => self.write(key, start as usize, &bytes)?,
-                Edit::Cut { key, length } => self.cut(key, length as usize)?,
-                Edit::Punch { key, end } => self.punch(key, end, |_| Ok(()))?,
+            let (Edit::Put { key, .. }
+            | Edit::Delete { key }
+            | Edit::Write { key, .. }
+            | Edit::Cut { key, .. }
+            | Edit::Punch { key, .. }) = edit;
+            match self.apply(edit) {
+                Err(error) if error.is_damage() => drop(damaged.insert(Ino(key.object))),
+                applied => applied?,
             }
             ensure(self.bytes <= MAX_REPLAY_BYTES, "log size")?;
         }
         Ok(())
+    }
+
+    fn apply(&mut self, edit: Edit) -> Result<()> {
+        match edit {
+            Edit::Put { key, value } if key.kind == Kind::Inode as u64 && key.object > 0 => {
+                let allocated_bytes = self.fs.tree.get_as::<Inode>(key)?.map_or(0, |old| old.allocated_bytes);
+                self.fs.tree.put(key, &Inode { allocated_bytes, ..Inode::decode(&value)? })
+            }
+            Edit::Put { key, value } => self.fs.tree.insert(key, Value::Bytes(value)).map(drop),
+            Edit::Delete { key } => self.fs.tree.remove(key).map(drop),
+            Edit::Write { key, start, bytes } => self.write(key, start as usize, &bytes, &[]),
+            Edit::Cut { key, length } => self.cut(key, length as usize, &[]),
+            Edit::Punch { key, end } => self.punch(key, end),
+        }
     }
 
     /// The file system with every record in its tree. That can be read, and must not be stored.

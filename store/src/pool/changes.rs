@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use super::Pool;
-use crate::dataset::books::open_fs;
-use crate::dataset::settings::Reduction;
+use crate::dataset::inherited::Reduction;
+use crate::dataset::ledger::open_fs;
 use crate::dataset::snapshots;
 use crate::format::ids::{Ino, Txg};
 use crate::format::inode::{FileType, Inode, Kind};
@@ -115,7 +115,7 @@ impl Pool {
             let (old, new) = (open(&before.version)?, open(&after)?);
             // Items come in key order, and inode 0 holds only a counter.
             let mut done = 0;
-            let reader = NodeReader::new(self.store.volume.clone(), Some(seal.clone()));
+            let reader = NodeReader::new(self.store.vdev.clone(), Some(seal.clone()));
             diff(&reader, Some(&before.version.root), Some(&after.root), |_, difference| match difference {
                 Difference::Item(item) if item.key.object > done => {
                     done = item.key.object;

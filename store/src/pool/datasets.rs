@@ -1,10 +1,12 @@
 //! Administering datasets: creation, properties and listing.
 
 use super::Pool;
+use super::operations::Operation;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
 use crate::dataset::{accounting, create, rename, settings};
+use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{
     CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret, Selection, Setting,
@@ -38,23 +40,7 @@ impl Pool {
         let created =
             self.inspect(|catalog, _| create::plan(catalog, name, options)).and_then(|(choice, _)| {
                 let new_key = choice.make_key(name, secret, &self.unlocked)?;
-                let command = format!(
-                    "dataset create {}{}{name}",
-                    if options.parents { "-p " } else { "" },
-                    spell("-o ", &options.settings)
-                );
-                self.change(Priority::Grow, &command, |txn| {
-                    let parent = create::make_parents(txn, name, options.parents, &self.unlocked)?;
-                    create::create(
-                        txn,
-                        Some(parent),
-                        name,
-                        &options.settings,
-                        new_key.as_ref(),
-                        &self.unlocked,
-                    )
-                    .map(drop)
-                })
+                self.perform(&Operation::Create { name: name.clone(), options: options.clone(), new_key })
             });
         match created {
             Err(Error::DatasetExists { .. }) if options.parents => Ok(()),
@@ -62,8 +48,29 @@ impl Pool {
         }
     }
 
+    pub(super) fn create_here(
+        &self,
+        name: &DatasetName,
+        options: &DatasetOptions,
+        new_key: Option<&SlotSet>,
+    ) -> Result<()> {
+        let command = format!(
+            "dataset create {}{}{name}",
+            if options.parents { "-p " } else { "" },
+            spell("-o ", &options.settings)
+        );
+        self.change(Priority::Grow, &command, |txn| {
+            let parent = create::make_parents(txn, name, options.parents, &self.unlocked)?;
+            create::create(txn, Some(parent), name, &options.settings, new_key, &self.unlocked).map(drop)
+        })
+    }
+
     /// Renames a dataset, with all beneath it, or a snapshot. `parents` makes missing ancestors.
     pub fn rename(&self, old: &Name, new: &Name, parents: bool) -> Result<()> {
+        self.perform(&Operation::Rename { old: old.clone(), new: new.clone(), parents })
+    }
+
+    pub(super) fn rename_here(&self, old: &Name, new: &Name, parents: bool) -> Result<()> {
         self.change(Priority::Remove, &format!("dataset rename {old} {new}"), |txn| match (old, new) {
             (Name::Dataset(old), Name::Dataset(new)) => {
                 rename::rename_dataset(txn, old, new, parents, &self.unlocked)
@@ -75,6 +82,10 @@ impl Pool {
 
     /// Sets properties: all of them, or none.
     pub fn set(&self, name: &Name, settings: &[Setting]) -> Result<()> {
+        self.perform(&Operation::Set { name: name.clone(), settings: settings.into() })
+    }
+
+    pub(super) fn set_here(&self, name: &Name, settings: &[Setting]) -> Result<()> {
         settings::check_distinct(settings)?;
         self.change(Priority::Remove, &format!("set {}{name}", spell("", settings)), |txn| {
             settings.iter().try_for_each(|setting| match name {
@@ -84,13 +95,15 @@ impl Pool {
                 }
                 Name::Bookmark(_) => Err(setting.property.invalid("cannot be set on a bookmark")),
             })
-        })?;
-        self.refresh_mounts();
-        Ok(())
+        })
     }
 
     /// Clears a property's local value, and with `recursive` its descendants' too.
     pub fn inherit(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
+        self.perform(&Operation::Inherit { name: name.clone(), property: property.clone(), recursive })
+    }
+
+    pub(super) fn inherit_here(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
         let command = format!("inherit {}{property} {name}", if recursive { "-r " } else { "" });
         self.change(Priority::Remove, &command, |txn| {
             let catalog = Catalog(&txn.catalog);
@@ -102,9 +115,7 @@ impl Pool {
                 Name::Bookmark(_) => return Err(property.invalid("cannot be set on a bookmark")),
             };
             objects.into_iter().try_for_each(|id| settings::inherit(txn, id, property))
-        })?;
-        self.refresh_mounts();
-        Ok(())
+        })
     }
 
     /// Whether a dataset, snapshot or bookmark exists.
@@ -130,10 +141,10 @@ impl Pool {
         selection: &Selection,
         mut visit: impl FnMut(&Entry<'_>) -> Result<()>,
     ) -> Result<()> {
+        let mounts = std::cell::LazyCell::new(|| std::rc::Rc::<[_]>::from(self.mounted()));
         self.inspect(|catalog, view| {
-            let (_, pool_free_bytes) = accounting::capacity(&self.store.volume, &view.root);
-            let listed_blocks = view.root.sharing.listed.blocks;
-            Listing { catalog, store: &self.store, unlocked: &self.unlocked, pool_free_bytes, listed_blocks }
+            let free = accounting::Free::of(&self.store, &view.root)?;
+            Listing { catalog, mounts: &|| mounts.clone(), unlocked: &self.unlocked, free }
                 .visit(names, selection, &mut visit)
         })
     }

@@ -2,15 +2,18 @@
 
 use std::io::{self, Read, Seek, SeekFrom, Write};
 
-use crate::dataset::head::Head;
+use super::channel::Channel;
+use crate::copy::Destination;
 use crate::format::ids::Ino;
-use crate::format::inode::{Inode, Kind, MAX_FILE_BYTES, MAX_INLINE_BYTES};
-use crate::format::padded;
+use crate::format::inode::{Inode, MAX_FILE_BYTES};
 use crate::fs::Fs;
-use crate::tree::Value;
+use crate::session::{Reply, Request, expect_reply};
 use crate::{Error, Result};
 
 const TOO_LARGE: Error = Error::Limit { what: "the file's size", limit: "2^63-1 bytes" };
+
+/// Reads a file's record by its number.
+type ReadRecord<'a> = &'a mut dyn FnMut(Ino, &Inode, u64) -> Result<Vec<u8>>;
 
 /// A position in a file, and the record around it.
 struct Cursor {
@@ -32,20 +35,21 @@ impl Cursor {
         self.record.as_ref().is_some_and(|(held, _)| *held == number)
     }
 
-    fn load(&mut self, fs: &Fs, number: u64) -> Result<&mut Vec<u8>> {
+    fn load(&mut self, read: ReadRecord<'_>, number: u64) -> Result<&mut Vec<u8>> {
         let bytes = match self.record.take() {
             Some((held, bytes)) if held == number => bytes,
-            _ => fs.read_record(self.ino, &self.inode, number)?,
+            _ if number * u64::from(self.inode.record_bytes) >= self.inode.size => Vec::new(),
+            _ => read(self.ino, &self.inode, number)?,
         };
         Ok(&mut self.record.insert((number, bytes)).1)
     }
 
-    fn read(&mut self, fs: &Fs, buffer: &mut [u8]) -> Result<usize> {
+    fn read(&mut self, read: ReadRecord<'_>, buffer: &mut [u8]) -> Result<usize> {
         let (number, start) = self.split(self.position);
         let in_record = buffer.len().min(self.inode.record_bytes as usize - start);
         let length = self.inode.size.saturating_sub(self.position).min(in_record as u64) as usize;
         if length > 0 {
-            let held = self.load(fs, number)?.get(start..).unwrap_or_default();
+            let held = self.load(read, number)?.get(start..).unwrap_or_default();
             let (stored, zeros) = buffer[..length].split_at_mut(held.len().min(length));
             stored.copy_from_slice(&held[..stored.len()]);
             zeros.fill(0);
@@ -80,7 +84,7 @@ impl<'a> File<'a> {
 
 impl Read for File<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        Ok(self.cursor.read(self.fs, buffer)?)
+        Ok(self.cursor.read(&mut |ino, inode, number| self.fs.read_record(ino, inode, number), buffer)?)
     }
 }
 
@@ -95,14 +99,25 @@ impl Seek for File<'_> {
 /// It buffers one record. Call `flush` to see whether storing that fails; if it
 /// fails on drop, the [`Writer`](super::Writer) refuses to commit.
 pub struct FileWriter<'a> {
-    head: &'a mut Head,
+    channel: &'a mut Channel,
+    /// The writer's flag for that.
+    has_failed: &'a mut bool,
     cursor: Cursor,
     is_dirty: bool,
 }
 
+fn read_record(channel: &mut Channel, ino: Ino, number: u64) -> Result<Vec<u8>> {
+    expect_reply!(channel.ask(Request::ReadRecord { ino, number })?, Reply::Bytes(bytes) => bytes)
+}
+
 impl<'a> FileWriter<'a> {
-    pub(super) fn new(head: &'a mut Head, ino: Ino, inode: Inode) -> Self {
-        Self { head, cursor: Cursor { ino, inode, position: 0, record: None }, is_dirty: false }
+    pub(super) fn new(channel: &'a mut Channel, has_failed: &'a mut bool, ino: Ino, inode: Inode) -> Self {
+        Self {
+            channel,
+            has_failed,
+            cursor: Cursor { ino, inode, position: 0, record: None },
+            is_dirty: false,
+        }
     }
 
     /// Truncates the file, or extends it with a hole.
@@ -111,56 +126,21 @@ impl<'a> FileWriter<'a> {
             return Err(TOO_LARGE);
         }
         self.store()?;
-        let (ino, (last, kept)) = (self.cursor.ino, self.cursor.split(size));
-        if size < self.cursor.inode.size {
-            if kept > 0 && self.cursor.load(&self.head.fs, last)?.len() > kept {
-                self.head.room()?;
-                self.cursor.load(&self.head.fs, last)?.truncate(kept);
-                self.is_dirty = true;
-                self.store()?;
-            }
-            self.cursor.record = None;
-            let cut = Kind::Record.of(ino).at(last + u64::from(kept > 0)).onwards();
-            let mut freed = 0;
-            for item in self.head.fs.tree.range(cut.clone()) {
-                freed += item?.value.pointer().map_or(0, |pointer| pointer.usage().allocated);
-            }
-            self.head.remove(cut)?;
-            self.cursor.inode.allocated_bytes = self.cursor.inode.allocated_bytes.saturating_sub(freed);
-        }
-        self.cursor.inode.size = size;
-        self.cursor.inode.touch();
-        let inode = &self.cursor.inode;
-        self.head.guard(|head| head.change(|fs| fs.put_inode(ino, inode)))
+        self.channel.ask(Request::SetLength { ino: self.cursor.ino, size })?;
+        (self.cursor.record, self.cursor.inode.size) = (None, size);
+        Ok(())
     }
 
     /// Stores the buffered record, if it has changed.
     fn store(&mut self) -> Result<()> {
-        let Cursor { ino, inode, record: Some((number, bytes)), .. } = &mut self.cursor else {
-            return Ok(());
-        };
-        if !self.is_dirty {
-            return Ok(());
+        if let Some((number, bytes)) = self.cursor.record.as_ref().filter(|_| self.is_dirty) {
+            self.channel.ask(Request::WriteRecord {
+                ino: self.cursor.ino,
+                number: *number,
+                bytes: bytes.clone(),
+            })?;
+            self.is_dirty = false;
         }
-        self.head.room()?;
-        let value = if inode.size <= MAX_INLINE_BYTES as u64 {
-            Some(Value::Bytes(bytes.as_slice().into()))
-        } else {
-            let (txn, mut buffer) = (&self.head.txn, bytes.clone());
-            buffer.resize(padded(bytes.len()), 0);
-            let pointer = txn
-                .blocks
-                .write_records(self.head.fs.tree.encoding(), txn.txg(), &mut buffer, &[bytes.len()])?
-                .remove(0);
-            pointer.map(|pointer| Value::Record(Box::new(pointer)))
-        };
-        inode.touch();
-        self.head.guard(|head| {
-            head.change(|fs| {
-                fs.put_record(*ino, inode, *number, value).and_then(|()| fs.put_inode(*ino, inode))
-            })
-        })?;
-        self.is_dirty = false;
         Ok(())
     }
 
@@ -173,7 +153,7 @@ impl<'a> FileWriter<'a> {
 impl Read for FileWriter<'_> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         self.leave_record()?;
-        Ok(self.cursor.read(&self.head.fs, buffer)?)
+        Ok(self.cursor.read(&mut |ino, _, number| read_record(self.channel, ino, number), buffer)?)
     }
 }
 
@@ -188,7 +168,8 @@ impl Write for FileWriter<'_> {
             return Err(TOO_LARGE.into());
         }
         self.leave_record()?;
-        let record = self.cursor.load(&self.head.fs, number)?;
+        let record =
+            self.cursor.load(&mut |ino, _, number| read_record(self.channel, ino, number), number)?;
         record.resize(record.len().max(start + length), 0);
         record[start..][..length].copy_from_slice(&bytes[..length]);
         (self.cursor.position, self.cursor.inode.size, self.is_dirty) =
@@ -209,7 +190,6 @@ impl Seek for FileWriter<'_> {
 
 impl Drop for FileWriter<'_> {
     fn drop(&mut self) {
-        let stored = self.store();
-        let _ = self.head.guard(|_| stored);
+        *self.has_failed |= self.store().is_err();
     }
 }

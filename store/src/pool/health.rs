@@ -3,9 +3,12 @@
 use std::path::PathBuf;
 
 use super::Pool;
+use super::operations::Operation;
+use crate::format::ids::Ino;
 use crate::scrub::{self, Scrub};
 use crate::space::Priority;
-use crate::{CheckReport, Damaged, Error, Health, Progress, Result, ScrubOptions, ScrubReport};
+use crate::txn::WriteLock;
+use crate::{CheckReport, Damaged, Error, Health, Loss, Progress, Result, ScrubOptions, ScrubReport};
 
 impl Pool {
     /// Verifies every copy of every block, rewrites bad copies from good ones,
@@ -18,13 +21,21 @@ impl Pool {
         if let Err(error @ Error::Interrupted) = self.resilver(progress) {
             return Err(error);
         }
+        // A pool that cannot be written from here can still be verified.
+        match self.store.vdev.is_writable() {
+            true => self.perform_job(&Operation::Scrub { options: *options }, Some(progress)),
+            false => self.scrub_here(options, progress),
+        }
+    }
+
+    pub(super) fn scrub_here(&self, options: &ScrubOptions, progress: &Progress) -> Result<ScrubReport> {
         let keys = options.decrypt.then_some(&self.unlocked);
         let command = format!("pool scrub {}{}", if options.decrypt { "--decrypt " } else { "" }, self.name);
-        let scrub = Scrub { store: &self.store, keys, threads: self.threads, progress };
+        let scrub = Scrub { engine: &self.engine, keys, threads: self.threads, progress };
         scrub.run(|save| self.change(Priority::Remove, &command, save))
     }
 
-    /// How the last scrub went, and what still has the damage that it found.
+    /// How the last scrub went, what still has the damage that it found, and which writes were lost.
     pub fn health(&self) -> Result<Health> {
         scrub::health(&self.store, &self.store.view()?.root)
     }
@@ -37,6 +48,20 @@ impl Pool {
         }
     }
 
+    /// The path of the file that has lost writes, if it is known and still has a name.
+    /// An encrypted dataset must be unlocked.
+    pub fn lost_file(&self, loss: &Loss) -> Result<Option<PathBuf>> {
+        let Some(inode) = loss.inode else { return Ok(None) };
+        Ok(self.read(&loss.dataset.clone().into())?.fs.path_of(Ino(inode)).ok())
+    }
+
+    fn lock_if_writable(&self) -> Result<Option<WriteLock>> {
+        match self.engine.lock() {
+            Err(error @ Error::Served { .. }) => Err(error),
+            locked => Ok(locked.ok()),
+        }
+    }
+
     /// Recomputes allocation and accounting from every tree, and compares them
     /// with what is stored. It needs no key and reads no file contents.
     ///
@@ -44,14 +69,22 @@ impl Pool {
     /// writer left. A pool that cannot be written, or not without making an absent member
     /// stale, is checked as it is.
     pub fn check(&self) -> Result<CheckReport> {
+        if self.store.vdev.is_writable() {
+            self.perform_job(&Operation::Check, Some(&Progress::default()))
+        } else {
+            self.check_here()
+        }
+    }
+
+    pub(super) fn check_here(&self) -> Result<CheckReport> {
         if self.would_leave_members_behind()? {
-            let _lock = self.store.lock().ok();
+            let _lock = self.lock_if_writable()?;
             return scrub::check(&self.store, &self.store.view()?.root);
         }
         let _held = match self.begin(Priority::Destroy) {
             Ok(txn) => (Some(txn), None),
-            Err(error @ Error::Device { .. }) => return Err(error),
-            Err(_) => (None, self.store.lock().ok()),
+            Err(error @ (Error::Device { .. } | Error::Served { .. })) => return Err(error),
+            Err(_) => (None, self.lock_if_writable()?),
         };
         scrub::check(&self.store, &self.store.view()?.root)
     }

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::Pool;
+use super::operations::Operation;
 use crate::crypto::{Loaded, MasterKey};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring;
@@ -12,7 +13,7 @@ use crate::format::catalog::Trust;
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::slot::Slot;
 use crate::space::Priority;
-use crate::txn::{Freed, Txn};
+
 use crate::{DatasetName, Error, KernelKeyring, KeyLocation, KeyRequest, Result, Secret};
 
 /// The encryption root of a dataset, and its key.
@@ -104,16 +105,21 @@ impl Pool {
     /// Slots that have come in streams are verified and adopted, if the pool can be written without waiting.
     pub fn unlock(&self, name: &DatasetName, secret: &Secret) -> Result<()> {
         let (master, sets, opened) = self.open_slots(name, secret, Search::First)?;
-        if sets.is_unsettled() {
+        let is_free = || {
+            !self.store.servers().unwrap_or_default().is_empty()
+                || self.store.is_written().is_ok_and(|is_written| !is_written)
+        };
+        if sets.is_unsettled() && is_free() {
             // If this fails the slots go on waiting, and open the dataset as they do now.
-            let _ = self.adopt_slots(&master, &opened[0]);
+            let _ =
+                self.perform::<()>(&Operation::AdoptSlots { key: master.id(), opened: opened[0].clone() });
         }
         Ok(())
     }
 
-    fn adopt_slots(&self, master: &MasterKey, opened: &Slot) -> Result<()> {
-        let Some(lock) = self.store.try_lock()? else { return Ok(()) };
-        let mut txn = Txn::begin(lock, Priority::Remove, Freed::GoesBack)?;
+    pub(super) fn adopt_slots_here(&self, key: KeyId, opened: &Slot) -> Result<()> {
+        let master = &*self.unlocked.get(key).ok_or(Error::Aborted)?;
+        let mut txn = self.begin(Priority::Remove)?;
         let sets = keyring::sets(Catalog(&txn.catalog), master.id())?;
         let merged = sets.merge(master, |slot| slot.is_same(opened)).sign(master);
         let is_same = sets.all().map(|set| &set.slots).eq(merged.iter().map(|set| &set.slots));
@@ -138,7 +144,7 @@ impl Pool {
 
     /// Has this handle load keys into a kernel keyring, and look for them there. Without this it uses none.
     pub fn use_keyring(&mut self, keyring: KernelKeyring) {
-        self.unlocked.loaded = Some(Loaded { keyring, pool: self.store.volume.label().pool });
+        self.unlocked.loaded = Some(Loaded { keyring, pool: self.store.vdev.label().pool });
     }
 
     fn loaded(&self) -> Result<Loaded> {
@@ -160,7 +166,7 @@ impl Pool {
     pub fn unlock_with_loaded_key(&self, name: &DatasetName) -> Result<bool> {
         let Some(key) = self.key_of(name)? else { return Ok(false) };
         let loaded = self.unlocked.loaded.and_then(|loaded| loaded.get(key));
-        let master = if loaded.is_some() { loaded } else { self.key_of_a_mount(key)? };
+        let master = if loaded.is_some() { loaded } else { self.key_of_a_mount(key) };
         Ok(master.map(|master| self.unlocked.insert(master)).is_some())
     }
 

@@ -4,16 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::devices::{device_error, open_devices, open_new_members};
+use super::operations::Operation;
 use super::{Layout, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::create::{self, Choice};
 use crate::dataset::history::spell;
 use crate::dataset::keyring::{self, Unlocked};
 use crate::dataset::{accounting, history};
-use crate::device::{Device, Member, Volume};
+use crate::device::{Device, Member, Vdev};
 use crate::format::geometry::Geometry;
 use crate::format::label::Label;
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::{Store, Txn};
@@ -147,20 +148,20 @@ impl Pool {
         let new_key = Choice::new(None, &options.settings)?.make_key(name, secret, &unlocked)?;
         let members: Vec<_> = open()?.into_iter().map(|device| Member::new(random_guid(), device)).collect();
         members.iter().try_for_each(|member| check_size(member.device.fixed_length()))?;
-        let seat = |(member, at): (&Arc<Member>, u32)| {
-            Seat::founding(member.guid, at % geometry.layout.columns, member.device.fixed_length())
+        let entry = |(member, at): (&Arc<Member>, u32)| {
+            MemberEntry::founding(member.guid, at % geometry.layout.columns, member.device.fixed_length())
         };
-        let seats: Vec<_> = members.iter().zip(0..).map(seat).collect();
+        let entries: Vec<_> = members.iter().zip(0..).map(entry).collect();
         let paths = members.iter().map(|member| format!(" {}", member.path().display()));
-        let spelt = match Layout::of(geometry.layout, &seats) {
+        let spelt = match Layout::of(geometry.layout, &entries) {
             Layout::Single => String::new(),
             layout => format!(" {layout}{}", paths.collect::<String>()),
         };
 
         let label = Label { pool: random_guid(), member: members[0].guid, name: name.to_string(), geometry };
-        let store = Store::new(Volume::new(label, &seats, members), limits);
+        let store = Store::new(Vdev::new(label, &entries, members), limits);
         let lock = store.lock_unshared(name)?;
-        store.volume.format()?;
+        store.vdev.format()?;
         let mut txn = Txn::create(lock, options.size)?;
         create::create(&mut txn, None, name, &options.settings, new_key.as_ref(), &unlocked)?;
         let size = options.size.map(|size| format!("-o size={size} ")).unwrap_or_default();
@@ -169,7 +170,7 @@ impl Pool {
             &format!("pool create {size}{}{name}{spelt}", spell("-O ", &options.settings)),
         )?;
         txn.commit_new_pool()?;
-        store.volume.check_none_failed()?;
+        store.vdev.check_none_failed()?;
         Self::from_store(store, unlocked)
     }
 
@@ -190,13 +191,13 @@ impl Pool {
     }
 
     pub(crate) fn open_across(devices: Vec<Arc<dyn Device>>, limits: Limits) -> Result<Self> {
-        Self::from_store(Store::new(Volume::open(devices)?, limits), Unlocked::default())
+        Self::from_store(Store::new(Vdev::open(devices)?, limits), Unlocked::default())
     }
 
     /// The pool's size and state.
     pub fn status(&self) -> Result<PoolStatus> {
-        let (volume, root) = (&self.store.volume, self.store.view()?.root);
-        let (size, free) = accounting::capacity(volume, &root);
+        let (vdev, root) = (&self.store.vdev, self.store.view()?.root);
+        let (size, free) = accounting::capacity(vdev, &root);
         Ok(PoolStatus {
             guid: root.pool.number(),
             size,
@@ -204,17 +205,21 @@ impl Pool {
             free,
             dedup_ratio: root.sharing.listed.ratio(),
             cap: root.size,
-            truncated: volume.check_length(root.space.end).err(),
+            truncated: vdev.check_length(root.space.end).err(),
         })
     }
 
     /// Changes the length that each file may grow to. It cannot go below the present length.
     pub fn set_size(&self, size: Option<u64>) -> Result<()> {
+        self.perform(&Operation::SetSize { size })
+    }
+
+    pub(super) fn set_size_here(&self, size: Option<u64>) -> Result<()> {
         check_size(size)?;
         let command =
             format!("pool set size={} {}", size.map_or("none".into(), |size| size.to_string()), self.name);
         self.change(Priority::Remove, &command, |txn| {
-            let length = self.store.volume.geometry().member_bytes(txn.root.space.end);
+            let length = self.store.vdev.geometry().member_bytes(txn.root.space.end);
             if size.is_some_and(|size| size < length) {
                 let reason = format!("is less than the pool's file already spans ({})", format_size(length));
                 return Err(Error::InvalidProperty { property: "size".into(), reason });
@@ -237,17 +242,18 @@ impl Pool {
     /// Overwrites the pool's key slots and labels, and removes its files. A pool
     /// that is being read or written is refused.
     pub fn destroy(self) -> Result<()> {
-        let (volume, _lock) = (&self.store.volume, self.store.lock_unshared(&self.name)?);
+        self.server_process()?;
+        let (vdev, _lock) = (&self.store.vdev, self.store.lock_unshared(&self.name)?);
         // A pool too damaged to list its keys can be destroyed all the same.
         let keyrings =
             self.inspect(|catalog, _| Ok(keyring::keyrings().all(catalog.0).flatten().collect::<Vec<_>>()));
-        volume.wipe_labels()?;
+        vdev.wipe_labels()?;
         for slots in keyrings.unwrap_or_default().iter().flat_map(|keyring| keyring.value.blocks()) {
-            keyring::overwrite(volume, &slots.placement)?;
+            keyring::overwrite(vdev, &slots.placement)?;
         }
-        volume.flush()?;
+        vdev.flush()?;
         self.unload_all_keys()?;
-        let mut files = volume.members().filter(|member| member.fixed_length().is_none());
+        let mut files = vdev.members().filter(|member| member.fixed_length().is_none());
         files.try_for_each(|file| {
             file.path().canonicalize().and_then(std::fs::remove_file).map_err(device_error(file.path()))
         })

@@ -6,9 +6,12 @@ use std::str::FromStr;
 
 use super::Pool;
 use super::devices::{device_error, open_devices};
-use crate::device::{FileDevice, Volume, read_label};
+use super::operations::Operation;
+use crate::dataset::losses;
+use crate::device::{FileDevice, Vdev, read_label};
 use crate::format::layout::{self, MAX_MEMBERS};
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
+use crate::space::Priority;
 use crate::txn::survey;
 use crate::{DatasetName, Error, ErrorCounts, Result};
 
@@ -32,8 +35,8 @@ impl Layout {
     /// The layouts by how many parity columns they have.
     const BY_PARITY: [Self; 4] = [Self::Mirror, Self::Raidz1, Self::Raidz2, Self::Raidz3];
 
-    pub(super) fn of(layout: layout::Layout, seats: &[Seat]) -> Self {
-        if seats.len() == 1 { Self::Single } else { Self::BY_PARITY[layout.parity as usize] }
+    pub(super) fn of(layout: layout::Layout, entries: &[MemberEntry]) -> Self {
+        if entries.len() == 1 { Self::Single } else { Self::BY_PARITY[layout.parity as usize] }
     }
 
     /// The columns that it makes of so many members.
@@ -137,33 +140,33 @@ pub struct Members {
 }
 
 impl Members {
-    fn of(volume: &Volume) -> Result<Self> {
-        let newest = survey(volume, false)?;
-        let (roster, notes, layout) = (volume.roster(), volume.notes(), volume.geometry().layout);
+    fn of(vdev: &Vdev) -> Result<Self> {
+        let newest = survey(vdev, false)?;
+        let (member_set, notes, layout) = (vdev.member_set(), vdev.notes(), vdev.geometry().layout);
         let mut online = vec![0; layout.columns as usize];
-        let members = roster.seats.iter().map(|(seat, member)| {
+        let members = member_set.entries.iter().map(|(entry, member)| {
             let state = match member {
                 None => MemberState::Missing,
                 Some(member) if member.has_failed() && !member.errors(&notes).is_zero() => {
                     MemberState::Failed
                 }
-                Some(member) if member.has_failed() || !seat.is_current() => MemberState::Stale,
+                Some(member) if member.has_failed() || !entry.is_current() => MemberState::Stale,
                 Some(member)
                     if (newest.behind.contains(&member.guid)
-                        || volume.check_member_length(member, newest.root.space.end).is_err())
-                        && roster.suffices(layout, Some(member.guid)) =>
+                        || vdev.check_member_length(member, newest.root.space.end).is_err())
+                        && member_set.suffices(layout, Some(member.guid)) =>
                 {
                     MemberState::Stale
                 }
                 Some(_) => MemberState::Online,
             };
-            online[seat.column as usize] += u32::from(state == MemberState::Online);
+            online[entry.column as usize] += u32::from(state == MemberState::Online);
             MemberStatus {
-                path: roster.name_of(seat.member, &notes),
-                guid: seat.member.number(),
+                path: member_set.name_of(entry.member, &notes),
+                guid: entry.member.number(),
                 state,
-                errors: member.as_ref().map_or(notes.of(seat.member).errors, |member| member.errors(&notes)),
-                replaces: seat.replaces.map(|other| other.number()),
+                errors: member.as_ref().map_or(notes.of(entry.member).errors, |member| member.errors(&notes)),
+                replaces: entry.replaces.map(|other| other.number()),
             }
         });
         let members = members.collect();
@@ -171,11 +174,11 @@ impl Members {
         online.sort_unstable();
         let fatal: u32 = online[..=layout.parity as usize].iter().sum();
         Ok(Self {
-            layout: Layout::of(layout, &roster.table()),
+            layout: Layout::of(layout, &member_set.table()),
             data_members: layout.data_columns(),
             members,
-            spare: roster.suffices(layout, None).then(|| fatal.saturating_sub(1)),
-            strangers: volume.strangers(),
+            spare: member_set.suffices(layout, None).then(|| fatal.saturating_sub(1)),
+            strangers: vdev.strangers(),
         })
     }
 
@@ -199,30 +202,41 @@ impl Pool {
 
     /// The members of the pool that these files belong to, even if they are too few to open it.
     pub fn examine(paths: &[impl AsRef<Path>]) -> Result<Members> {
-        Members::of(&Volume::open(open_devices(paths)?)?)
+        Members::of(&Vdev::open(open_devices(paths)?)?)
     }
 
     /// The pool's members and their states.
     pub fn members(&self) -> Result<Members> {
-        Members::of(&self.store.volume)
+        Members::of(&self.store.vdev)
     }
 
     /// Whether it has several members, as of this handle's last look.
     pub fn is_redundant(&self) -> bool {
-        self.store.volume.is_redundant()
+        self.store.vdev.is_redundant()
     }
 
-    /// Sets every member's error counts back to zero.
+    /// Sets every member's error counts back to zero, and forgets the [losses](crate::Health::losses).
     pub fn clear_errors(&self) -> Result<()> {
-        let _lock = self.store.lock()?;
-        self.store.volume.rewrite_notes(true, |_| ErrorCounts::default())?;
-        self.store.volume.flush()
+        self.perform(&Operation::ClearErrors)
+    }
+
+    pub(super) fn clear_errors_here(&self) -> Result<()> {
+        // Error counts alone take no commit, which would make an absent member stale.
+        let mut newest = self.store.view()?.root;
+        if losses::clear(&mut newest) {
+            let mut txn = self.begin(Priority::Destroy)?;
+            losses::clear(&mut txn.root);
+            txn.commit()?;
+        }
+        let _lock = self.engine.lock()?;
+        self.store.vdev.rewrite_notes(true, |_| ErrorCounts::default())?;
+        self.store.vdev.flush()
     }
 
     /// Whether the next transaction would make a member stale.
     pub(super) fn would_leave_members_behind(&self) -> Result<bool> {
         let mut root = self.store.view()?.root;
         let txg = root.txg;
-        Ok(self.store.volume.mark_absent(&mut root, txg))
+        Ok(self.store.vdev.mark_absent(&mut root, txg))
     }
 }

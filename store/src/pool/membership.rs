@@ -1,25 +1,27 @@
 //! Attaching, detaching and replacing members, and bringing them up to date. None of it needs a key.
 //!
-//! A new member is first given a seat as a stale one, so from then on it is like
+//! A new member is first given an entry as a stale one, so from then on it is like
 //! any that has been away, and a crash costs only the copying done so far.
 
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::devices::{check_empty, device_error, open_new_member};
+use super::devices::{check_empty, check_outside_mounts, device_error, from_client, open_new_member};
 use super::lifecycle::check_size;
 use super::members::TOO_MANY_MEMBERS;
+use super::operations::Operation;
 use super::{MemberState, MemberStatus, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::history;
 use crate::dataset::keyring::keyrings;
-use crate::dataset::lease::begin_all_paused;
+
 use crate::device::{Device, Member, read_label};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::layout::MAX_MEMBERS;
-use crate::format::members::Seat;
+use crate::format::members::MemberEntry;
 use crate::scrub::{Resilver, Resilvered};
 use crate::space::Priority;
 use crate::txn::{Txn, has_history};
@@ -29,21 +31,23 @@ use crate::{Error, Progress, Result, format_size};
 const RESILVER: ObjectId = ObjectId(0);
 
 /// What [`Pool::resilver`] did.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct ResilverReport {
     /// The members that are now up to date.
+    #[serde(with = "crate::serial")]
     pub resilvered: Vec<PathBuf>,
     /// The bytes of the blocks that they were given their part of.
     pub copied_bytes: u64,
     /// Blocks that no member had a good version of. With any, no member is replaced.
     pub lost_blocks: u64,
     /// The members that have been replaced.
+    #[serde(with = "crate::serial")]
     pub replaced: Vec<PathBuf>,
 }
 
 /// What a new member is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub(crate) enum Purpose {
     Attach,
     Replace,
@@ -76,7 +80,7 @@ impl Pool {
     /// Removes a member of a mirror, or either side of a replacement. If it is here,
     /// its labels and key slots are wiped. The file stays.
     pub fn detach(&self, member: impl AsRef<Path>) -> Result<()> {
-        self.remove_member(self.find_member(member.as_ref())?)
+        self.perform(&Operation::RemoveMember { member: self.find_member(member.as_ref())? })
     }
 
     /// Whether this handle has committed a change.
@@ -89,27 +93,50 @@ impl Pool {
     /// only live data, and of that only what they lack. Writers are kept out only at the end.
     /// While another handle is at it, this fails with [`Error::Resilvering`].
     pub fn resilver(&self, progress: &Progress) -> Result<ResilverReport> {
-        let due = || -> Result<Vec<PathBuf>> {
-            let is_due =
-                |member: &MemberStatus| matches!(member.state, MemberState::Stale | MemberState::Failed);
-            Ok(self.members()?.members.into_iter().filter(is_due).map(|member| member.path).collect())
-        };
-        let mut report = ResilverReport::default();
-        if due()?.is_empty() && self.store.volume.roster().sources().all(|(seat, _)| seat.replaces.is_none())
+        if self.due_for_resilver()?.is_empty()
+            && self.store.vdev.member_set().sources().all(|(entry, _)| entry.replaces.is_none())
         {
-            return Ok(report);
+            return Ok(ResilverReport::default());
         }
         let _claim = self.store.claim(RESILVER)?.ok_or(Error::Resilvering)?;
-        // Whoever had the claim may have done the work.
-        report.resilvered = due()?;
+        self.perform_job(&Operation::Resilver, Some(progress))
+    }
+
+    fn due_for_resilver(&self) -> Result<Vec<PathBuf>> {
+        let is_due = |member: &MemberStatus| matches!(member.state, MemberState::Stale | MemberState::Failed);
+        Ok(self.members()?.members.into_iter().filter(is_due).map(|member| member.path).collect())
+    }
+
+    /// Opens, in a server, a member that a client has open. One that the server has open and sound stays.
+    pub(super) fn welcome_back(&self, path: &Path, file: OwnedFd) {
+        let (vdev, member_set) = (&self.store.vdev, self.store.vdev.member_set());
+        let Ok(device) = from_client(path, file) else { return };
+        let Some(label) =
+            read_label(&*device).ok().filter(|label| *label == vdev.label().for_member(label.member))
+        else {
+            return;
+        };
+        let is_wanted = |(entry, open): &(MemberEntry, Option<Arc<Member>>)| {
+            entry.member == label.member
+                && !entry.is_current()
+                && open.as_ref().is_none_or(|open| open.device.identity() != device.identity())
+        };
+        if member_set.entries.iter().any(is_wanted) {
+            vdev.welcome(Member::new(label.member, device));
+        }
+    }
+
+    pub(super) fn resilver_here(&self, progress: &Progress) -> Result<ResilverReport> {
+        // Whoever had the claim before may have done the work.
+        let mut report = ResilverReport { resilvered: self.due_for_resilver()?, ..ResilverReport::default() };
         if !report.resilvered.is_empty() {
-            let resilver = Resilver { store: &self.store, threads: self.threads, progress };
+            let resilver = Resilver { engine: &self.engine, threads: self.threads, progress };
             let Resilvered { copied_bytes, lost_blocks } = resilver.run()?;
             (report.copied_bytes, report.lost_blocks) = (copied_bytes, lost_blocks);
         }
-        let roster = self.store.volume.roster();
-        for old in roster.sources().filter_map(|(seat, _)| seat.replaces) {
-            report.replaced.push(roster.name_of(old, &self.store.volume.notes()));
+        let member_set = self.store.vdev.member_set();
+        for old in member_set.sources().filter_map(|(entry, _)| entry.replaces) {
+            report.replaced.push(member_set.name_of(old, &self.store.vdev.notes()));
             self.remove_member(old)?;
         }
         Ok(report)
@@ -118,29 +145,45 @@ impl Pool {
     /// The member that is this file, or was last seen at this path, or has this guid.
     fn find_member(&self, path: &Path) -> Result<Guid> {
         self.store.view()?;
-        let (roster, notes) = (self.store.volume.roster(), self.store.volume.notes());
+        let (member_set, notes) = (self.store.vdev.member_set(), self.store.vdev.notes());
         let identity = path.metadata().ok().map(|it| (it.dev(), it.ino()));
-        let here =
-            roster.present().find(|(_, member)| identity.is_some() && member.device.identity() == identity);
-        let mut guids = roster.seats.iter().map(|(seat, _)| seat.member);
+        let here = member_set
+            .present()
+            .find(|(_, member)| identity.is_some() && member.device.identity() == identity);
+        let mut guids = member_set.entries.iter().map(|(entry, _)| entry.member);
         let is_named = |guid: &Guid| {
             path == Path::new(&guid.number().to_string())
-                || resolved(&roster.name_of(*guid, &notes)) == resolved(path)
+                || resolved(&member_set.name_of(*guid, &notes)) == resolved(path)
         };
         let stranger =
             || invalid(path, format!("is not a member of '{}'; 'cenote pool status' lists them", self.name));
-        here.map(|(seat, _)| seat.member).or_else(|| guids.find(is_named)).ok_or_else(stranger)
+        here.map(|(entry, _)| entry.member).or_else(|| guids.find(is_named)).ok_or_else(stranger)
     }
 
     fn add_file(&self, purpose: Purpose, old: &Path, new: &Path, force: bool) -> Result<()> {
         let (old, existed) = (self.find_member(old)?, new.symlink_metadata().is_ok());
-        if purpose == Purpose::Attach && self.store.volume.geometry().layout.parity > 0 {
+        if purpose == Purpose::Attach && self.store.vdev.geometry().layout.parity > 0 {
             return Err(Error::refused(
                 &self.name,
                 "a raidz pool keeps its number of members; use 'cenote pool replace'",
             ));
         }
-        let added = open_new_member(new).and_then(|device| self.add_member(purpose, old, device, force));
+        check_outside_mounts(new, &self.mounted().iter().map(|mount| mount.device).collect::<Vec<_>>())?;
+        let added = open_new_member(new).and_then(|device| {
+            let here = || self.add_member(purpose, old, device.clone(), force);
+            self.here_or_there(here, |client| {
+                let path = std::path::absolute(new).map_err(device_error(new))?.into();
+                let file = device.reopen().ok_or_else(|| invalid(new, "cannot be opened a second time"))?;
+                self.call(
+                    client,
+                    &Operation::AddMember { purpose, old, path, force },
+                    Some(file.into()),
+                    None,
+                )?;
+                self.store.vdev.welcome(Member::new(read_label(&*device)?.member, device.clone()));
+                Ok(())
+            })
+        });
         if added.is_err() && !existed && new.metadata().is_ok_and(|it| it.len() == 0) {
             let _ = std::fs::remove_file(new);
         }
@@ -154,50 +197,50 @@ impl Pool {
         device: Arc<dyn Device>,
         force: bool,
     ) -> Result<()> {
-        let (volume, mut txn) = (&self.store.volume, self.begin(Priority::Remove)?);
-        let (at, column) = self.seat_of(&txn, old).map(|(at, seat)| (at, seat.column))?;
+        let (vdev, mut txn) = (&self.store.vdev, self.begin(Priority::Remove)?);
+        let (at, column) = self.entry_of(&txn, old).map(|(at, entry)| (at, entry.column))?;
         if let Some(returning) = self.vet(&txn, &device, column, force)? {
-            volume.welcome(returning);
+            vdev.welcome(returning);
             return Ok(());
         }
-        let (path, seats) = (device.path().to_owned(), &txn.root.members);
-        let old_path = volume.roster().name_of(old, &volume.notes());
-        if seats
+        let (path, entries) = (device.path().to_owned(), &txn.root.members);
+        let old_path = vdev.member_set().name_of(old, &vdev.notes());
+        if entries
             .iter()
-            .any(|seat| seat.replaces == Some(old) || (seat.member == old && seat.replaces.is_some()))
+            .any(|entry| entry.replaces == Some(old) || (entry.member == old && entry.replaces.is_some()))
         {
             let remedy = "finish that with 'cenote pool resilver', or detach its new member";
             return Err(invalid(&old_path, format!("is part of a replacement that is under way; {remedy}")));
         }
-        if seats.len() >= MAX_MEMBERS + usize::from(purpose == Purpose::Replace) {
+        if entries.len() >= MAX_MEMBERS + usize::from(purpose == Purpose::Replace) {
             return Err(TOO_MANY_MEMBERS);
         }
 
         let member = Member::new(random_guid(), device);
-        volume.format_member(&member)?;
-        let seat = Seat {
+        vdev.format_member(&member)?;
+        let entry = MemberEntry {
             since: txn.root.generation,
             lacks_from: Some(Txg(0)),
             replaces: (purpose == Purpose::Replace).then_some(old),
-            ..Seat::founding(member.guid, column, member.device.fixed_length())
+            ..MemberEntry::founding(member.guid, column, member.device.fixed_length())
         };
-        let at = if purpose == Purpose::Replace { at + 1 } else { seats.len() };
-        txn.root.members.insert(at, seat);
-        volume.welcome(member);
+        let at = if purpose == Purpose::Replace { at + 1 } else { entries.len() };
+        txn.root.members.insert(at, entry);
+        vdev.welcome(member);
         let verb = if purpose == Purpose::Replace { "replace" } else { "attach" };
         let command = format!("pool {verb} {} {} {}", self.name, old_path.display(), path.display());
         history::record(&mut txn.catalog, &command)?;
         txn.commit()?;
-        volume.rewrite_notes(true, |errors| errors)
+        vdev.rewrite_notes(true, |errors| errors)
     }
 
-    fn seat_of(&self, txn: &Txn, member: Guid) -> Result<(usize, Seat)> {
-        let found = txn.root.members.iter().copied().enumerate().find(|(_, seat)| seat.member == member);
+    fn entry_of(&self, txn: &Txn, member: Guid) -> Result<(usize, MemberEntry)> {
+        let found = txn.root.members.iter().copied().enumerate().find(|(_, entry)| entry.member == member);
         found.ok_or_else(|| Error::refused(&self.name, "another command has just removed that member"))
     }
 
     /// Refuses a device that must not be overwritten. If an earlier try at the same
-    /// change has given it a seat in `column`, returns it as that member.
+    /// change has given it an entry in `column`, returns it as that member.
     fn vet(
         &self,
         txn: &Txn,
@@ -205,30 +248,30 @@ impl Pool {
         column: u32,
         force: bool,
     ) -> Result<Option<Arc<Member>>> {
-        let (volume, path) = (&self.store.volume, device.path());
-        let roster = volume.roster();
-        let is_unfilled = |seat: &Seat| seat.column == column && !seat.is_current();
+        let (vdev, path) = (&self.store.vdev, device.path());
+        let member_set = vdev.member_set();
+        let is_unfilled = |entry: &MemberEntry| entry.column == column && !entry.is_current();
         let is_same =
             |member: &Member| device.identity().is_some() && member.device.identity() == device.identity();
-        if let Some((seat, member)) = roster.present().find(|(_, member)| is_same(member)) {
+        if let Some((entry, member)) = member_set.present().find(|(_, member)| is_same(member)) {
             let refusal = || invalid(path, format!("is already a member of '{}'", self.name));
-            return is_unfilled(seat).then(|| Some(member.clone())).ok_or_else(refusal);
+            return is_unfilled(entry).then(|| Some(member.clone())).ok_or_else(refusal);
         }
-        if device.lowest_lock(0..i64::MAX as u64).map_err(device_error(path))?.is_some() {
+        if device.locking().lowest_lock(0..i64::MAX as u64).map_err(device_error(path))?.is_some() {
             return Err(invalid(path, "is in use by another command"));
         }
         check_size(device.fixed_length())?;
-        let needed = volume.geometry().member_bytes(txn.root.space.end);
+        let needed = vdev.geometry().member_bytes(txn.root.space.end);
         if let Some(length) = device.fixed_length().filter(|&length| length < needed) {
             let (length, needed) = (format_size(length), format_size(needed));
             return Err(invalid(path, format!("is too small: it has {length}, and a member needs {needed}")));
         }
-        let Some(label) = read_label(&**device).ok().filter(|label| label.pool == volume.label().pool) else {
+        let Some(label) = read_label(&**device).ok().filter(|label| label.pool == vdev.label().pool) else {
             return if force { Ok(None) } else { check_empty(&**device).map(|()| None) };
         };
         let member = Member::new(label.member, device.clone());
-        match txn.root.seat(label.member) {
-            _ if has_history(volume, &member) && !force => Err(invalid(
+        match txn.root.entry(label.member) {
+            _ if has_history(vdev, &member) && !force => Err(invalid(
                 path,
                 format!(
                     "is not empty: it is or was a member of '{}', and may hold changes of its own; \
@@ -236,7 +279,7 @@ impl Pool {
                     label.name
                 ),
             )),
-            Some(seat) if is_unfilled(seat) && roster.member(seat.member).is_none() && !force => {
+            Some(entry) if is_unfilled(entry) && member_set.member(entry.member).is_none() && !force => {
                 Ok(Some(member))
             }
             _ => Ok(None),
@@ -244,19 +287,17 @@ impl Pool {
     }
 
     pub(crate) fn remove_member(&self, guid: Guid) -> Result<()> {
-        // A mount must not go on logging to a member that has left.
-        let (_pauses, mut txn);
-        (txn, _pauses) = begin_all_paused(&self.store, Priority::Destroy)?;
-        let volume = &self.store.volume;
-        let ((at, seat), roster) = (self.seat_of(&txn, guid)?, volume.roster());
-        let path = roster.name_of(guid, &volume.notes());
-        let is_peer = |other: &Seat| other.column == seat.column && other.member != guid;
-        let is_source = roster.sources().any(|(own, _)| own.member == guid);
+        let mut txn = self.begin(Priority::Destroy)?;
+        let vdev = &self.store.vdev;
+        let ((at, entry), member_set) = (self.entry_of(&txn, guid)?, vdev.member_set());
+        let path = member_set.name_of(guid, &vdev.notes());
+        let is_peer = |other: &MemberEntry| other.column == entry.column && other.member != guid;
+        let is_source = member_set.sources().any(|(own, _)| own.member == guid);
         if !txn.root.members.iter().any(is_peer) {
             let what =
-                if volume.is_redundant() { "is no copy of another member" } else { "is the only member" };
+                if vdev.is_redundant() { "is no copy of another member" } else { "is the only member" };
             return Err(invalid(&path, format!("{what}; use 'cenote pool replace'")));
-        } else if is_source && !roster.sources().any(|(other, _)| is_peer(other)) {
+        } else if is_source && !member_set.sources().any(|(other, _)| is_peer(other)) {
             return Err(invalid(&path, "has no copy that is here and up to date; resilver one first"));
         }
         txn.root.members.remove(at);
@@ -271,7 +312,8 @@ impl Pool {
         let slots = keyrings.iter().flat_map(|keyring| keyring.value.blocks());
         let secrets: Vec<_> = slots.flat_map(|block| block.placement.extents.iter().copied()).collect();
         // It has left whether or not this works, and a member that is replaced is often a broken one.
-        let _ = roster.member(guid).map(|member| volume.dismiss(member, seat.column, txn.base(), &secrets));
+        let _ =
+            member_set.member(guid).map(|member| vdev.dismiss(member, entry.column, txn.base(), &secrets));
         Ok(())
     }
 }

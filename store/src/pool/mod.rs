@@ -1,6 +1,7 @@
 //! The public face of the store: a pool, and readers and writers of its datasets.
 
 mod changes;
+mod channel;
 mod datasets;
 mod devices;
 mod file;
@@ -10,6 +11,7 @@ mod lifecycle;
 mod members;
 mod membership;
 mod mounts;
+mod operations;
 mod reader;
 mod recrypt;
 mod replication;
@@ -17,6 +19,7 @@ mod slots;
 mod snapshots;
 #[cfg(test)]
 mod tests;
+mod unmount;
 mod writer;
 
 use std::num::NonZero;
@@ -29,18 +32,21 @@ pub use members::{Identity, Layout, MemberState, MemberStatus, Members};
 #[cfg(test)]
 pub(crate) use membership::Purpose;
 pub use membership::ResilverReport;
+pub use mounts::{Mount, Serving};
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;
 pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use snapshots::Hold;
+pub use unmount::{MountState, Servers};
 pub use writer::Writer;
 
 use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring::Unlocked;
-use crate::dataset::{history, reclaim, tidy};
+use crate::dataset::{cleanup, history, reclaim};
+use crate::engine::Engine;
 use crate::space::Priority;
-use crate::txn::{Freed, Standing, Store, Txn, View};
-use crate::{DatasetName, Result, scrub};
+use crate::txn::{Freed, RootStatus, Store, Txn, View};
+use crate::{DatasetName, Error, Result, scrub};
 
 /// More workers than this only add memory: the disk is the limit well before.
 const MAX_DEFAULT_THREADS: usize = 8;
@@ -49,13 +55,16 @@ const MAX_DEFAULT_THREADS: usize = 8;
 ///
 /// It caches nothing but unlocked keys: every call works on the newest
 /// committed state, whichever process committed it. Calls that change the pool
-/// queue for its one write lock, and are durable when they return.
+/// queue for its one write lock, or go to its server if it has one, and are durable when they return.
 pub struct Pool {
     pub(crate) store: Arc<Store>,
+    pub(crate) engine: Arc<Engine>,
     pub(crate) unlocked: Unlocked,
     pub(crate) threads: usize,
     name: DatasetName,
-    standing: Standing,
+    root_status: RootStatus,
+    /// Whether this is the handle with which a server makes a client's change.
+    is_server: bool,
 }
 
 impl Pool {
@@ -64,9 +73,17 @@ impl Pool {
         let name = Catalog(&store.pool_tree(view.root.catalog.clone())).pool_name();
         // A pool that has lost its tail has usually lost its catalog, so name the cause.
         let name =
-            name.map_err(|error| store.volume.check_length(view.root.space.end).err().unwrap_or(error))?;
+            name.map_err(|error| store.vdev.check_length(view.root.space.end).err().unwrap_or(error))?;
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS);
-        Ok(Self { store, unlocked, threads, name, standing: view.standing })
+        Ok(Self {
+            engine: Engine::new(store.clone()),
+            store,
+            unlocked,
+            threads,
+            name,
+            root_status: view.root_status,
+            is_server: false,
+        })
     }
 
     /// The pool's name, which is its root dataset's.
@@ -84,12 +101,18 @@ impl Pool {
         *self.store.locks.on_wait.lock() = Some(Box::new(notify));
     }
 
+    /// Calls `notify` when a call has waited for two seconds, with what it is waiting for.
+    #[doc(hidden)]
+    pub fn on_long_wait(&mut self, notify: impl Fn(&str) + Send + Sync + 'static) {
+        *self.store.locks.on_long_wait.lock() = Some(Box::new(notify));
+    }
+
     /// Something about how the pool opened that its user must be told.
     pub fn warning(&self) -> Option<String> {
-        let consequence = match self.standing {
-            Standing::Witnessed | Standing::Unwitnessed => return None,
-            Standing::Fallback => "the one before it is in use, so the last change may be missing",
-            Standing::Stale => {
+        let consequence = match self.root_status {
+            RootStatus::Confirmed | RootStatus::Unconfirmed => return None,
+            RootStatus::Fallback => "the one before it is in use, so the last change may be missing",
+            RootStatus::Stale => {
                 "a much older one is in use, read-only, so changes are missing and data may be damaged"
             }
         };
@@ -98,7 +121,7 @@ impl Pool {
 
     /// Why the pool can only be read, if a newer cenote has added a feature that writers must know.
     pub fn feature_warning(&self) -> Option<String> {
-        self.store.volume.check_features().err().map(|error| format!("'{}': {error}", self.name))
+        self.store.vdev.check_features().err().map(|error| format!("'{}': {error}", self.name))
     }
 
     /// Reads the catalog as of the newest commit.
@@ -109,7 +132,7 @@ impl Pool {
 
     /// Takes the write lock, and first finishes the freeing and erasing that an earlier writer left.
     pub(crate) fn begin(&self, priority: Priority) -> Result<Txn> {
-        tidy::begin(&self.store, priority, Freed::GoesBack)
+        self.engine.begin(priority, Freed::GoesBack)
     }
 
     /// Makes one administrative change, logs it as `command`, and commits.
@@ -141,13 +164,16 @@ impl Pool {
 
     /// Commits, and sees to the freeing and erasing that the transaction has made due.
     pub(crate) fn finish(&self, mut txn: Txn) -> Result<()> {
-        let is_finished = reclaim::work(&mut txn)? && tidy::is_tidy(&txn)?;
+        let is_finished = reclaim::work(&mut txn)? && cleanup::is_done(&txn)?;
         txn.commit()?;
         if !is_finished {
-            let txn = self.begin(Priority::Destroy)?;
-            self.unlocked.unload_unused(Catalog(&txn.catalog))?;
+            match self.begin(Priority::Destroy) {
+                // The change has been made, and a server that has started since does the rest.
+                Err(Error::Served { .. }) => {}
+                txn => self.unlocked.unload_unused(Catalog(&txn?.catalog))?,
+            }
         }
-        scrub::recount_if_due(&self.store);
+        scrub::recount_if_due(&self.engine);
         Ok(())
     }
 }

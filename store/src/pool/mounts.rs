@@ -1,45 +1,239 @@
-//! Mounting, and what other calls must do about mounts and the logs that they leave.
+//! Mounting, serving, and what other calls need to know of mounts and of the logs that they leave.
 
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
 
 use super::Pool;
+use super::operations::Operation;
 use crate::crypto::MasterKey;
-use crate::dataset::books::absorb_log;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::lease::{Unsealed, begin_paused};
-use crate::dataset::{log, users};
+use crate::dataset::listing::Mounted;
+use crate::dataset::log;
+use crate::engine::{Access, Budget, Cut, Unsealed};
 use crate::format::ids::{KeyId, ObjectId};
-use crate::live::{Budget, Subject};
-use crate::space::Priority;
-use crate::txn::protocol::Request;
-use crate::txn::{NextKey, Txn};
-use crate::{DatasetName, Error, Mount, MountOptions, MountPoint, Name, Result};
+use crate::server::{Client, Patience, Reply, Request, Server, Use};
+use crate::session::expect_reply;
+use crate::txn::{ServerId, User};
+use crate::{DatasetName, Error, MountOptions, MountPoint, Name, Result, fuse};
+
+/// A server on this process's threads. Whoever holds it last waits for it to end.
+struct OwnServer(Option<Server>);
+
+/// The servers that run in this process.
+static OWN_SERVERS: Mutex<Vec<(ServerId, Weak<OwnServer>)>> = Mutex::new(Vec::new());
+
+/// A dataset or snapshot that is mounted. Dropping it unmounts it.
+///
+/// The pool's server serves it. If the pool had none, that now runs on threads of this process, which
+/// should then not use the mount itself: killed in the middle of such a call, it would wait for itself.
+pub struct Mount {
+    /// `None` once the mount is no longer this value's to unmount.
+    client: Option<Client>,
+    point: MountPoint,
+    server: Option<Arc<OwnServer>>,
+}
+
+impl Mount {
+    /// Where it is mounted.
+    pub fn point(&self) -> &MountPoint {
+        &self.point
+    }
+
+    /// Waits until its directory is unmounted and its last writes are committed. If the pool's server runs
+    /// in this process, the call on this process's last mount also waits for the mounts of other processes.
+    ///
+    /// After an error, the dataset has all that was committed or `fsync`ed before it.
+    pub fn serve(self) -> Result<()> {
+        self.serve_then(drop)
+    }
+
+    /// The same, for a process that then exits. An `unmount` that has ended its server returns when it has.
+    #[doc(hidden)]
+    pub fn serve_until_exit(self) -> Result<()> {
+        self.serve_then(std::mem::forget)
+    }
+
+    fn serve_then(mut self, dismiss: fn(Vec<std::os::unix::net::UnixStream>)) -> Result<()> {
+        let ended = self.client.take().ok_or(Error::Aborted)?.ask_patiently(&Request::AwaitEnd);
+        let server = self.server.take().and_then(Arc::into_inner).and_then(|mut own| own.0.take());
+        server.map(Server::wait).map(dismiss);
+        match expect_reply!(ended?, Reply::Unmounted { loss, .. } => loss)? {
+            Some(cause) => Err(Error::WritesLost { cause }),
+            None => Ok(()),
+        }
+    }
+
+    /// Leaves it mounted if another process serves it, and otherwise gives it back, to be served.
+    #[doc(hidden)]
+    pub fn leave(mut self) -> Option<Self> {
+        self.client.take_if(|_| self.server.is_none());
+        self.client.is_some().then_some(self)
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        if self.client.take().is_some() {
+            let _ = self.point.detach(true);
+        }
+    }
+}
+
+/// Keeps a pool served, with or without mounts. From [`Pool::serve`].
+#[doc(hidden)]
+pub struct Serving {
+    server: Server,
+    alive: Use,
+}
+
+impl Serving {
+    /// Lets the server end once nothing is mounted and no command is running, and waits for that.
+    pub fn finish(self) {
+        drop(self.alive);
+        std::mem::forget(self.server.wait());
+    }
+}
 
 impl Pool {
     /// Mounts a dataset or snapshot on a directory, through FUSE. An encrypted one must be unlocked.
     ///
-    /// Other handles and processes of the same user can go on using the pool. A snapshot, and a
-    /// dataset with `readonly=on` or in a pool that cannot be written, is mounted read-only.
+    /// Other handles and processes of the pool's owner, and of root, can go on using the pool. A snapshot,
+    /// and a dataset with `readonly=on` or in a pool that cannot be written, is mounted read-only.
     pub fn mount(&self, name: &Name, directory: impl AsRef<Path>, options: &MountOptions) -> Result<Mount> {
         let directory = self.check_mount_point(directory.as_ref())?;
-        self.store.await_unmounted()?;
-        let subject = self.inspect(|catalog, _| {
+        let (dataset, snapshot) = self.inspect(|catalog, _| {
             let (id, snapshot) = catalog.find_files(name)?;
-            Ok(Subject {
-                dataset: self.unsealed(catalog, id)?,
-                snapshot,
-                is_read_only: options.is_read_only || !self.store.volume.is_writable(),
-                budget: Budget(options.memory_bytes.try_into().unwrap_or(usize::MAX)),
-                threads: self.threads,
-            })
+            Ok((self.unsealed(catalog, id)?, snapshot))
         })?;
-        Mount::new(&self.store, name, subject, &directory, options)
+        let (mut client, server) = self.find_or_start_server()?;
+        let attached = self.attach_to(&mut client, name, (&dataset, snapshot), &directory, options);
+        match attached {
+            Ok(point) => Ok(Mount { client: Some(client), point, server }),
+            Err(error) => {
+                drop(client);
+                // The caller may exit at once, and another mount may have joined this server meanwhile.
+                server.and_then(Arc::into_inner).and_then(|mut own| own.0.take()).map(Server::wait);
+                Err(error)
+            }
+        }
     }
 
-    /// Where a dataset or snapshot is mounted, if it is, and by this user.
+    fn attach_to(
+        &self,
+        client: &mut Client,
+        name: &Name,
+        (dataset, snapshot): (&Unsealed, Option<ObjectId>),
+        directory: &Path,
+        options: &MountOptions,
+    ) -> Result<MountPoint> {
+        let opened =
+            client.ask(&Request::Open { dataset: dataset.into(), snapshot, options: options.clone() });
+        let opened = opened.map_err(|error| match client.mounts().unwrap_or_default().iter().find(|mount| mount.id == dataset.id) {
+            Some(mount) if snapshot.is_none() && !mount.is_here && matches!(error, Error::Busy { .. }) => Error::Busy {
+                reason: "it is already mounted in another namespace, or programs still use it after a lazy unmount".into(),
+            },
+            _ => error,
+        });
+        let is_read_only = expect_reply!(opened?, Reply::Opened { is_read_only } => is_read_only)?;
+        let (device, point) = fuse::mount(name, directory, &options.clone().read_only(is_read_only))?;
+        let request =
+            Request::Attach { name: name.to_string(), directory: directory.into(), device: point.device };
+        client.ask_with_files(&request, &[device.as_fd()]).inspect_err(|_| drop(point.detach(true)))?;
+        Ok(point)
+    }
+
+    /// Connects to the server that is to have a new mount, which is one in this process if there was none.
+    fn find_or_start_server(&self) -> Result<(Client, Option<Arc<OwnServer>>)> {
+        let is_writable = self.store.vdev.is_writable();
+        loop {
+            for id in self.store.servers()?.into_iter().filter(|id| id.is_read_only() != is_writable) {
+                match Client::to_server(&self.store, id, Patience::Endless) {
+                    Ok(Some(client)) => {
+                        let own = OWN_SERVERS
+                            .lock()
+                            .iter()
+                            .find(|(own, _)| *own == id)
+                            .and_then(|(_, server)| server.upgrade());
+                        return Ok((client, own));
+                    }
+                    // A pool that is only read can have a server for each user.
+                    Err(error) if is_writable => return Err(error),
+                    Ok(None) | Err(_) => {}
+                }
+            }
+            let mut own = OWN_SERVERS.lock();
+            // Another thread may have started one through this handle, whose lock would not keep this one out.
+            if is_writable && self.store.servers()?.iter().any(|id| !id.is_read_only()) {
+                continue;
+            }
+            let (server, _alive) = match Server::start(&self.engine, self.service(), None, self.threads) {
+                Err(Error::Served { .. }) => continue,
+                started => started?,
+            };
+            let (id, server) = (server.id, Arc::new(OwnServer(Some(server))));
+            own.retain(|(_, server)| server.strong_count() > 0);
+            own.push((id, Arc::downgrade(&server)));
+            return Ok((
+                Client::to_server(&self.store, id, Patience::Endless)?.ok_or(Error::Aborted)?,
+                Some(server),
+            ));
+        }
+    }
+
+    /// Runs the pool's server on threads of this process, within `memory_bytes` if that is given.
+    #[doc(hidden)]
+    pub fn serve(&self, memory_bytes: Option<u64>) -> Result<Serving> {
+        let budget = memory_bytes.map(|bytes| Budget(bytes.try_into().unwrap_or(usize::MAX)));
+        match Server::start(&self.engine, self.service(), budget, self.threads) {
+            Err(Error::Served { process }) => {
+                Err(Error::refused(&self.name, format!("process {process} serves it already")))
+            }
+            started => started.map(|(server, alive)| Serving { server, alive }),
+        }
+    }
+
+    /// Where a dataset or snapshot is mounted, if it is, in this namespace and by a server that this user may ask.
     pub fn mount_point(&self, name: &Name) -> Result<Option<PathBuf>> {
         let (id, snapshot) = self.inspect(|catalog, _| catalog.find_files(name))?;
-        Ok(self.store.mount_point(snapshot.unwrap_or(id)))
+        Ok(self
+            .mounted()
+            .into_iter()
+            .find(|mount| mount.is_here && mount.id == snapshot.unwrap_or(id))
+            .map(|mount| mount.directory))
+    }
+
+    /// Connections to those of the pool's servers that answer, for a caller that can do without them.
+    pub(super) fn clients(&self, patience: Patience) -> Vec<Client> {
+        let servers = self.store.servers().unwrap_or_default().into_iter();
+        servers.filter_map(|id| Client::to_server(&self.store, id, patience).ok()?).collect()
+    }
+
+    /// What the pool's servers have mounted, as far as they answer.
+    pub(super) fn mounted(&self) -> Vec<Mounted> {
+        self.clients(Patience::Brief)
+            .into_iter()
+            .flat_map(|mut client| client.mounts().unwrap_or_default())
+            .collect()
+    }
+
+    /// Waits for a server that has nothing left to serve to end, and returns the process of one that goes on.
+    #[doc(hidden)]
+    pub fn server_process(&self) -> Result<Option<u32>> {
+        const POLLS: usize = 100;
+        let is_idle = self.mounted().is_empty();
+        for _ in 0..if is_idle { POLLS } else { 0 } {
+            match self.store.servers()?.first() {
+                Some(&id) if self.store.is_ending(id)? => {
+                    drop(Client::to_server(&self.store, id, Patience::Endless))
+                }
+                Some(_) => std::thread::sleep(std::time::Duration::from_millis(5)),
+                None => break,
+            }
+        }
+        Ok(self.store.servers()?.first().map(|server| server.process()))
     }
 
     fn check_mount_point(&self, given: &Path) -> Result<PathBuf> {
@@ -59,27 +253,28 @@ impl Pool {
             ))
         } else if !directory.is_dir() {
             Err(refused("is not a directory"))
-        } else if self.store.volume.members().any(|member| is_beneath(member.path())) {
+        } else if self.store.vdev.members().any(|member| is_beneath(member.path())) {
             Err(refused("holds the pool's file, which the mount would hide"))
         } else {
             Ok(directory)
         }
     }
 
-    pub(super) fn unsealed(&self, catalog: Catalog<'_>, id: ObjectId) -> Result<Unsealed> {
+    pub(crate) fn unsealed(&self, catalog: Catalog<'_>, id: ObjectId) -> Result<Unsealed> {
         let dataset = catalog.dataset(id)?;
         Ok(Unsealed::new(id, &dataset, self.unlocked.seal(catalog, id, &dataset)?))
     }
 
     /// The datasets that have `fsync`ed changes in a log that this handle has no key for. Their
-    /// servers died. A snapshot lacks those changes until something with the key has written or mounted.
+    /// server died. A snapshot lacks those changes until something with the key has written or mounted.
     pub fn locked_logs(&self) -> Result<Vec<DatasetName>> {
+        let mounted = std::cell::LazyCell::new(|| self.mounted());
         self.inspect(|catalog, _| {
             let mut names = Vec::new();
             for found in log::all(catalog) {
                 let (id, _) = found?;
-                if self.store.server_of(id)?.is_none()
-                    && self.unsealed(catalog, id).is_err()
+                if self.unsealed(catalog, id).is_err()
+                    && mounted.iter().all(|mount| mount.id != id)
                     && log::is_pending(catalog, id)?
                 {
                     names.push(catalog.name_of(id)?);
@@ -90,57 +285,79 @@ impl Pool {
     }
 
     /// A master key, from a mount of this user's that holds it.
-    pub(super) fn key_of_a_mount(&self, key: KeyId) -> Result<Option<MasterKey>> {
-        let mounted = self.inspect(|catalog, _| users::mounts_under(&self.store, catalog, key))?;
-        let offered = mounted.into_iter().filter_map(|id| self.store.peer(id).ok()??.key());
-        Ok(offered.map(|bytes| MasterKey::from_bytes(&bytes)).find(|master| master.id() == key))
+    pub(super) fn key_of_a_mount(&self, key: KeyId) -> Option<MasterKey> {
+        let ask = |mut client: Client| {
+            expect_reply!(client.ask(&Request::Key(key)).ok()?, Reply::Key(bytes) => bytes).ok()?
+        };
+        let offered = self.clients(Patience::Endless).into_iter().filter_map(ask);
+        offered.map(|bytes| MasterKey::from_bytes(&bytes)).find(|master| master.id() == key)
     }
 
     pub(super) fn check_no_mount_holds(&self, key: KeyId) -> Result<()> {
-        self.store.await_unmounted()?;
-        match self.inspect(|catalog, _| users::mounts_under(&self.store, catalog, key))?.is_empty() {
-            true => Ok(()),
-            false => Err(Error::Busy { reason: "a mount holds its key; unmount that first".into() }),
+        let mut mounts = self
+            .clients(Patience::Endless)
+            .into_iter()
+            .flat_map(|mut client| client.mounts().unwrap_or_default());
+        match mounts.find(|mount| mount.key == Some(key)) {
+            Some(mount) => Err(Error::Busy {
+                reason: format!("the mount of '{}' holds its key; unmount that first", mount.name),
+            }),
+            None => Ok(()),
         }
     }
 
-    /// Has a dataset's mount, if any, make its writes readable. One that cannot has its log read.
-    pub(super) fn publish_mount(&self, name: &DatasetName) -> Result<()> {
-        let id = self.inspect(|catalog, _| catalog.try_find(name))?;
-        id.into_iter().for_each(|id| drop(self.store.tell_server(id, &Request::Sync)));
+    /// Has the kernel pass its cached writes to these datasets on to the pool's server, if there is one.
+    pub(super) fn gather_writes(
+        &self,
+        datasets: impl FnOnce(Catalog<'_>) -> Result<Vec<ObjectId>>,
+    ) -> Result<()> {
+        let Some(mut client) = self.client()? else { return Ok(()) };
+        client.gather_writes(self.inspect(|catalog, _| datasets(catalog))?)
+    }
+
+    /// Has a dataset's mount, if it has one, commit. If it cannot, or serves another user, a reader finds what is in its log.
+    pub(super) fn commit_mount(&self, name: &DatasetName) -> Result<()> {
+        let Ok(Some(mut client)) = Client::to_writer(&self.store, Patience::Endless) else { return Ok(()) };
+        if let Some(dataset) = self.inspect(|catalog, _| catalog.try_find(name))?
+            && client.mounts().is_ok_and(|mounts| mounts.iter().any(|mount| mount.id == dataset))
+        {
+            let _ = client
+                .gather_writes(vec![dataset])
+                .and_then(|()| self.call(client, &Operation::Commit { dataset }, None, None));
+        }
         Ok(())
     }
 
-    /// Brings a dataset's stored tree up to date with its mount, or with its log.
+    /// Brings a dataset's committed tree up to date with its mount, or with its log.
     pub(super) fn bring_up_to_date(&self, name: &DatasetName) -> Result<()> {
-        let id = self.inspect(|catalog, _| catalog.find(name))?;
-        self.store.tell_server(id, &Request::Commit)?;
-        let is_left =
-            |catalog: Catalog<'_>| Ok(self.store.server_of(id)?.is_none() && log::is_pending(catalog, id)?);
-        if self.inspect(|catalog, _| is_left(catalog))? {
-            let (mut txn, pauses) = begin_paused(&self.store, Priority::Remove, &[id])?;
-            let absorbed = self.absorb_logs(&mut txn, &[id]);
-            drop((txn, pauses));
-            absorbed?;
-        }
-        Ok(())
+        self.commit_mount(name)?;
+        let (dataset, is_pending) = self.inspect(|catalog, _| {
+            catalog.find(name).and_then(|id| Ok((id, log::is_pending(catalog, id)?)))
+        })?;
+        if is_pending { self.perform(&Operation::Commit { dataset }) } else { Ok(()) }
     }
 
-    /// Makes the logs of `datasets` part of their trees, where the key is at hand. Their mounts must be paused.
-    pub(super) fn absorb_logs(&self, txn: &mut Txn, datasets: &[ObjectId]) -> Result<()> {
-        let logs: Vec<_> = log::all(Catalog(&txn.catalog)).collect::<Result<_>>()?;
-        logs.into_iter().filter(|(id, _)| datasets.contains(id)).try_for_each(|(id, _)| {
-            match self.unsealed(Catalog(&txn.catalog), id) {
-                Err(Error::KeyUnavailable { .. }) => Ok(()),
-                dataset => absorb_log(txn, id, &dataset?.seal),
+    pub(super) fn commit_here(&self, dataset: ObjectId) -> Result<()> {
+        self.replay_logs(&[dataset])?;
+        self.engine.commit(&Vec::from_iter(self.engine.head(dataset)), Cut::Any)
+    }
+
+    /// Commits the logs that a crash has left to any of `datasets`, where the key is at hand.
+    pub(super) fn replay_logs(&self, datasets: &[ObjectId]) -> Result<()> {
+        let due = self.inspect(|catalog, _| {
+            let mut due = Vec::new();
+            for found in log::all(catalog) {
+                let (id, _) = found?;
+                if datasets.contains(&id) && self.engine.head(id).is_none() && log::is_pending(catalog, id)? {
+                    match self.unsealed(catalog, id) {
+                        Err(Error::KeyUnavailable { .. }) => {}
+                        dataset => due.push(dataset?),
+                    }
+                }
             }
-        })
-    }
-
-    /// Has every mount take up changed properties. One that cannot be told does so at its next commit.
-    pub(super) fn refresh_mounts(&self) {
-        for id in self.store.in_use().unwrap_or_default() {
-            drop(self.store.pause(id, NextKey::Same));
-        }
+            Ok(due)
+        })?;
+        due.into_iter()
+            .try_for_each(|dataset| self.engine.open_dataset(dataset, Access::Write, User::Replay)?.close())
     }
 }

@@ -8,9 +8,9 @@ use std::time::SystemTime;
 
 use super::{File, Pool};
 use crate::copy::{self, Copier};
-use crate::dataset::books::open_fs;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::settings::Reduction;
+use crate::dataset::inherited::Reduction;
+use crate::dataset::ledger::open_fs;
 use crate::dataset::{log, partial};
 use crate::error::as_path;
 use crate::format::ids::Ino;
@@ -46,10 +46,8 @@ pub struct Metadata {
 }
 
 impl Metadata {
-    pub(super) fn of(fs: &Fs, path: &Path) -> Result<Self> {
-        let ino = fs.resolve(path, Follow::No)?.ino;
-        let inode = fs.inode(ino)?;
-        Ok(Self {
+    pub(super) fn of(ino: Ino, inode: &Inode) -> Self {
+        Self {
             file_type: inode.file_type,
             size: inode.size,
             mode: inode.attributes.mode,
@@ -60,7 +58,7 @@ impl Metadata {
             inode: ino.0,
             allocated_bytes: inode.allocated_bytes,
             device: (inode.device_major, inode.device_minor),
-        })
+        }
     }
 }
 
@@ -92,8 +90,8 @@ pub struct Block {
 
 /// A dataset or snapshot as of one commit. Writers neither wait for it nor disturb it.
 ///
-/// Paths start at the dataset's root. Space that is freed while a reader lives
-/// cannot be reused until it is dropped.
+/// Paths start at the dataset's root. The space of what it can read is
+/// not reused until it is dropped.
 pub struct Reader {
     pub(crate) fs: Fs,
     threads: usize,
@@ -101,7 +99,7 @@ pub struct Reader {
 }
 
 /// The regular file at `path`.
-pub(crate) fn regular_file(fs: &Fs, path: &Path) -> Result<(Ino, Inode)> {
+fn regular_file(fs: &Fs, path: &Path) -> Result<(Ino, Inode)> {
     let ino = fs.resolve(path, Follow::Yes)?.ino;
     fs.regular_file(ino).map(|inode| (ino, inode))
 }
@@ -110,10 +108,10 @@ impl Pool {
     /// Opens a dataset or snapshot for reading. An encrypted one must be unlocked.
     pub fn read(&self, name: &Name) -> Result<Reader> {
         if let Name::Dataset(name) = name {
-            self.publish_mount(name)?;
+            self.commit_mount(name)?;
         }
         loop {
-            let view = self.store.view()?;
+            let mut view = self.store.view()?;
             let tree = self.store.pool_tree(view.root.catalog.clone());
             let catalog = Catalog(&tree);
             let (id, snapshot) = catalog.find_files(name)?;
@@ -133,6 +131,7 @@ impl Pool {
                     continue;
                 }
             }
+            view.narrow(&self.store, &tree, &[snapshot.unwrap_or(id)])?;
             return Ok(Reader { fs: files.into_readable()?, threads: self.threads, _view: view });
         }
     }
@@ -141,7 +140,8 @@ impl Pool {
 impl Reader {
     /// The attributes of a file. A symlink at the end of the path is not followed.
     pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        Metadata::of(&self.fs, path.as_ref())
+        let ino = self.fs.resolve(path.as_ref(), Follow::No)?.ino;
+        Ok(Metadata::of(ino, &self.fs.inode(ino)?))
     }
 
     /// A directory's entries, in no order. Past an error, those that can still be read follow.
@@ -182,7 +182,7 @@ impl Reader {
                 continue;
             };
             let (file_offset, length) = (record.offset, record.length as u64);
-            for piece in placement.copies().flat_map(|copy| self.fs.tree.volume().locate(copy)) {
+            for piece in placement.copies().flat_map(|copy| self.fs.tree.vdev().locate(copy)) {
                 let left = |at| u64::from(placement.bytes).saturating_sub(at);
                 let stored = piece.content_offset.map_or(piece.bytes, |at| piece.bytes.min(left(at)));
                 visit(Block {

@@ -1,22 +1,34 @@
 //! Changing how a dataset is encrypted.
 
-use std::time::Duration;
-
 use super::Pool;
+use super::operations::Operation;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::lease::begin_paused_for;
+
 use crate::dataset::slots::Search;
-use crate::dataset::{history, keyring, tidy};
+use crate::dataset::{history, keyring, rebuild};
+use crate::engine::Cut;
 use crate::format::catalog::{Encryption, Trust};
 use crate::format::ids::ObjectId;
-use crate::format::recrypt::{Goal, Rekey};
+use crate::format::recrypt::{Goal, Rekey, Stage};
+use crate::format::slot::SlotSet;
 use crate::recrypt::{self, Course, Erased, Follower, Plan};
 use crate::space::Priority;
-use crate::txn::protocol::Request;
-use crate::txn::{Claim, Freed, NextKey};
+
+use crate::txn::{Claim, Freed};
 use crate::{DatasetName, Error, Progress, RecryptOptions, RecryptPlan, Result, Secret};
 
-const COPY_POLL: Duration = Duration::from_millis(200);
+/// A `recrypt` whose keys are unlocked.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(super) struct RecryptJob {
+    name: DatasetName,
+    top: ObjectId,
+    before: Option<Encryption>,
+    goal: Goal,
+    /// The slots of a new master key, unless the pool has them already.
+    new_key: Option<SlotSet>,
+    /// The options as they would be typed.
+    options: String,
+}
 
 impl Pool {
     fn plan(&self, name: &DatasetName, options: &RecryptOptions) -> Result<(Plan, Option<Encryption>)> {
@@ -31,7 +43,7 @@ impl Pool {
     fn claim_recrypt(&self, name: &DatasetName) -> Result<(ObjectId, Claim)> {
         let top = self.inspect(|catalog, _| catalog.find(name))?;
         // Without this, a file that cannot be locked for writing would pass for a busy one.
-        self.store.volume.check_writable()?;
+        self.store.vdev.check_writable()?;
         let busy = || Error::Busy { reason: "another recrypt of it is running".into() };
         Ok((top, self.store.claim(top)?.ok_or_else(busy)?))
     }
@@ -57,13 +69,13 @@ impl Pool {
         let (top, _claim) = self.claim_recrypt(name)?;
         let (plan, before) = self.plan(name, options)?;
         let secret = || secret.ok_or_else(|| Error::KeyUnavailable { root: name.to_string() });
-        let (goal, is_new, new_key) = match plan.course {
+        let (goal, new_key) = match plan.course {
             Course::Erase => return Ok(()),
-            Course::Start { goal, choice: None } => (goal, true, None),
+            Course::Start { goal, choice: None } => (goal, None),
             Course::Start { goal, choice: Some(choice) } => {
                 let set = choice.make_key(secret()?, &self.unlocked)?;
                 let encryption = goal.encryption.map(|encryption| Encryption { key: set.key, ..encryption });
-                (Goal { encryption, ..goal }, true, Some(set))
+                (Goal { encryption, ..goal }, Some(set))
             }
             Course::Resume { goal } => {
                 if let Some(new) = goal.encryption.filter(|_| goal.rekey == Rekey::Fresh) {
@@ -72,18 +84,26 @@ impl Pool {
                     self.unlocked
                         .insert(opened.ok_or_else(|| Error::WrongKey { root: name.to_string() })?.master);
                 }
-                (goal, false, None)
+                (goal, None)
             }
         };
-        let (command, after) = (format!("recrypt {}{name}", options.spell()), goal.encryption);
-        let mut follower = Follower::new((top, before), goal, &self.unlocked, self.threads, progress);
+        let (after, options) = (goal.encryption, options.spell());
+        let job = RecryptJob { name: name.clone(), top, before, goal, new_key, options };
+        self.perform_job::<()>(&Operation::Recrypt(job.into()), Some(progress))?;
+        self.unlocked.pass_on_loading(before, after);
+        Ok(())
+    }
 
+    pub(super) fn recrypt_here(&self, job: &RecryptJob, progress: &Progress) -> Result<()> {
+        let RecryptJob { name, top, before, goal, new_key, options } = job;
+        let mut follower =
+            Follower::new((*top, *before), goal.clone(), &self.unlocked, self.threads, progress);
         let mut txn = self.begin(Priority::Grow)?;
-        if is_new {
+        if rebuild::job(Catalog(&txn.catalog), *top)?.is_none_or(|job| job.stage != Stage::Converting) {
             // An earlier job may have been cut short while it was erasing. This one will erase for both.
-            recrypt::discard(&mut txn, top)?;
-            new_key.map_or(Ok(()), |set| keyring::add(&mut txn, &set, Trust::Verified))?;
-            follower.begin(&mut txn, options.spell())?;
+            recrypt::discard(&mut txn, *top)?;
+            new_key.as_ref().map_or(Ok(()), |set| keyring::add(&mut txn, set, Trust::Verified))?;
+            follower.begin(&mut txn, options.clone())?;
         }
         follower.measure(Catalog(&txn.catalog))?;
         let mut has_asked = false;
@@ -92,17 +112,15 @@ impl Pool {
             self.finish(txn)?;
             progress.check_cancelled()?;
             // What mounts have in memory is part of the lead, so it is judged again once they have committed.
-            has_asked = is_close && !has_asked && self.have_mounts_commit(top)?;
+            has_asked = is_close && !has_asked && self.have_mounts_commit(*top)?;
             if is_close && !has_asked {
-                if self.switch(&follower, top, after, &command)? {
-                    break;
+                if self.switch(&follower, *top, goal.encryption, &format!("recrypt {options}{name}"))? {
+                    return Ok(());
                 }
                 follower.postpone();
             }
             txn = self.begin(Priority::Grow)?;
         }
-        self.unlocked.pass_on_loading(before, after);
-        Ok(())
     }
 
     fn member_ids(&self, top: ObjectId) -> Result<Vec<ObjectId>> {
@@ -111,13 +129,13 @@ impl Pool {
         })
     }
 
-    /// False if no member is mounted.
+    /// False if no member is open.
     fn have_mounts_commit(&self, top: ObjectId) -> Result<bool> {
-        let tell = |any, id| Ok(self.store.tell_server(id, &Request::Commit)?.is_some() || any);
-        self.member_ids(top)?.into_iter().try_fold(false, tell)
+        let heads: Vec<_> = self.member_ids(top)?.into_iter().filter_map(|id| self.engine.head(id)).collect();
+        Ok(!heads.is_empty() && self.engine.commit(&heads, Cut::Any).map(|()| true)?)
     }
 
-    /// The one step that pauses mounts, which then go on under the new key. False if it is to be tried again.
+    /// The one step that pauses mounts and writers, which then go on under the new key. False if it is to be tried again.
     fn switch(
         &self,
         follower: &Follower<'_>,
@@ -126,25 +144,14 @@ impl Pool {
         command: &str,
     ) -> Result<bool> {
         let ids = self.member_ids(top)?;
-        // A copy that has stepped aside will come back with the old key.
-        let is_copied_into =
-            || ids.iter().try_fold(false, |any, &id| Ok::<_, Error>(any || self.store.is_copied_into(id)?));
-        if is_copied_into()? {
-            std::thread::sleep(COPY_POLL);
+        // No other process may leave a log between its replay and the switch.
+        let _lock = self.store.lock_file()?;
+        self.replay_logs(&ids)?;
+        let (mut pause, mut txn) = self.engine.begin_paused(Priority::Grow, &ids)?;
+        if !recrypt::members(Catalog(&txn.catalog), top)?.iter().map(|it| &it.id).eq(&ids) {
             return Ok(false);
         }
-        let master = after.and_then(|after| self.unlocked.get(after.key));
-        let next =
-            || master.as_ref().map_or(NextKey::Plain, |master| NextKey::Master { bytes: *master.to_bytes() });
-        let (txn, _pauses) = begin_paused_for(&self.store, Priority::Grow, &ids, next)?;
-        // Bound after the pauses, so that on any path the write lock goes before they do.
-        let mut txn = txn;
-        if is_copied_into()?
-            || !recrypt::members(Catalog(&txn.catalog), top)?.iter().map(|it| &it.id).eq(&ids)
-        {
-            return Ok(false);
-        }
-        self.absorb_logs(&mut txn, &ids)?;
+        pause.new_key = Some(after.and_then(|after| self.unlocked.get(after.key)));
         follower.switch(&mut txn)?;
         history::record(&mut txn.catalog, command)?;
         // Giving space back to the host can wait until the mounts have gone on.
@@ -157,9 +164,13 @@ impl Pool {
     /// False means that a reader may still reach old blocks, and that it is to be called again later.
     pub fn erase_after_recrypt(&self, name: &DatasetName, progress: &Progress) -> Result<bool> {
         let (top, _claim) = self.claim_recrypt(name)?;
+        self.perform_job(&Operation::EraseAfterRecrypt { top }, Some(progress))
+    }
+
+    pub(super) fn erase_here(&self, top: ObjectId, progress: &Progress) -> Result<bool> {
         loop {
             // Zeroing gives the space back to the host in short steps. All at once, that would hold up mounts.
-            let mut txn = tidy::begin(&self.store, Priority::Destroy, Freed::Stays)?;
+            let mut txn = self.engine.begin(Priority::Destroy, Freed::Stays)?;
             self.unlocked.unload_unused(Catalog(&txn.catalog))?;
             match recrypt::erase(&mut txn, top)? {
                 Erased::Blocked => return Ok(false),
@@ -175,6 +186,10 @@ impl Pool {
     /// Gives up a `recrypt` that was cut short. It takes no key. [`Pool::erase_after_recrypt`] is then due.
     pub fn abandon_recrypt(&self, name: &DatasetName) -> Result<()> {
         let (top, _claim) = self.claim_recrypt(name)?;
+        self.perform(&Operation::AbandonRecrypt { name: name.clone(), top })
+    }
+
+    pub(super) fn abandon_recrypt_here(&self, name: &DatasetName, top: ObjectId) -> Result<()> {
         self.change(Priority::Destroy, &format!("recrypt -A {name}"), |txn| recrypt::abandon(txn, top))
     }
 }

@@ -5,17 +5,19 @@ use std::sync::Arc;
 
 use super::Pool;
 use super::keys::KeyOwner;
+use super::operations::Operation;
 use crate::crypto::{MasterKey, slots};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::create::KeyChoice;
 use crate::dataset::history::spell;
 use crate::dataset::property::Native;
-use crate::dataset::slots::{Draft, Search, Sets};
+use crate::dataset::slots::{Search, Sets};
 use crate::dataset::{keyring, settings};
 use crate::format::catalog::Trust;
-use crate::format::slot::{Backup, Kdf, MAX_LABEL_BYTES, MAX_SLOTS, Slot, SlotHeader};
+use crate::format::ids::KeyId;
+use crate::format::slot::{Backup, Kdf, MAX_LABEL_BYTES, MAX_SLOTS, Slot, SlotHeader, SlotSet};
 use crate::space::Priority;
-use crate::txn::Txn;
+
 use crate::{DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
 
 /// What a new secret is to be like.
@@ -139,6 +141,30 @@ impl KeyOptions {
     }
 }
 
+/// A change to the slots of a key. A new slot has been wrapped already.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(super) enum SlotEdit {
+    /// Puts `new` in the place of the `old` ones, and stores its location if it has one.
+    Replace {
+        old: Vec<Slot>,
+        new: Slot,
+        location: Option<String>,
+    },
+    Add(Slot),
+    Remove(Slot),
+}
+
+fn check_backup_is_of(catalog: Catalog<'_>, name: &DatasetName, sets: &[SlotSet]) -> Result<()> {
+    let key = KeyOwner::of_encrypted(catalog, name)?.key;
+    match !sets.is_empty() && sets.iter().all(|set| set.key == key) {
+        true => Ok(()),
+        false => Err(Error::refused(
+            name,
+            "the backup is of another key: another dataset's, or one from before a recrypt",
+        )),
+    }
+}
+
 fn too_many(name: &DatasetName) -> Error {
     Error::refused(name, format!("all {MAX_SLOTS} key slots are in use; free one with remove-key"))
 }
@@ -180,18 +206,18 @@ impl Pool {
 
     /// Where every copy of each slot of a dataset's key lies.
     pub fn slot_copies(&self, name: &DatasetName) -> Result<Vec<SlotCopy>> {
-        let volume = &self.store.volume;
+        let vdev = &self.store.vdev;
         let blocks = self.inspect(|catalog, _| {
             let key = KeyOwner::of_encrypted(catalog, name)?.key;
             let record = keyring::keyring(catalog, key)?;
-            let read = |block| Ok((keyring::read_slots(volume, key, block)?, block.placement.clone()));
+            let read = |block| Ok((keyring::read_slots(vdev, key, block)?, block.placement.clone()));
             record.blocks().map(read).collect::<Result<Vec<_>>>()
         })?;
         let mut copies = Vec::new();
         for (at, (set, placement)) in blocks.iter().enumerate() {
             for (number, wanted) in set.slot_ranges() {
                 for extents in placement.copies() {
-                    let pieces = keyring::locate(volume, extents, wanted.clone()).into_iter();
+                    let pieces = keyring::locate(vdev, extents, wanted.clone()).into_iter();
                     copies.extend(pieces.map(|(member, member_offset, stored)| SlotCopy {
                         slot: (at == 0).then_some(number),
                         member,
@@ -244,22 +270,70 @@ impl Pool {
         }
     }
 
-    /// Merges the key's sets, edits them and commits. Replaced slots are erased before it returns.
     fn edit_slots(
         &self,
         name: &DatasetName,
         master: &MasterKey,
-        command: &str,
-        edit: impl FnOnce(&mut Txn, &KeyOwner, &Sets) -> Result<Draft>,
+        command: String,
+        edit: SlotEdit,
     ) -> Result<()> {
+        // A proof may have been made through another handle.
+        let key = self.unlocked.insert(MasterKey::from_bytes(&master.to_bytes())).id();
+        self.perform(&Operation::EditSlots { name: name.clone(), key, edit, command })
+    }
+
+    /// Merges the key's sets, edits them and commits. Replaced slots are erased before it returns.
+    pub(super) fn edit_slots_here(
+        &self,
+        name: &DatasetName,
+        key: KeyId,
+        edit: &SlotEdit,
+        command: &str,
+    ) -> Result<()> {
+        let master =
+            &*self.unlocked.get(key).ok_or_else(|| Error::KeyUnavailable { root: name.to_string() })?;
         self.change(Priority::Remove, command, |txn| {
             let catalog = Catalog(&txn.catalog);
             let owner = KeyOwner::of_root(catalog, name)?;
-            if owner.key != master.id() {
+            if owner.key != key {
                 return Err(Error::refused(name, "it was replaced in the meantime; try again"));
             }
-            let sets = keyring::sets(catalog, owner.key)?;
-            let draft = edit(txn, &owner, &sets)?;
+            let sets = keyring::sets(catalog, key)?;
+            let draft = match edit {
+                SlotEdit::Replace { old, new, location } => {
+                    let is_old = |slot: &Slot| old.iter().any(|old| old.is_same(slot));
+                    let mut draft = sets.merge(master, is_old);
+                    let (at, number) =
+                        draft.retire(is_old).ok_or_else(|| Error::WrongKey { root: name.to_string() })?;
+                    draft.slots.insert(at, Slot { number, ..new.clone() });
+                    let setting = location
+                        .as_deref()
+                        .map(|value| Setting::new(Native::KeyLocation.into(), value))
+                        .transpose()?;
+                    setting
+                        .map_or(Ok(()), |setting| settings::store(txn, owner.id, &setting))
+                        .map(|()| draft)?
+                }
+                SlotEdit::Add(slot) => {
+                    let mut draft = sets.merge_keeping_own(master);
+                    if draft.slots.len() >= MAX_SLOTS {
+                        return Err(too_many(name));
+                    }
+                    draft.slots.push(slot.clone());
+                    draft
+                }
+                SlotEdit::Remove(slot) => {
+                    let mut draft = sets.merge_keeping_own(master);
+                    draft.retire(|other| other.is_same(slot));
+                    if draft.slots.is_empty() {
+                        return Err(Error::refused(
+                            name,
+                            "it is the last key slot; add another first, or use change-key",
+                        ));
+                    }
+                    draft
+                }
+            };
             keyring::replace(txn, &draft.sign(master))
         })
     }
@@ -276,27 +350,24 @@ impl Pool {
         let choice = options.choice(Some(&old.slots[0].header))?;
         let slot = self.new_slot(name, &old.master, new, Some(old), &choice)?;
         let command = format!("change-key {}{name}", options.spell());
-        self.edit_slots(name, &old.master, &command, |txn, owner, sets| {
-            let mut draft = sets.merge(&old.master, |slot| old.opens(slot));
-            let gone = || Error::WrongKey { root: name.to_string() };
-            let (at, number) = draft.retire(|slot| old.opens(slot)).ok_or_else(gone)?;
-            draft.slots.insert(at, Slot { number, ..slot });
-            choice.0.store_location(txn, owner.id).map(|()| draft)
-        })
+        self.edit_slots(
+            name,
+            &old.master,
+            command,
+            SlotEdit::Replace { old: old.slots.clone(), new: slot, location: choice.0.location },
+        )
     }
 
     /// Adds a secret to an unlocked encryption root, and returns its slot. No property changes.
     pub fn add_key(&self, name: &DatasetName, secret: &Secret, options: &KeyOptions) -> Result<KeySlot> {
         let master = self.master_of(name)?;
         let slot = self.new_slot(name, &master, secret, None, &options.choice(None)?)?;
-        self.edit_slots(name, &master, &format!("add-key {}{name}", options.spell()), |_, _, sets| {
-            let mut draft = sets.merge_keeping_own(&master);
-            if draft.slots.len() >= MAX_SLOTS {
-                return Err(too_many(name));
-            }
-            draft.slots.push(slot.clone());
-            Ok(draft)
-        })?;
+        self.edit_slots(
+            name,
+            &master,
+            format!("add-key {}{name}", options.spell()),
+            SlotEdit::Add(slot.clone()),
+        )?;
         let added = self.key_slots(name)?.into_iter().find(|listed| listed.slot.is_same(&slot));
         added.ok_or_else(|| Error::refused(name, "the new slot was removed in the meantime"))
     }
@@ -305,17 +376,12 @@ impl Pool {
     pub fn remove_key(&self, name: &DatasetName, slot: &KeySlot) -> Result<()> {
         let master = self.master_of(name)?;
         let number = slot.number.map_or("-".into(), |number| number.to_string());
-        self.edit_slots(name, &master, &format!("remove-key {name} {number}"), |_, _, sets| {
-            let mut draft = sets.merge_keeping_own(&master);
-            draft.retire(|other| other.is_same(&slot.slot));
-            if draft.slots.is_empty() {
-                return Err(Error::refused(
-                    name,
-                    "it is the last key slot; add another first, or use change-key",
-                ));
-            }
-            Ok(draft)
-        })
+        self.edit_slots(
+            name,
+            &master,
+            format!("remove-key {name} {number}"),
+            SlotEdit::Remove(slot.slot.clone()),
+        )
     }
 
     /// The slots of a dataset's key, for [`Pool::restore_key`]. They open with the secrets that they have now.
@@ -330,14 +396,7 @@ impl Pool {
     pub fn restore_key(&self, name: &DatasetName, backup: &[u8], secret: Option<&Secret>) -> Result<()> {
         let sets = Backup::from_file(backup).map_err(|why| Error::refused(name, why))?.sets;
         let key = sets[0].key;
-        let check_key = |catalog: Catalog<'_>| match KeyOwner::of_encrypted(catalog, name)?.key == key {
-            true => Ok(()),
-            false => Err(Error::refused(
-                name,
-                "the backup is of another key: another dataset's, or one from before a recrypt",
-            )),
-        };
-        self.inspect(|catalog, _| check_key(catalog))?;
+        self.inspect(|catalog, _| check_backup_is_of(catalog, name, &sets))?;
         if let Some(secret) = secret {
             let restored =
                 Sets { key, own: Ok(sets[0].clone()), trust: Trust::Restored, waiting: sets[1..].into() };
@@ -345,10 +404,14 @@ impl Pool {
                 .open(secret, Search::First)?
                 .ok_or_else(|| Error::WrongKey { root: name.to_string() })?;
         }
-        self.change(Priority::Remove, &format!("restore-key {name}"), |txn| {
-            check_key(Catalog(&txn.catalog))?;
-            keyring::restore(txn, &sets)
-        })?;
+        self.perform::<()>(&Operation::RestoreKey { name: name.clone(), sets })?;
         secret.map_or(Ok(()), |secret| self.unlock(name, secret))
+    }
+
+    pub(super) fn restore_key_here(&self, name: &DatasetName, sets: &[SlotSet]) -> Result<()> {
+        self.change(Priority::Remove, &format!("restore-key {name}"), |txn| {
+            check_backup_is_of(Catalog(&txn.catalog), name, sets)?;
+            keyring::restore(txn, sets)
+        })
     }
 }

@@ -1,12 +1,14 @@
 //! Administering snapshots and clones, and destroying things. None of it needs a key.
 
 use super::Pool;
+use super::operations::Operation;
 use crate::crypto::random_guid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::history::spell;
-use crate::dataset::lease::begin_paused;
+
 use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots, users};
+use crate::format::ids::ObjectId;
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
 use crate::{
@@ -32,24 +34,61 @@ fn reach(options: &DestroyOptions) -> &'static str {
     if options.dependents { "-R " } else { flag(options.recursive) }
 }
 
+fn datasets_of(catalog: Catalog<'_>, names: &[SnapshotName], recursive: bool) -> Result<Vec<ObjectId>> {
+    let found =
+        names.iter().map(|name| catalog.find_all(name.dataset(), recursive)).collect::<Result<Vec<_>>>()?;
+    Ok(found.into_iter().flatten().map(|(_, id)| id).collect())
+}
+
+fn plan_destroy(
+    catalog: Catalog<'_>,
+    name: &DatasetName,
+    snapshots: Option<&[SnapshotSelector]>,
+    options: &DestroyOptions,
+) -> Result<Doomed> {
+    snapshots.map_or_else(
+        || Doomed::dataset(catalog, name, options),
+        |selectors| Doomed::snapshots(catalog, name, selectors, options),
+    )
+}
+
+fn plan_rollback(catalog: Catalog<'_>, name: &SnapshotName, options: &DestroyOptions) -> Result<Doomed> {
+    match Doomed::later_than(catalog, name, options)? {
+        doomed if doomed.includes(name.dataset()) => {
+            Err(Error::refused(name, "it lies within a clone of a later snapshot"))
+        }
+        doomed => Ok(doomed),
+    }
+}
+
 impl Pool {
     /// Takes snapshots, all in one atomic step. With `recursive`, of descendants too.
     ///
     /// They include every write to a mount that has returned.
     pub fn snapshot(&self, names: &[SnapshotName], recursive: bool, settings: &[Setting]) -> Result<()> {
+        self.gather_writes(|catalog| datasets_of(catalog, names, recursive))?;
+        self.perform(&Operation::Snapshot { names: names.into(), recursive, settings: settings.into() })
+    }
+
+    pub(super) fn snapshot_here(
+        &self,
+        names: &[SnapshotName],
+        recursive: bool,
+        settings: &[Setting],
+    ) -> Result<()> {
         let listed: Vec<_> = names.iter().take(64).map(SnapshotName::to_string).collect();
         let command = format!("snapshot {}{}{}", flag(recursive), spell("-o ", settings), listed.join(" "));
-        let datasets = self.inspect(|catalog, _| {
-            let found = names
-                .iter()
-                .map(|name| catalog.find_all(name.dataset(), recursive))
-                .collect::<Result<Vec<_>>>()?;
-            Ok(found.into_iter().flatten().map(|(_, id)| id).collect::<Vec<_>>())
-        })?;
-        let (mut txn, _pauses) = begin_paused(&self.store, Priority::Grow, &datasets)?;
-        let absorbed = self.absorb_logs(&mut txn, &datasets);
-        self.conclude(txn, Priority::Grow, &command, |txn| {
-            absorbed?;
+        let datasets = self.inspect(|catalog, _| datasets_of(catalog, names, recursive))?;
+        // No other process may leave a log, or mount a dataset, between this commit and the snapshot.
+        let _lock = self.store.lock_file()?;
+        self.replay_logs(&datasets)?;
+        let mut heads = self.engine.writable_heads();
+        heads.retain(|head| datasets.contains(&head.id));
+        if !heads.is_empty() {
+            // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
+            self.engine.commit_or_lose(&heads)?;
+        }
+        self.change(Priority::Grow, &command, |txn| {
             let now = Timestamp::now().seconds;
             for name in names {
                 for (dataset, id) in Catalog(&txn.catalog).find_all(name.dataset(), recursive)? {
@@ -69,20 +108,41 @@ impl Pool {
         })
     }
 
-    fn destroy_planned(
+    fn destroy_any(
         &self,
-        target: &str,
+        name: &DatasetName,
+        snapshots: Option<&[SnapshotSelector]>,
         options: &DestroyOptions,
-        plan: impl Fn(Catalog<'_>) -> Result<Doomed>,
     ) -> Result<Destroyed> {
-        if options.dry_run {
-            return self.inspect(|catalog, view| {
-                plan(catalog)?.describe(catalog, &self.store.pool_tree(view.root.dead_lists.clone()))
+        if !options.dry_run {
+            return self.perform(&Operation::Destroy {
+                name: name.clone(),
+                snapshots: snapshots.map(Into::into),
+                options: *options,
             });
         }
-        self.store.await_unmounted()?;
-        self.change(Priority::Destroy, &format!("dataset destroy {}{target}", reach(options)), |txn| {
-            let doomed = plan(Catalog(&txn.catalog))?;
+        self.inspect(|catalog, view| {
+            plan_destroy(catalog, name, snapshots, options)?
+                .describe(catalog, &self.store.pool_tree(view.root.dead_lists.clone()))
+        })
+    }
+
+    pub(super) fn destroy_here(
+        &self,
+        name: &DatasetName,
+        snapshots: Option<&[SnapshotSelector]>,
+        options: &DestroyOptions,
+    ) -> Result<Destroyed> {
+        let spelled = snapshots.unwrap_or_default().iter().map(|selector| match selector {
+            SnapshotSelector::One(short) => short.clone(),
+            SnapshotSelector::Range { first, last } => {
+                [first, last].map(|end| end.as_deref().unwrap_or_default()).join("%")
+            }
+        });
+        let suffix =
+            snapshots.map(|_| format!("@{}", spelled.collect::<Vec<_>>().join(","))).unwrap_or_default();
+        self.change(Priority::Destroy, &format!("dataset destroy {}{name}{suffix}", reach(options)), |txn| {
+            let doomed = plan_destroy(Catalog(&txn.catalog), name, snapshots, options)?;
             let destroyed = doomed.describe(Catalog(&txn.catalog), &txn.dead_lists)?;
             doomed.remove(txn).map(|()| destroyed)
         })
@@ -90,7 +150,7 @@ impl Pool {
 
     /// Destroys a dataset. With the last dataset under a key, the key's slots are overwritten.
     pub fn destroy_dataset(&self, name: &DatasetName, options: &DestroyOptions) -> Result<Destroyed> {
-        self.destroy_planned(name.as_str(), options, |catalog| Doomed::dataset(catalog, name, options))
+        self.destroy_any(name, None, options)
     }
 
     /// Destroys the selected snapshots of a dataset. If any is held or has a clone, none goes.
@@ -100,31 +160,30 @@ impl Pool {
         selectors: &[SnapshotSelector],
         options: &DestroyOptions,
     ) -> Result<Destroyed> {
-        let spelled = selectors.iter().map(|selector| match selector {
-            SnapshotSelector::One(short) => short.clone(),
-            SnapshotSelector::Range { first, last } => {
-                [first, last].map(|end| end.as_deref().unwrap_or_default()).join("%")
-            }
-        });
-        let target = format!("{name}@{}", spelled.collect::<Vec<_>>().join(","));
-        self.destroy_planned(&target, options, |catalog| Doomed::snapshots(catalog, name, selectors, options))
+        self.destroy_any(name, Some(selectors), options)
     }
 
-    /// Discards all that a dataset has become since one of its snapshots.
+    /// Discards all that a dataset has become since one of its snapshots. A mount of it then shows the snapshot's files.
     pub fn rollback(&self, name: &SnapshotName, options: &DestroyOptions) -> Result<()> {
-        let plan = |catalog: Catalog<'_>| match Doomed::later_than(catalog, name, options)? {
-            doomed if doomed.includes(name.dataset()) => {
-                Err(Error::refused(name, "it lies within a clone of a later snapshot"))
-            }
-            doomed => Ok(doomed),
-        };
         if options.dry_run {
-            return self.inspect(|catalog, _| plan(catalog).map(drop));
+            return self.inspect(|catalog, _| plan_rollback(catalog, name, options).map(drop));
         }
-        self.store.await_unmounted()?;
-        self.change(Priority::Destroy, &format!("rollback {}{name}", reach(options)), |txn| {
-            let (doomed, id) = (plan(Catalog(&txn.catalog))?, Catalog(&txn.catalog).find(name.dataset())?);
-            users::check_idle(txn, |used| Ok(used == id))?;
+        // A write that the kernel still held would land after the rollback.
+        self.gather_writes(|catalog| Ok(Vec::from_iter(catalog.try_find(name.dataset())?)))?;
+        self.perform(&Operation::Rollback { name: name.clone(), options: *options })
+    }
+
+    pub(super) fn rollback_here(&self, name: &SnapshotName, options: &DestroyOptions) -> Result<()> {
+        let id = self.inspect(|catalog, _| {
+            plan_rollback(catalog, name, options).and_then(|_| catalog.find(name.dataset()))
+        })?;
+        let (_pause, txn) = self.engine.begin_paused(Priority::Destroy, &[id])?;
+        self.conclude(txn, Priority::Destroy, &format!("rollback {}{name}", reach(options)), |txn| {
+            let doomed = plan_rollback(Catalog(&txn.catalog), name, options)?;
+            if Catalog(&txn.catalog).find(name.dataset())? != id {
+                return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+            }
+            users::check_no_writer(txn, id)?;
             doomed.remove(txn)?;
             reclaim::drain(txn)?;
             snapshots::revert(txn, id)
@@ -133,6 +192,19 @@ impl Pool {
 
     /// Makes a writable dataset that starts as a snapshot, and keeps its key.
     pub fn clone_snapshot(
+        &self,
+        origin: &SnapshotName,
+        name: &DatasetName,
+        options: &DatasetOptions,
+    ) -> Result<()> {
+        self.perform(&Operation::Clone {
+            origin: origin.clone(),
+            name: name.clone(),
+            options: options.clone(),
+        })
+    }
+
+    pub(super) fn clone_here(
         &self,
         origin: &SnapshotName,
         name: &DatasetName,
@@ -157,11 +229,19 @@ impl Pool {
 
     /// Turns a clone's dependence around, so that the dataset it came from can be destroyed.
     pub fn promote(&self, name: &DatasetName) -> Result<()> {
+        self.perform(&Operation::Promote { name: name.clone() })
+    }
+
+    pub(super) fn promote_here(&self, name: &DatasetName) -> Result<()> {
         self.change(Priority::Remove, &format!("promote {name}"), |txn| clones::promote(txn, name))
     }
 
     /// Places a hold on a snapshot, and with `recursive` on its namesakes in descendants.
     pub fn hold(&self, tag: &str, name: &SnapshotName, recursive: bool) -> Result<()> {
+        self.perform(&Operation::Hold { tag: tag.into(), name: name.clone(), recursive })
+    }
+
+    pub(super) fn hold_here(&self, tag: &str, name: &SnapshotName, recursive: bool) -> Result<()> {
         self.change(Priority::Grow, &format!("hold {}{tag} {name}", flag(recursive)), |txn| {
             snapshots::namesakes(Catalog(&txn.catalog), name, recursive)?
                 .into_iter()
@@ -171,6 +251,10 @@ impl Pool {
 
     /// Takes away what [`Pool::hold`] placed.
     pub fn release(&self, tag: &str, name: &SnapshotName, recursive: bool) -> Result<()> {
+        self.perform(&Operation::Release { tag: tag.into(), name: name.clone(), recursive })
+    }
+
+    pub(super) fn release_here(&self, tag: &str, name: &SnapshotName, recursive: bool) -> Result<()> {
         self.change(Priority::Destroy, &format!("release {}{tag} {name}", flag(recursive)), |txn| {
             snapshots::namesakes(Catalog(&txn.catalog), name, recursive)?
                 .into_iter()
@@ -193,6 +277,10 @@ impl Pool {
 
     /// Marks a snapshot's point in time, or copies a bookmark. A bookmark holds no space.
     pub fn bookmark(&self, source: &Name, name: &BookmarkName) -> Result<()> {
+        self.perform(&Operation::Bookmark { source: source.clone(), name: name.clone() })
+    }
+
+    pub(super) fn bookmark_here(&self, source: &Name, name: &BookmarkName) -> Result<()> {
         self.change(Priority::Grow, &format!("bookmark {source} {name}"), |txn| {
             snapshots::bookmark(txn, source, name)
         })
@@ -200,6 +288,10 @@ impl Pool {
 
     /// Removes a bookmark.
     pub fn destroy_bookmark(&self, name: &BookmarkName) -> Result<()> {
+        self.perform(&Operation::DestroyBookmark { name: name.clone() })
+    }
+
+    pub(super) fn destroy_bookmark_here(&self, name: &BookmarkName) -> Result<()> {
         self.change(Priority::Destroy, &format!("dataset destroy {name}"), |txn| {
             snapshots::remove_bookmark(txn, name)
         })

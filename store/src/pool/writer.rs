@@ -2,68 +2,121 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
 
-use super::reader::regular_file;
-use super::{FileWriter, Metadata, Pool};
-use crate::copy::{self, Copier};
-use crate::dataset::lease::Lease;
-use crate::format::inode::{Attributes, FileType};
-use crate::fs::{Follow, Slot, check_depth};
+use parking_lot::Mutex;
+
+use super::Pool;
+use super::channel::Channel;
+use super::file::FileWriter;
+use super::reader::Metadata;
+use crate::copy::{self, Copier, Destination};
+use crate::crypto::NameHasher;
+use crate::engine::Engine;
+use crate::format::ids::Ino;
+use crate::format::inode::{Attributes, Inode};
+use crate::session::{Reply, Request, Session, expect_reply};
 use crate::space::Priority;
-use crate::{DatasetName, Error, Result, scrub};
+use crate::txn::LONG_WAIT;
+use crate::{DatasetName, Error, Result, scrub, server};
 
-/// A dataset that is open for writing. It holds the pool's write lock.
+/// A dataset that is open for writing.
 ///
-/// Nothing is durable until [`Writer::commit`], and dropping it discards what
-/// is uncommitted. Copies and [`Writer::remove_all`] may commit along the way,
-/// between files. A mount of the dataset stands still meanwhile, and other mounts cannot
-/// commit; a copy takes turns with them, and commits each time. A call that fails changes nothing, unless it leaves every
-/// later call failing with [`Error::Aborted`].
+/// Its changes appear all at once, and are durable, at [`Writer::commit`]. Dropping it discards them.
+/// Copies and [`Writer::remove_all`] are different: they make the changes so far part of the dataset,
+/// and go on file by file, and any of that may be committed along the way.
+///
+/// A dataset's writers take turns, until one begins a copy. Without a server, a writer also keeps other
+/// processes from writing the pool. It never holds up a mount, so its commit fails if it conflicts with
+/// what has been done through one. A call that fails changes nothing, unless it leaves every later
+/// call failing with [`Error::Aborted`].
 pub struct Writer {
-    lease: Lease,
-    threads: usize,
+    channel: Mutex<Channel>,
+    engine: Arc<Engine>,
+    hasher: NameHasher,
+    /// Set when a file has failed to store what it was given, and could not say so.
+    is_broken: bool,
 }
 
 impl Pool {
     /// Opens a dataset for writing, once other writers are done. An encrypted one must be unlocked.
     pub fn write(&self, name: &DatasetName) -> Result<Writer> {
-        self.writer(name, Priority::Grow)
+        let (dataset, process) =
+            (self.inspect(|catalog, _| self.unsealed(catalog, catalog.find(name)?))?, std::process::id());
+        let here = || {
+            // The deferred clean-up makes room, and the lock keeps others from leaving more.
+            let _lock = self.store.lock_file()?;
+            drop(self.begin(Priority::Remove)?);
+            Session::open(&self.engine, dataset.clone(), process, self.threads)
+                .map(|session| Channel::Here(session.into()))
+        };
+        let mut channel = self.here_or_there(here, |mut client| {
+            client.ask(&server::Request::Write {
+                dataset: (&dataset).into(),
+                process,
+                threads: self.threads,
+            })?;
+            Ok(Channel::There { client, buffers: Vec::new(), current: 0 })
+        })?;
+        let mut since = Some(Instant::now());
+        while let Some(holder) =
+            expect_reply!(channel.ask(Request::TakeWriteGuard)?, Reply::WriteGuard { holder } => holder)?
+        {
+            if since.take_if(|since| since.elapsed() >= LONG_WAIT).is_some() {
+                self.store.tell_of_wait(&format!("process {holder}, which is changing '{name}'"));
+            }
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(Writer {
+            channel: Mutex::new(channel),
+            engine: self.engine.clone(),
+            hasher: dataset.seal.name_hasher(),
+            is_broken: false,
+        })
     }
 
-    /// Like [`Pool::write`], with a claim on the pool's reserve, so that
-    /// removing and renaming work in a pool that is full.
+    /// The same as [`Pool::write`]. With either, removing and renaming work in a pool that is full.
     pub fn write_to_remove(&self, name: &DatasetName) -> Result<Writer> {
-        self.writer(name, Priority::Remove)
-    }
-
-    fn writer(&self, name: &DatasetName, priority: Priority) -> Result<Writer> {
-        let dataset = self.inspect(|catalog, _| self.unsealed(catalog, catalog.find(name)?))?;
-        Ok(Writer { lease: Lease::take(self.store.clone(), dataset, priority)?, threads: self.threads })
+        self.write(name)
     }
 }
 
 impl Writer {
+    fn channel(&mut self) -> Result<&mut Channel> {
+        if self.is_broken { Err(Error::Aborted) } else { Ok(self.channel.get_mut()) }
+    }
+
+    fn ask_for_inode(&mut self, request: Request) -> Result<(Ino, Inode)> {
+        expect_reply!(self.channel()?.ask(request)?, Reply::Inode(ino, inode) => (ino, inode))
+    }
+
+    fn open_file(&mut self, request: Request) -> Result<FileWriter<'_>> {
+        let (ino, inode) = self.ask_for_inode(request)?;
+        Ok(FileWriter::new(self.channel.get_mut(), &mut self.is_broken, ino, inode))
+    }
+
     /// The attributes of a file. A symlink at the end of the path is not followed.
     pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        Metadata::of(&self.lease.held().ok_or(Error::Aborted)?.fs, path.as_ref())
+        let reply = self.channel.lock().ask(Request::Metadata { path: path.as_ref().into() })?;
+        expect_reply!(reply, Reply::Inode(ino, inode) => Metadata::of(ino, &inode))
     }
 
     /// Makes a directory.
     pub fn create_dir(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        match self.lease.head()?.fs.resolve(path.as_ref(), Follow::No) {
-            Ok(_) => return Err(Error::Exists),
-            Err(Error::NotFound) => {}
-            Err(error) => return Err(error),
-        }
-        let slot = self.lease.head()?.fs.resolve_slot(path.as_ref())?;
-        self.lease.head()?.create(&slot, FileType::Directory, Attributes::own(0o755)).map(drop)
+        self.ask_for_inode(Request::CreateDirectory {
+            path: path.as_ref().into(),
+            attributes: Attributes::own(0o777),
+        })
+        .map(drop)
     }
 
     /// Makes a directory, and those above it, where they are missing.
     pub fn create_dir_all(&mut self, path: impl AsRef<Path>) -> Result<()> {
         let mut missing = Vec::new();
         for ancestor in path.as_ref().ancestors() {
-            match self.lease.head()?.fs.resolve(&ancestor.join(""), Follow::Yes) {
+            match (self.channel()? as &mut dyn Destination).resolve(&ancestor.join("")) {
                 Ok(_) => break,
                 Err(Error::NotFound) => missing.push(ancestor),
                 Err(error) => return Err(error),
@@ -74,79 +127,27 @@ impl Writer {
 
     /// Makes an empty regular file, in the place of any file that has the name.
     pub fn create(&mut self, path: impl AsRef<Path>) -> Result<FileWriter<'_>> {
-        let slot = self.lease.head()?.fs.resolve_slot(path.as_ref())?;
-        let ino = self.lease.head()?.create(&slot, FileType::File, Attributes::own(0o644))?;
-        let inode = self.lease.head()?.fs.inode(ino)?;
-        Ok(FileWriter::new(self.lease.head()?, ino, inode))
+        self.open_file(Request::CreateFile { path: path.as_ref().into(), attributes: Attributes::own(0o666) })
     }
 
     /// Opens a regular file, to read and write it in place.
     pub fn open(&mut self, path: impl AsRef<Path>) -> Result<FileWriter<'_>> {
-        let (ino, inode) = regular_file(&self.lease.head()?.fs, path.as_ref())?;
-        Ok(FileWriter::new(self.lease.head()?, ino, inode))
-    }
-
-    /// A name that exists, and the type of what it names.
-    fn occupied(&mut self, path: &Path) -> Result<(Slot, FileType)> {
-        self.lease.head()?.fs.resolve(path, Follow::No)?;
-        let slot = self.lease.head()?.fs.resolve_slot(path)?;
-        let entry = self.lease.head()?.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
-        Ok((slot, entry.file_type))
+        self.open_file(Request::OpenFile { path: path.as_ref().into() })
     }
 
     /// Removes a name that is not a directory's.
     pub fn remove(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        match self.occupied(path.as_ref())? {
-            (_, FileType::Directory) => Err(Error::IsADirectory),
-            (slot, _) => self.unlink(&slot),
-        }
-    }
-
-    fn unlink(&mut self, slot: &Slot) -> Result<()> {
-        if self.lease.head()?.is_cramped() {
-            self.lease.head()?.checkpoint()?;
-        }
-        self.lease.head()?.unlink(slot)
+        self.channel()?.ask(Request::Remove { path: path.as_ref().into() }).map(drop)
     }
 
     /// Removes a file, or a directory and all beneath it, damaged or not.
     pub fn remove_all(&mut self, path: impl AsRef<Path>) -> Result<()> {
-        // Each name on the way down, with the index of its next entry if it is a directory.
-        let mut stack = vec![(self.occupied(path.as_ref())?.0, 0)];
-        while let Some((slot, from)) = stack.last_mut() {
-            let entry = self.lease.head()?.fs.lookup(slot.directory, &slot.name)?.ok_or(Error::NotFound)?;
-            let next = match entry.file_type {
-                // A directory whose own inode is lost cannot be emptied name by name.
-                FileType::Directory => {
-                    let fs = &self.lease.head()?.fs;
-                    fs.inode(entry.ino).and_then(|_| fs.entries(entry.ino, *from).next().transpose())
-                }
-                _ => Ok(None),
-            };
-            match next {
-                Ok(Some(next)) => {
-                    *from = next.index + 1;
-                    check_depth(stack.len() / 16)?;
-                    stack.push((Slot { directory: entry.ino, name: next.name }, 0));
-                    continue;
-                }
-                Ok(None) => {}
-                // What it named is left without a name, and is swept up at the commit.
-                Err(error) if error.is_damage() => self.lease.head()?.note_damage(),
-                Err(error) => return Err(error),
-            }
-            let slot = slot.clone();
-            self.unlink(&slot)?;
-            stack.pop();
-        }
-        Ok(())
+        self.channel()?.ask(Request::RemoveAll { path: path.as_ref().into() }).map(drop)
     }
 
     /// Gives a file or directory another name, replacing what has it, as `rename(2)` does.
     pub fn rename(&mut self, from: impl AsRef<Path>, to: impl AsRef<Path>) -> Result<()> {
-        let (from, to) = (self.occupied(from.as_ref())?.0, self.lease.head()?.fs.resolve_slot(to.as_ref())?);
-        let orphan = self.lease.head()?.change(|fs| fs.rename(&from, &to))?;
-        self.lease.head()?.dispose(orphan)
+        self.channel()?.ask(Request::Rename { from: from.as_ref().into(), to: to.as_ref().into() }).map(drop)
     }
 
     /// Copies files and trees from the host, as `cp -a` would. Each file is replaced whole or not at all.
@@ -156,7 +157,8 @@ impl Writer {
         destination: impl AsRef<Path>,
         copy: &mut Copier<'_>,
     ) -> Result<()> {
-        copy::import(&mut self.lease, self.threads, sources, destination.as_ref(), copy)
+        let (vdev, hasher) = (self.engine.store.vdev.clone(), self.hasher.clone());
+        copy::import(self.channel()?, (&vdev, hasher), sources, destination.as_ref(), copy)
     }
 
     /// Stores all that a stream yields as one file.
@@ -166,12 +168,19 @@ impl Writer {
         destination: impl AsRef<Path>,
         copy: &mut Copier<'_>,
     ) -> Result<()> {
-        copy::import_stream(&mut self.lease, self.threads, stream, destination.as_ref(), copy)
+        copy::import_stream(self.channel()?, stream, destination.as_ref(), copy)
     }
 
-    /// Makes every change durable, and lets go of the write lock.
-    pub fn commit(self) -> Result<()> {
-        let store = self.lease.store().clone();
-        self.lease.commit().inspect(|()| scrub::recount_if_due(&store))
+    /// Makes every change durable, and lets the next writer begin.
+    pub fn commit(mut self) -> Result<()> {
+        self.channel()?.ask(Request::Commit)?;
+        match self.channel.into_inner() {
+            Channel::Here(session) => {
+                drop(session);
+                scrub::recount_if_due(&self.engine);
+            }
+            Channel::There { .. } => self.engine.store.has_committed.store(true, Relaxed),
+        }
+        Ok(())
     }
 }

@@ -8,9 +8,9 @@ use std::mem::take;
 use super::reseal::{Change, Resealer};
 use crate::block::Pipeline;
 use crate::crypto::aead::BATCH_RECORDS;
-use crate::dataset::books::{Books, open_fs};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::settings::Reduction;
+use crate::dataset::inherited::Reduction;
+use crate::dataset::ledger::{Ledger, open_fs};
 use crate::format::catalog::Version;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::inode::{Entry, Inode, Kind, Link};
@@ -77,15 +77,15 @@ impl Conversion<'_> {
             (txn.store().clone(), &self.resealer);
         let open = |version| open_fs(&store, version, old_seal.clone(), Reduction::NONE);
         self.old.map(open).transpose()?;
-        let books = Books::open(Catalog(&txn.catalog), self.shadow)?;
+        let ledger = Ledger::open(Catalog(&txn.catalog), self.shadow)?;
         let reduction = Reduction { compression: *compression, dedup: false };
         let mut shadow = Shadow {
             source: open(self.new)?,
-            fs: open_fs(&store, &books.ledger.record.version, new_seal.clone(), reduction)?,
+            fs: open_fs(&store, &ledger.record.version, new_seal.clone(), reduction)?,
             has_collisions: mark.has_collisions,
             entries: Vec::new(),
             relinked: None,
-            books,
+            ledger,
             txn,
         };
         let mut feed = Feed {
@@ -95,7 +95,7 @@ impl Conversion<'_> {
             resealer: &self.resealer,
         };
 
-        let (reader, mut resume) = (NodeReader::new(store.volume.clone(), Some(old_seal.clone())), None);
+        let (reader, mut resume) = (NodeReader::new(store.vdev.clone(), Some(old_seal.clone())), None);
         let old = self.old.map(|version| &version.root);
         diff_from(&reader, old, Some(&self.new.root), mark.resume, |side, difference| {
             let charge =
@@ -173,7 +173,7 @@ type EntryChange = (Ino, Box<[u8]>, Option<Entry>);
 struct Shadow<'a> {
     txn: &'a mut Txn,
     fs: Fs,
-    books: Books,
+    ledger: Ledger,
     /// The version that it is to become.
     source: Fs,
     has_collisions: bool,
@@ -307,12 +307,12 @@ impl Shadow<'_> {
     }
 
     fn keep_up(&mut self) -> Result<()> {
-        self.books.keep_up(self.txn, &mut self.fs)
+        self.ledger.keep_up(self.txn, &mut self.fs)
     }
 
     /// Puts the tree's new root in the catalog.
     fn store(&mut self) -> Result<()> {
         self.place_entries()?;
-        self.books.store(self.txn, &mut self.fs)
+        self.ledger.store(self.txn, &mut self.fs)
     }
 }

@@ -69,7 +69,7 @@ pub(crate) fn discard(txn: &mut Txn, top: ObjectId) -> Result<()> {
     Ok(())
 }
 
-/// Does one commit's worth, in a transaction that is tidy and has changed nothing yet.
+/// Does one commit's worth, in a transaction that has no deferred clean-up and has changed nothing yet.
 pub(crate) fn erase(txn: &mut Txn, top: ObjectId) -> Result<Erased> {
     let job = rebuild::job(Catalog(&txn.catalog), top)?;
     let Some(job) = job.filter(|job| job.stage != Stage::Converting) else { return Ok(Erased::Wholly) };
@@ -89,7 +89,7 @@ pub(crate) fn erase(txn: &mut Txn, top: ObjectId) -> Result<Erased> {
         }
         Stage::Zeroing { region } => {
             // Punching many small holes is slow, so beside a mount it is one region at a time.
-            let budget = if txn.store().in_use()?.is_empty() { BYTES_PER_STEP } else { 1 };
+            let budget = if txn.store().users.all().is_empty() { BYTES_PER_STEP } else { 1 };
             txn.blocks.allocator().zero_free(region, budget)?.map(|region| Stage::Zeroing { region })
         }
     };

@@ -82,7 +82,7 @@ pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> 
 
 /// Refuses while a member's snapshot is mounted by itself. That mount could not follow it to its new id.
 pub(super) fn check_unmounted(store: &Store, catalog: Catalog<'_>, members: &[Member]) -> Result<()> {
-    for id in store.in_use()? {
+    for (id, _) in store.users.all() {
         if catalog.try_snapshot(id)?.is_some_and(|it| members.iter().any(|member| member.id == it.dataset)) {
             return Err(Error::Busy {
                 reason: format!("'{}' is mounted; unmount it first", catalog.snapshot_name(id)?),
@@ -107,7 +107,7 @@ pub(super) fn charges(catalog: Catalog<'_>, members: &[Member]) -> Result<(u64, 
 
 /// The part of their charge that is for further references to shared records. It reads every node.
 pub(super) fn shared_bytes(catalog: Catalog<'_>, counts: &Table, members: &[Member]) -> Result<u64> {
-    let reader = NodeReader::new(catalog.0.volume().clone(), None);
+    let reader = NodeReader::new(catalog.0.vdev().clone(), None);
     let (mut seen, mut bytes) = (HashSet::new(), 0);
     for Member { id, record, .. } in members {
         let root_of = |id| catalog.snapshot(id).map(|snapshot| snapshot.version.root);

@@ -168,8 +168,9 @@ fn check_space(store: &Store, root: &Root, catalog: Catalog<'_>, members: &[Memb
     /// For the commits, and the pool's own trees.
     const MARGIN_BYTES: u64 = 128 << 10;
     let (all, done) = members::charges(catalog, members)?;
-    let reserved = accounting::kept_for_others(catalog, &catalog.lineage(members[0].id)?)?;
-    let free = accounting::capacity(&store.volume, root).1.saturating_sub(reserved);
+    let reserved = accounting::reserved_by_others(&catalog.lineage(members[0].id)?)
+        .saturating_add(crate::dataset::log::promised(catalog, |id| id != members[0].id)?);
+    let free = accounting::capacity(&store.vdev, root).1.saturating_sub(reserved);
     let with_margin = |bytes: u64| bytes.saturating_add(bytes / 64 + MARGIN_BYTES);
     let mut needed = all.saturating_sub(done);
     if with_margin(needed) > free && root.sharing.counts.is_some() {

@@ -14,7 +14,7 @@ use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
 use crate::format::{Malformed, Wire};
-use crate::space::Priority;
+
 use crate::txn::Txn;
 use crate::{Error, Result};
 
@@ -39,7 +39,8 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
     };
     let job = rebuild::job(catalog, top)?.ok_or(Malformed("recrypt state"))?;
     for &(id, shadow, encryption) in pairs {
-        renew_log(txn, id)?;
+        // The area holds frames under the old key.
+        log::discard(txn, id)?;
         let moved = swap_snapshots(txn, id, shadow)?;
         move_bookmarks(txn, id, &moved)?;
         let catalog = Catalog(&txn.catalog);
@@ -74,18 +75,6 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
         }
     }
     txn.catalog.put(Kind::Recrypt.of(top), &Recrypt { stage: Stage::Discarding, ..job })
-}
-
-/// Frees a log, whose area holds old frames, and gives a mount a small one to go on with.
-fn renew_log(txn: &mut Txn, id: ObjectId) -> Result<()> {
-    const LOG_BYTES: u64 = 4 << 20;
-    let Some(old) = log::of(Catalog(&txn.catalog), id)? else { return Ok(()) };
-    log::discard(txn, id)?;
-    if txn.store().server_of(id)?.is_none() {
-        return Ok(());
-    }
-    log::extend(txn, id, LOG_BYTES.min(txn.room_bytes(Priority::Data) / 32))?;
-    log::promise(txn, id, old.promised_bytes)
 }
 
 /// Gives a dataset its shadow's snapshots, with the names, properties and holds of its own, and the shadow those.

@@ -74,7 +74,7 @@ impl Resealer {
             };
             let stored = RECORDS.with_borrow_mut(|buffer| {
                 buffer.resize(buffer.len().max(lengths.iter().copied().map(padded).sum()), 0);
-                read_records(blocks.volume(), &self.old, &pointers, buffer)
+                read_records(blocks.vdev(), &self.old, &pointers, buffer)
                     .into_iter()
                     .collect::<Result<()>>()?;
                 blocks.write_records(&encoding, birth, buffer, &lengths)

@@ -1,4 +1,4 @@
-//! Comparing the pool's books with what its trees hold.
+//! Comparing the pool's space accounting with what its trees hold.
 
 use std::fmt::Debug;
 
@@ -14,7 +14,7 @@ use crate::txn::Store;
 use crate::{Error, Result};
 
 /// What [`Pool::check`](crate::Pool::check) found.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct CheckReport {
     /// Each way in which allocation, accounting or the catalog is wrong. Empty if none is.
@@ -39,11 +39,11 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
     let mut survey = Survey::take(&inventory, |_| true)?;
     let mut findings = std::mem::take(&mut survey.findings);
 
-    if let Err(error) = store.volume.check_length(root.space.end) {
+    if let Err(error) = store.vdev.check_length(root.space.end) {
         findings.damage.push((Owner::SpaceMap, error));
     }
     for slots in inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks()) {
-        if let Err(error) = read_erasable_block(&store.volume, slots) {
+        if let Err(error) = read_erasable_block(&store.vdev, slots) {
             findings.lost(Owner::KeySlots, error)?;
         }
     }
@@ -150,7 +150,7 @@ fn check_space(
     is_settled: bool,
     findings: &mut Findings,
 ) -> Result<()> {
-    let mut allocator = Allocator::open(store.volume.clone(), root.space, root.generation.next(), root.size);
+    let mut allocator = Allocator::open(store.vdev.clone(), root.space, root.generation.next(), root.size);
     let audit = match allocator.audit(&survey.reachable) {
         Ok(audit) => audit,
         Err(error) => return findings.lost(Owner::SpaceMap, error),

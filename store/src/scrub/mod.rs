@@ -1,9 +1,10 @@
-//! Verifying a whole pool without a key: scrub for its blocks, check for its books.
+//! Verifying a whole pool without a key: scrub for its blocks, check for its space accounting.
 
 mod check;
 mod counts;
 mod damage;
 mod inventory;
+mod logs;
 mod recount;
 mod references;
 mod resilver;
@@ -17,7 +18,7 @@ mod tests;
 pub use check::CheckReport;
 pub(crate) use check::check;
 pub(crate) use damage::health;
-pub use damage::{Damaged, Health, ScrubSummary};
+pub use damage::{Damaged, Health, Loss, ScrubSummary};
 pub(crate) use recount::recount_if_due;
 pub(crate) use resilver::{Resilver, Resilvered};
 pub(crate) use run::Scrub;

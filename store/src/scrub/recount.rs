@@ -5,7 +5,6 @@
 //! `needs_recount` is set between them, and a dead list that is too short can
 //! only leak, so a crash there is harmless.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::counts::{Audit, Correction};
@@ -14,25 +13,27 @@ use super::survey::{Digest, Survey};
 use crate::Result;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::dead;
+use crate::engine::Engine;
 use crate::format::catalog::{Kind, POOL};
 use crate::format::node::Key;
 use crate::space::Priority;
 use crate::tree::{NodeReader, Side, diff};
-use crate::txn::{Store, Txn};
+use crate::txn::Txn;
 
 /// Recounts if a commit through this handle has asked for it.
 ///
 /// That commit stands whatever happens here, and the next scrub tries again.
-pub(crate) fn recount_if_due(store: &Arc<Store>) {
-    if store.is_recount_due.swap(false, Relaxed) {
-        let _ = recount(store);
+pub(crate) fn recount_if_due(engine: &Engine) {
+    if engine.store.is_recount_due.swap(false, Relaxed) {
+        let _ = recount(engine);
     }
 }
 
 /// Frees nothing while a node of the catalog or of a dataset is unreadable: it
 /// may be read another day, and then what is beneath it must still be there.
-pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
-    let mut txn = Txn::begin_unreleased(store.lock()?, Priority::Destroy)?;
+pub(super) fn recount(engine: &Engine) -> Result<bool> {
+    let store = &engine.store;
+    let mut txn = Txn::begin_unreleased(engine.lock()?, Priority::Destroy)?;
     let root = txn.root.clone();
     let surveyed = store.pool_tree(root.catalog.clone());
     let inventory = Inventory::read(Catalog(&surveyed), &root);
@@ -100,7 +101,7 @@ pub(super) fn recount(store: &Arc<Store>) -> Result<bool> {
     if let Some(gap) = inventory.gap {
         return Err(gap);
     }
-    let reader = NodeReader::new(store.volume.clone(), None);
+    let reader = NodeReader::new(store.vdev.clone(), None);
     inventory.for_each_tree(|tree| {
         let (Some(chained), Some(previous)) = (&tree.chained, tree.previous) else { return Ok(()) };
         if right.contains(&chained.dead.id) || survey.dropped_by(chained.object) == Digest::default() {

@@ -7,7 +7,9 @@ use std::sync::Arc;
 use super::inventory::{Inventory, Stored};
 use crate::block::{Pipeline, matches_checksum, read_erasable_block, read_records};
 use crate::crypto::Seal;
-use crate::device::{Repair, Volume};
+use crate::dataset::partial;
+use crate::device::{Repair, Vdev};
+use crate::format::catalog::Piece;
 use crate::format::health::DamagedBlock;
 use crate::format::ids::{Guid, Txg};
 use crate::format::node::{Key, StoredNode};
@@ -81,7 +83,7 @@ impl Found {
 /// Reads blocks, and mends them where that is allowed.
 #[derive(Clone)]
 pub(super) struct Verifier {
-    pub volume: Arc<Volume>,
+    pub vdev: Arc<Vdev>,
     /// Cleared where a write would do harm: it would hide that a file is
     /// truncated, or land on what a lost root has put there since.
     pub may_repair: bool,
@@ -90,8 +92,8 @@ pub(super) struct Verifier {
 impl Verifier {
     pub(super) fn block(&self, local: &Local) -> Result<Repair> {
         match self.may_repair {
-            true => self.volume.repair_block(&local.placement, &|bytes| matches_checksum(local, bytes)),
-            false => read_erasable_block(&self.volume, local).map(|_| Repair::default()),
+            true => self.vdev.repair_block(&local.placement, &|bytes| matches_checksum(local, bytes)),
+            false => read_erasable_block(&self.vdev, local).map(|_| Repair::default()),
         }
     }
 
@@ -99,7 +101,7 @@ impl Verifier {
     fn first_copies(&self, pointers: &[Pointer], mut buffer: &mut [u8]) -> Vec<bool> {
         let copies = pointers.iter().filter_map(|pointer| pointer.local.placement.copies().next());
         let extents: Vec<Extent> = copies.flatten().copied().collect();
-        let is_read = self.volume.read_extents(&extents, buffer).is_ok();
+        let is_read = self.vdev.read_extents(&extents, buffer).is_ok();
         let is_sound = |Pointer { local, .. }: &Pointer| {
             let bytes = buffer.split_off_mut(..padded(local.placement.bytes as usize));
             is_read && bytes.is_some_and(|bytes| matches_checksum(local, bytes))
@@ -108,12 +110,12 @@ impl Verifier {
     }
 
     fn records(&self, batch: &Batch) -> Vec<Result<Repair>> {
-        let is_redundant = self.volume.is_redundant();
+        let is_redundant = self.vdev.is_redundant();
         let first_look: Vec<Result<bool>> = BUFFER.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(batch.bytes), 0);
             match &batch.seal {
                 Some(seal) => {
-                    let opened = read_records(&self.volume, seal, &batch.pointers, buffer);
+                    let opened = read_records(&self.vdev, seal, &batch.pointers, buffer);
                     opened.into_iter().map(|outcome| outcome.map(|()| true)).collect()
                 }
                 None if is_redundant => batch.pointers.iter().map(|_| Ok(false)).collect(),
@@ -163,7 +165,7 @@ impl<'a> Scan<'a> {
         progress: &'a Progress,
         found: &'a mut Found,
     ) -> Self {
-        let seen = Reachable::new(*verifier.volume.geometry(), &inventory.root.space);
+        let seen = Reachable::new(*verifier.vdev.geometry(), &inventory.root.space);
         let (batch, pipeline) = (Batch::default(), Pipeline::new(threads));
         Self { verifier, progress, found, seen, born_from: Txg(0), batch, pipeline }
     }
@@ -182,7 +184,29 @@ impl<'a> Scan<'a> {
         {
             self.found.note(tree.lineage(), Key::MIN, &tree.root.local, Err(Fault::Authentication.into()))?;
         }
-        walk(&NodeReader::new(self.verifier.volume.clone(), seal), tree.root, self).map(drop)
+        walk(&NodeReader::new(self.verifier.vdev.clone(), seal), tree.root, self).map(drop)
+    }
+
+    /// Verifies the blocks that unfinished receives have stored. Those of a receive's base may be gone.
+    pub(super) fn receives(&mut self, inventory: &Inventory<'_>) -> Result<()> {
+        self.submit()?;
+        (self.batch.lineage, self.batch.seal) = (None, None);
+        let (reader, born_from) = (NodeReader::new(self.verifier.vdev.clone(), None), self.born_from);
+        for receive in &inventory.partials {
+            self.born_from = born_from.max(Txg::of(receive.base).next());
+            // What a lost node of the catalog hides is reported with that node.
+            for piece in partial::pieces(inventory.catalog, receive.id).flatten() {
+                match piece {
+                    Piece::Node { pointer, .. } => drop(walk(&reader, &pointer, self)?),
+                    Piece::Record { local } if local.birth >= born_from => {
+                        self.note(None, Key::MAX, &local, self.verifier.block(&local))?
+                    }
+                    Piece::Record { .. } => {}
+                }
+            }
+        }
+        self.born_from = born_from;
+        Ok(())
     }
 
     pub(super) fn finish(mut self) -> Result<()> {
@@ -201,13 +225,13 @@ impl<'a> Scan<'a> {
         &mut self,
         lineage: Option<Guid>,
         key: Key,
-        pointer: &Pointer,
+        local: &Local,
         outcome: Result<Repair>,
     ) -> Result<()> {
-        let bytes = pointer.local.placement.allocated_bytes();
+        let bytes = local.placement.allocated_bytes();
         self.found.scanned_bytes += bytes;
         self.progress.add_bytes(bytes);
-        self.found.note(lineage, key, &pointer.local, outcome)
+        self.found.note(lineage, key, local, outcome)
     }
 
     fn submit(&mut self) -> Result<()> {
@@ -230,7 +254,8 @@ impl<'a> Scan<'a> {
     fn collect(&mut self) -> Result<()> {
         let Some((batch, outcomes)) = self.pipeline.next() else { return Ok(()) };
         let mut records = batch.keys.iter().zip(&batch.pointers).zip(outcomes);
-        records.try_for_each(|((&key, pointer), outcome)| self.note(batch.lineage, key, pointer, outcome))
+        records
+            .try_for_each(|((&key, pointer), outcome)| self.note(batch.lineage, key, &pointer.local, outcome))
     }
 }
 
@@ -256,10 +281,10 @@ impl Visitor for Scan<'_> {
         } else {
             StoredNode::decode(block, &pointer.portable)?.entries[0].0
         };
-        self.note(self.batch.lineage, key, pointer, outcome)
+        self.note(self.batch.lineage, key, &pointer.local, outcome)
     }
 
     fn lost(&mut self, pointer: &Pointer, place: &Place, error: Error) -> Result<()> {
-        self.note(self.batch.lineage, place.first, pointer, Err(error))
+        self.note(self.batch.lineage, place.first, &pointer.local, Err(error))
     }
 }

@@ -16,19 +16,19 @@ use crate::{Error, Result};
 
 /// Lists the other references to what has been found damaged. It reads only nodes.
 pub(super) fn note(inventory: &Inventory<'_>, found: &mut Found) -> Result<()> {
-    let (sharing, volume) = (&inventory.root.sharing, inventory.catalog.0.volume());
+    let (sharing, vdev) = (&inventory.root.sharing, inventory.catalog.0.vdev());
     if found.damaged.is_empty() || (sharing.counts.is_none() && !sharing.is_suspended) {
         return Ok(());
     }
     let mut search = Search {
         damaged: found.damaged.iter().map(|block| (block.address, block.clone())).collect(),
-        seen: Reachable::new(*volume.geometry(), &inventory.root.space),
+        seen: Reachable::new(*vdev.geometry(), &inventory.root.space),
         lineage: None,
         found,
     };
     inventory.for_each_tree(|tree| {
         search.lineage = tree.lineage();
-        walk(&NodeReader::new(volume.clone(), None), tree.root, &mut search).map(drop)
+        walk(&NodeReader::new(vdev.clone(), None), tree.root, &mut search).map(drop)
     })
 }
 

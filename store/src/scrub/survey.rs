@@ -106,11 +106,11 @@ pub(super) struct Survey {
 impl Survey {
     /// Reads every node of the trees that `wanted` picks, and no record.
     pub(super) fn take(inventory: &Inventory<'_>, wanted: impl Fn(Owner) -> bool) -> Result<Self> {
-        let volume = inventory.catalog.0.volume();
+        let vdev = inventory.catalog.0.vdev();
         let mut survey = Self {
-            reachable: Reachable::new(*volume.geometry(), &inventory.root.space),
+            reachable: Reachable::new(*vdev.geometry(), &inventory.root.space),
             census: Census::default(),
-            counts: Table::open(volume, &inventory.root.sharing, Limits::default()),
+            counts: Table::open(vdev, &inventory.root.sharing, Limits::default()),
             findings: Findings::default(),
             is_complete: inventory.gap.is_none(),
             tallies: HashMap::new(),
@@ -140,7 +140,7 @@ impl Survey {
         inventory: &Inventory<'_>,
         wanted: impl Fn(Owner) -> bool,
     ) -> Result<()> {
-        let reader = NodeReader::new(inventory.catalog.0.volume().clone(), None);
+        let reader = NodeReader::new(inventory.catalog.0.vdev().clone(), None);
         inventory.for_each_tree(|tree| match wanted(tree.owner) {
             true => self.add_tree(inventory, &reader, tree),
             false => Ok(()),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::block::read_block;
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::Malformed;
 use crate::format::node::{Key, StoredNode};
 use crate::format::pointer::Pointer;
@@ -31,15 +31,15 @@ impl Node {
 }
 
 pub(super) struct BaseTree {
-    volume: Arc<Volume>,
+    vdev: Arc<Vdev>,
     root: Pointer,
     /// The node that was last read at each depth. Lookups mostly ascend, so these are asked for again.
     path: Vec<Node>,
 }
 
 impl BaseTree {
-    pub(super) fn new(volume: Arc<Volume>, root: Pointer) -> Self {
-        Self { volume, root, path: Vec::new() }
+    pub(super) fn new(vdev: Arc<Vdev>, root: Pointer) -> Self {
+        Self { vdev, root, path: Vec::new() }
     }
 
     /// The node on the way to `key` that has `level`, or the root if that is lower.
@@ -47,7 +47,7 @@ impl BaseTree {
         let (mut pointer, mut place, mut depth) = (self.root.clone(), Place::ROOT, 0);
         loop {
             if self.path.get(depth).is_none_or(|node| node.pointer != pointer) {
-                let block = read_block(&self.volume, &pointer.local)?;
+                let block = read_block(&self.vdev, &pointer.local)?;
                 let StoredNode { level, entries, .. } = StoredNode::decode(&block, &pointer.portable)?;
                 place.admits(level, entries[0].0, entries[entries.len() - 1].0)?;
                 self.path.truncate(depth);

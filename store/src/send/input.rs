@@ -3,22 +3,25 @@
 //! That overlaps reading with storing, and lets the receiver notice a stall and
 //! give up the write lock.
 
+use std::cell::Cell;
 use std::io::{self, BufRead, BufReader, Read};
 use std::time::Duration;
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
+use serde::{Deserialize, Serialize};
 
 use super::invalid;
 use crate::block::Buffer;
 use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;
-use crate::format::stream::{Chain, FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, MAGIC, Message, VERSION};
+use crate::format::stream::{FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, LogCursor, MAGIC, Message, VERSION};
 use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 
 /// Records are handed over once there is this much of them, which one more can double.
 const BATCH_BYTES: usize = MAX_LOGICAL_BYTES;
+const BUFFER_BYTES: usize = BATCH_BYTES + MAX_LOGICAL_BYTES;
 const QUEUED_EVENTS: usize = 4;
 const STALL: Duration = Duration::from_millis(250);
 
@@ -39,16 +42,45 @@ pub(super) enum Event {
     Stalled,
 }
 
-pub(super) struct Input<'a> {
-    /// Each with the number of bytes read since the one before.
-    events: Receiver<Result<(Event, u64)>>,
-    spare: Sender<Buffer>,
+/// An event as it crosses to the pool's server. The client has verified the frames' checksums.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum Forwarded {
+    Records {
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+        sizes: Vec<usize>,
+        hints: Vec<Option<Hint>>,
+    },
+    Message(Box<Message>),
+    Finished,
+    Failed(Error),
+}
+
+enum Source {
+    /// A thread that decodes a stream. Each event comes with the number of bytes read since the one before.
+    Decoder { events: Receiver<Result<(Event, u64)>>, spare: Sender<Buffer> },
+    /// A client, whose events `decode` gives.
+    Client { events: Receiver<Vec<u8>>, decode: fn(&[u8]) -> Result<Forwarded>, spare: Cell<Option<Buffer>> },
+}
+
+pub(crate) struct Input<'a> {
+    source: Source,
+    /// An event that has been put back.
+    again: Cell<Option<Event>>,
     progress: &'a Progress,
+}
+
+fn receive<T>(events: &Receiver<T>) -> Result<Option<T>> {
+    match events.recv_timeout(STALL) {
+        Ok(event) => Ok(Some(event)),
+        Err(RecvTimeoutError::Timeout) => Ok(None),
+        Err(RecvTimeoutError::Disconnected) => Err(Error::Interrupted),
+    }
 }
 
 impl<'a> Input<'a> {
     /// The thread is never joined, since it may be blocked in a read. It ends after that read.
-    pub(super) fn new(stream: Box<dyn Read + Send>, progress: &'a Progress) -> Result<Self> {
+    pub(crate) fn new(stream: Box<dyn Read + Send>, progress: &'a Progress) -> Result<Self> {
         let ((sender, events), (spare, buffers)) = (bounded(QUEUED_EVENTS), unbounded());
         let stream = BufReader::with_capacity(16 << 10, stream);
         let mut decoder =
@@ -59,22 +91,80 @@ impl<'a> Input<'a> {
                 decoder.flush().and(outcome).or_else(|error| decoder.events.send(Err(error)).map_err(drop));
         };
         std::thread::Builder::new().spawn(decode).map_err(Error::host)?;
-        Ok(Self { events, spare, progress })
+        Ok(Self { source: Source::Decoder { events, spare }, again: Cell::new(None), progress })
+    }
+
+    /// The events that a client forwards.
+    pub(crate) fn forwarded(
+        events: Receiver<Vec<u8>>,
+        decode: fn(&[u8]) -> Result<Forwarded>,
+        progress: &'a Progress,
+    ) -> Self {
+        Self {
+            source: Source::Client { events, decode, spare: Cell::new(None) },
+            again: Cell::new(None),
+            progress,
+        }
     }
 
     pub(super) fn next(&self) -> Result<Event> {
         self.progress.check_cancelled()?;
-        let (event, bytes) = match self.events.recv_timeout(STALL) {
-            Ok(event) => event?,
-            Err(RecvTimeoutError::Timeout) => (Event::Stalled, 0),
-            Err(RecvTimeoutError::Disconnected) => return Err(Error::Interrupted),
-        };
-        self.progress.add_bytes(bytes);
-        Ok(event)
+        if let Some(event) = self.again.take() {
+            return Ok(event);
+        }
+        match &self.source {
+            Source::Decoder { events, .. } => {
+                let (event, bytes) = receive(events)?.transpose()?.unwrap_or((Event::Stalled, 0));
+                self.progress.add_bytes(bytes);
+                Ok(event)
+            }
+            Source::Client { events, decode, spare } => {
+                match receive(events)?.map(|bytes| decode(&bytes)).transpose()? {
+                    None => Ok(Event::Stalled),
+                    Some(Forwarded::Message(message)) => Ok(Event::Message(message)),
+                    Some(Forwarded::Finished) => Ok(Event::Finished),
+                    Some(Forwarded::Failed(error)) => Err(error),
+                    Some(Forwarded::Records { bytes, sizes, hints }) => {
+                        let mut buffer = spare.take().map_or_else(|| Buffer::new(BUFFER_BYTES), Ok)?;
+                        let is_sound = sizes.len() == hints.len()
+                            && sizes.iter().all(|size| (1..=MAX_LOGICAL_BYTES).contains(size))
+                            && sizes.iter().map(|&size| padded(size)).sum::<usize>() == bytes.len();
+                        let into = buffer.get_mut(..bytes.len()).filter(|_| is_sound);
+                        into.ok_or_else(|| invalid(Malformed("batch of records")))?.copy_from_slice(&bytes);
+                        Ok(Event::Records(Records { buffer, sizes, hints, filled: bytes.len() }))
+                    }
+                }
+            }
+        }
+    }
+
+    /// The next event for a server, unless none has come for a while, and whether it is the last.
+    pub(crate) fn next_to_forward(&self) -> (Option<Forwarded>, bool) {
+        match self.next() {
+            Ok(Event::Stalled) => (None, false),
+            Ok(Event::Message(message)) => (Some(Forwarded::Message(message)), false),
+            Ok(Event::Records(mut records)) => {
+                let (sizes, hints) = (std::mem::take(&mut records.sizes), std::mem::take(&mut records.hints));
+                let forwarded =
+                    Forwarded::Records { bytes: records.buffer[..records.filled].to_vec(), sizes, hints };
+                self.recycle(records);
+                (Some(forwarded), false)
+            }
+            Ok(Event::Finished) => (Some(Forwarded::Finished), true),
+            Err(error) => (Some(Forwarded::Failed(error)), true),
+        }
+    }
+
+    /// Has [`Self::next`] give an event again.
+    pub(super) fn put_back(&self, event: Event) {
+        self.again.set(Some(event));
     }
 
     pub(super) fn recycle(&self, records: Records) {
-        let _ = self.spare.send(records.buffer);
+        match &self.source {
+            Source::Decoder { spare, .. } => drop(spare.send(records.buffer)),
+            Source::Client { spare, .. } => spare.set(Some(records.buffer)),
+        }
     }
 }
 
@@ -105,7 +195,7 @@ impl Decoder {
         }
         while !self.is_at_end()? {
             self.preamble()?;
-            let mut chain = Chain::default();
+            let mut chain = LogCursor::default();
             while self.frame(&mut chain)? {}
         }
         self.send(Event::Finished)
@@ -138,7 +228,7 @@ impl Decoder {
     }
 
     /// Decodes a frame. False if it was the last of its stream.
-    fn frame(&mut self, chain: &mut Chain) -> Result<bool> {
+    fn frame(&mut self, chain: &mut LogCursor) -> Result<bool> {
         let start = self.offset;
         let damaged = || {
             refusal(format!(
@@ -185,7 +275,7 @@ impl Decoder {
     }
 
     fn empty_batch(&self) -> Result<Records> {
-        let buffer = self.buffers.try_recv().or_else(|_| Buffer::new(BATCH_BYTES + MAX_LOGICAL_BYTES))?;
+        let buffer = self.buffers.try_recv().or_else(|_| Buffer::new(BUFFER_BYTES))?;
         Ok(Records { buffer, sizes: Vec::new(), hints: Vec::new(), filled: 0 })
     }
 

@@ -14,10 +14,11 @@ mod target;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use input::Input;
 pub(crate) use output::{measure, write};
 pub(crate) use plan::Plan;
 pub use plan::{ResumeToken, SendOptions, Transfer};
-pub(crate) use receiver::Receiver;
+pub(crate) use receiver::{Handover, Receiver};
 pub use target::ReceiveOptions;
 
 use crate::Error;

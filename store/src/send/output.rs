@@ -8,12 +8,12 @@ use super::plan::{Plan, Step, Transfer};
 use crate::block::{Buffer, Pipeline, read_block, read_records};
 use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
 use crate::format::stream::{
-    self, Chain, End, HEADER_BYTES, Header, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
+    self, End, HEADER_BYTES, Header, LogCursor, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
 };
 use crate::format::{Wire, padded};
 use crate::sharing::Table;
@@ -102,13 +102,13 @@ impl Visitor for Framer<'_> {
 }
 
 fn frames(
-    volume: &Arc<Volume>,
+    vdev: &Arc<Vdev>,
     counts: &Table,
     step: &Step,
     emit: &mut dyn FnMut(Frame) -> Result<()>,
 ) -> Result<()> {
     let root = &step.version.root;
-    let block = read_block(volume, &root.local)?;
+    let block = read_block(vdev, &root.local)?;
     let StoredNode { level, entries, .. } = StoredNode::decode(&block, &root.portable)?;
     let end = End {
         root: root.portable.clone(),
@@ -120,7 +120,7 @@ fn frames(
 
     let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, counts, emit };
     framer.message(&Message::Begin { begin: step.begin.clone() })?;
-    walk(&NodeReader::new(volume.clone(), None), root, &mut framer)?;
+    walk(&NodeReader::new(vdev.clone(), None), root, &mut framer)?;
     framer.message(&Message::End { end })
 }
 
@@ -134,7 +134,7 @@ pub(crate) fn measure(
     let mut total = 0;
     plan.for_each(catalog, |step| {
         let mut bytes = if total == 0 { PREAMBLE_BYTES as u64 } else { 0 };
-        frames(catalog.0.volume(), counts, &step, &mut |frame| {
+        frames(catalog.0.vdev(), counts, &step, &mut |frame| {
             bytes += (HEADER_BYTES + frame.body_bytes()) as u64;
             Ok(())
         })?;
@@ -156,13 +156,13 @@ struct Loaded {
     outcome: Result<()>,
 }
 
-fn load(volume: &Volume, batch: Vec<Frame>, mut buffer: Buffer) -> Loaded {
+fn load(vdev: &Vdev, batch: Vec<Frame>, mut buffer: Buffer) -> Loaded {
     let records = batch.iter().filter_map(|frame| match frame {
         Frame::Record(pointer) => Some(Pointer::clone(pointer)),
         Frame::Message(_) => None,
     });
     let mut outcomes =
-        read_records(volume, &Seal::PLAIN, &records.collect::<Vec<_>>(), &mut buffer).into_iter();
+        read_records(vdev, &Seal::PLAIN, &records.collect::<Vec<_>>(), &mut buffer).into_iter();
     let (mut frames, mut offset) = (Vec::with_capacity(batch.len()), 0);
     let outcome = batch.into_iter().try_for_each(|frame| {
         let range = offset..offset + frame.body_bytes();
@@ -181,10 +181,10 @@ fn load(volume: &Volume, batch: Vec<Frame>, mut buffer: Buffer) -> Loaded {
 
 /// Reads batches of frames on workers, and writes them in order.
 struct Output<'a> {
-    volume: Arc<Volume>,
+    vdev: Arc<Vdev>,
     stream: &'a mut dyn Write,
     progress: &'a Progress,
-    chain: Chain,
+    chain: LogCursor,
     batch: Vec<Frame>,
     batch_bytes: usize,
     pipeline: Pipeline<Loaded>,
@@ -203,9 +203,9 @@ impl Output<'_> {
             self.write_next()?;
         }
         let buffer = self.spare.take().map_or_else(|| Buffer::new(BATCH_BYTES + MAX_LOGICAL_BYTES), Ok)?;
-        let (volume, batch) = (self.volume.clone(), std::mem::take(&mut self.batch));
+        let (vdev, batch) = (self.vdev.clone(), std::mem::take(&mut self.batch));
         self.batch_bytes = 0;
-        self.pipeline.submit(move || load(&volume, batch, buffer));
+        self.pipeline.submit(move || load(&vdev, batch, buffer));
         Ok(())
     }
 
@@ -249,19 +249,19 @@ pub(crate) fn write(
     stream: &mut dyn Write,
     progress: &Progress,
 ) -> Result<()> {
-    let volume = catalog.0.volume();
+    let vdev = catalog.0.vdev();
     let mut output = Output {
-        volume: volume.clone(),
+        vdev: vdev.clone(),
         stream,
         progress,
-        chain: Chain::default(),
+        chain: LogCursor::default(),
         batch: Vec::new(),
         batch_bytes: 0,
         pipeline: Pipeline::new(threads),
         spare: None,
     };
     output.write_all(&mut [IoSlice::new(&stream::preamble())])?;
-    plan.for_each(catalog, |step| frames(volume, counts, &step, &mut |frame| output.push(frame)))?;
+    plan.for_each(catalog, |step| frames(vdev, counts, &step, &mut |frame| output.push(frame)))?;
     output.submit()?;
     while output.write_next()? {}
     output.stream.flush().map_err(Error::host)

@@ -100,6 +100,21 @@ fn base_of(catalog: Catalog<'_>, from: &Name, id: ObjectId) -> Result<(Base, Opt
     Ok((Base { guid: mark.guid, txg: mark.txg, is_origin: owner != dataset }, Some(from.clone())))
 }
 
+impl Leg {
+    /// The snapshots that it sends, oldest first, with the hidden ones that lie among them.
+    fn snapshots<'a>(
+        &self,
+        catalog: Catalog<'a>,
+    ) -> Result<impl Iterator<Item = Result<ObjectId>> + use<'a>> {
+        let (last, after) = match self.has_intermediates {
+            true => (self.last, self.base.as_ref().map(|(base, _)| ObjectId(base.txg.0))),
+            false => (self.last, Some(ObjectId(self.last.0.saturating_sub(1)))),
+        };
+        let all = catalog.snapshots(catalog.snapshot(last)?.dataset, after);
+        Ok(all.take_while(move |id| !id.as_ref().is_ok_and(|id| *id > last)))
+    }
+}
+
 impl Plan {
     pub(crate) fn new(catalog: Catalog<'_>, name: &SnapshotName, options: &SendOptions) -> Result<Self> {
         let last = catalog.find_snapshot(name)?;
@@ -182,6 +197,20 @@ impl Plan {
         Ok(())
     }
 
+    /// Every snapshot whose blocks the stream may read, or `None` if there are more than `limit`.
+    pub(crate) fn snapshots(&self, catalog: Catalog<'_>, limit: usize) -> Result<Option<Vec<ObjectId>>> {
+        let mut all = Vec::new();
+        for leg in &self.legs {
+            for id in leg.snapshots(catalog)? {
+                all.push(id?);
+                if all.len() > limit {
+                    return Ok(None);
+                }
+            }
+        }
+        Ok(Some(all))
+    }
+
     pub(super) fn for_each(
         &self,
         catalog: Catalog<'_>,
@@ -189,11 +218,7 @@ impl Plan {
     ) -> Result<()> {
         for (at, leg) in self.legs.iter().enumerate() {
             let mut base = leg.base.clone();
-            let after = match leg.has_intermediates {
-                true => base.as_ref().map(|(base, _)| ObjectId(base.txg.0)),
-                false => Some(ObjectId(leg.last.0.saturating_sub(1))),
-            };
-            for id in catalog.snapshots(catalog.snapshot(leg.last)?.dataset, after) {
+            for id in leg.snapshots(catalog)? {
                 let id = id?;
                 if id < leg.last && catalog.snapshot(id)?.is_hidden {
                     continue;
@@ -202,9 +227,6 @@ impl Plan {
                 let next = Base { guid: step.begin.position.guid, txg: id.txg(), is_origin: false };
                 base = Some((next, Some(step.snapshot.clone().into())));
                 visit(step)?;
-                if id >= leg.last {
-                    break;
-                }
             }
         }
         Ok(())

@@ -2,8 +2,8 @@
 
 use super::plan::setting_of;
 use super::target::{Incoming, Target, later_snapshots};
-use crate::dataset::books::Ledger;
 use crate::dataset::catalog::Catalog;
+use crate::dataset::ledger::Ledger;
 use crate::dataset::property::Native;
 use crate::dataset::{
     accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users,
@@ -38,6 +38,7 @@ pub(super) fn publish(
     tree: Arrived,
 ) -> Result<()> {
     let id = if target.exists { target.nearest } else { make_placeholder(txn, incoming, target.nearest)? };
+    users::check_no_writer(txn, id)?;
     let is_new = !target.exists || partial::is_placeholder(Catalog(&txn.catalog), id)?;
     match target.base {
         Some(base) if !is_new => roll_back(txn, incoming, id, base)?,
@@ -49,8 +50,7 @@ pub(super) fn publish(
 
     let mut ledger = Ledger::open(Catalog(&txn.catalog), id)?;
     ledger.gain(tree.born);
-    let (reader, old) =
-        (NodeReader::new(txn.store().volume.clone(), None), ledger.record.version.root.clone());
+    let (reader, old) = (NodeReader::new(txn.store().vdev.clone(), None), ledger.record.version.root.clone());
     // A full stream shares nothing with what was there, so its tree need not be read again.
     diff(&reader, Some(&old), target.base.map(|_| &tree.root), |side, difference| {
         match difference.pointer() {
@@ -82,7 +82,7 @@ fn roll_back(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, base: ObjectI
     let catalog = Catalog(&txn.catalog);
     let is_modified = catalog.dataset(id)?.version.root != catalog.snapshot(base)?.version.root
         || log::is_pending(catalog, id)?;
-    users::check_idle(txn, |used| Ok(used == id && is_modified))?;
+
     later_snapshots(catalog, incoming.name.dataset(), base)?.remove(txn)?;
     reclaim::drain(txn)?;
     if !is_modified {
@@ -99,7 +99,6 @@ fn start_afresh(
     origin: Option<ObjectId>,
     is_new: bool,
 ) -> Result<()> {
-    users::check_idle(txn, |used| Ok(used == id))?;
     log::discard(txn, id)?;
     let catalog = Catalog(&txn.catalog);
     let mut dataset = catalog.dataset(id)?;
@@ -108,6 +107,11 @@ fn start_afresh(
         .map(|parent| catalog.dataset(parent))
         .transpose()?
         .and_then(|parent| parent.encryption);
+    let root_above = dataset
+        .parent
+        .map(|parent| catalog.encryption_root(parent, &catalog.dataset(parent)?))
+        .transpose()?
+        .flatten();
     dataset.lineage = incoming.begin.lineage;
     dataset.encryption = incoming.begin.sealing.as_ref().map(|sealing| {
         let (key, cipher, is_default) = (sealing.slots.key, sealing.cipher, sealing.is_default);
@@ -115,12 +119,16 @@ fn start_afresh(
             key,
             cipher,
             is_default,
-            root: above.filter(|above| above.key == key).map_or(id, |above| above.root),
+            root: root_above.filter(|_| above.is_some_and(|above| above.key == key)).unwrap_or(id),
         }
     });
     if let Some(origin) = origin {
         let snapshot = catalog.snapshot(origin)?;
-        dataset.encryption = catalog.dataset(snapshot.dataset)?.encryption;
+        let source = catalog.dataset(snapshot.dataset)?;
+        dataset.encryption = source
+            .encryption
+            .zip(catalog.encryption_root(snapshot.dataset, &source)?)
+            .map(|(own, root)| Encryption { root, ..own });
         (dataset.origin, dataset.previous, dataset.used_by_dataset) =
             (Some(origin), Some(origin), Usage::default());
         // The placeholder's tree is one node.

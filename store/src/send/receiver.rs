@@ -1,6 +1,6 @@
 //! Receiving the snapshots of a stream, each over as many transactions as it takes.
 
-use std::io::Read;
+use std::cell::RefCell;
 use std::time::{Duration, Instant};
 
 use super::base::BaseTree;
@@ -11,15 +11,16 @@ use super::publish::{Arrived, make_placeholder, publish};
 use super::target::{Incoming, ReceiveOptions, Target};
 use crate::dataset::accounting::{self, Allowance};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::lease::begin_paused;
+
 use crate::dataset::partial;
+use crate::engine::{Engine, Pause};
 use crate::format::Malformed;
 use crate::format::catalog::{Partial, Received};
 use crate::format::ids::ObjectId;
-use crate::format::stream::{End, Message, Position};
+use crate::format::stream::{Begin, End, Message, Position};
 use crate::space::Priority;
-use crate::txn::{Claim, Pause, TURN, Txn};
-use crate::{Error, Name, Progress, Result, SnapshotName};
+use crate::txn::{Claim, Freed, TIME_SLICE, Txn};
+use crate::{Error, Name, Result, SnapshotName};
 
 /// The longest that other writers wait, and the most work that a crash can undo.
 const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
@@ -30,10 +31,18 @@ const BUDGETS_PER_COMMIT: u64 = 256;
 pub(crate) struct Receiver<'a> {
     pub top: &'a Name,
     pub options: &'a ReceiveOptions,
-    /// Takes the write lock.
-    pub begin: &'a dyn Fn() -> Result<Txn>,
+    pub engine: &'a Engine,
     /// Commits, and finishes whatever freeing is left.
-    pub commit: &'a dyn Fn(Txn) -> Result<()>,
+    pub commit: Box<dyn Fn(Txn) -> Result<()> + 'a>,
+    /// Set if a server has started in the middle of a snapshot, which must go on there.
+    pub handed_over: RefCell<Option<(Handover, Claim)>>,
+}
+
+/// A snapshot that is partly received, and whose state is saved in the catalog.
+#[derive(serde::Serialize, serde::Deserialize)]
+pub(crate) struct Handover {
+    begin: Begin,
+    saved: ObjectId,
 }
 
 fn out_of_order() -> Error {
@@ -41,14 +50,28 @@ fn out_of_order() -> Error {
 }
 
 impl Receiver<'_> {
+    fn begin(&self) -> Result<Txn> {
+        self.engine.begin(Priority::Grow, Freed::GoesBack)
+    }
+
+    /// If this fails with [`Error::Served`], `input` is at the event that a server must go on with.
     pub(crate) fn run(
         &self,
-        stream: Box<dyn Read + Send>,
-        progress: &Progress,
+        input: &Input<'_>,
+        handover: Option<Handover>,
         received: &mut dyn FnMut(&SnapshotName),
     ) -> Result<()> {
-        self.options.check()?;
-        let input = Input::new(stream, progress)?;
+        // The server that it was handed over to may have ended again.
+        let (own, claim) = self.handed_over.take().unzip();
+        if let Some(Handover { begin, saved }) = handover.or(own) {
+            let (incoming, txn) = (Incoming::new(self.top, begin, self.options)?, self.begin()?);
+            let saved = partial::all(Catalog(&txn.catalog)).flatten().find(|partial| partial.id == saved);
+            let saved = saved.ok_or_else(|| {
+                incoming.refusal("what had been received was discarded in the meantime; start again")
+            })?;
+            Session::start(self, &incoming, txn, Some((saved, claim)))?.run(input)?;
+            received(&incoming.name);
+        }
         loop {
             let begin = match input.next()? {
                 Event::Stalled => continue,
@@ -59,13 +82,17 @@ impl Receiver<'_> {
                 },
                 Event::Records(_) => return Err(out_of_order()),
             };
-            let (incoming, txn) = (Incoming::new(self.top, begin, self.options)?, (self.begin)()?);
+            let incoming = Incoming::new(self.top, begin, self.options)?;
+            let txn = self.begin().inspect_err(|_| {
+                input.put_back(Event::Message(Message::Begin { begin: incoming.begin.clone() }.into()))
+            })?;
             // Running a package again after a cut takes up where that left off.
             if incoming.begin.is_package && incoming.is_present(Catalog(&txn.catalog))? {
                 drop(txn);
-                skip(&input)?;
+                skip(input)?;
             } else {
-                Session::start(self, &incoming, txn)?.run(&input)?;
+                let saved = resumed_state(&txn, &incoming)?.map(|(saved, claim)| (saved, Some(claim)));
+                Session::start(self, &incoming, txn, saved)?.run(input)?;
                 received(&incoming.name);
             }
         }
@@ -102,13 +129,18 @@ struct Session<'a> {
     base: Option<ObjectId>,
     builder: Builder,
     open: Option<Open>,
-    /// Its state in the catalog, which nobody else touches while the claim is held.
-    saved: Option<(Partial, Claim)>,
+    /// Its state in the catalog, which nobody else touches while the claim is held. After a handover, the client holds it.
+    saved: Option<(Partial, Option<Claim>)>,
 }
 
 impl<'a> Session<'a> {
-    fn start(receiver: &'a Receiver<'a>, incoming: &'a Incoming<'a>, txn: Txn) -> Result<Self> {
-        let (catalog, saved) = (Catalog(&txn.catalog), resumed_state(&txn, incoming)?);
+    fn start(
+        receiver: &'a Receiver<'a>,
+        incoming: &'a Incoming<'a>,
+        txn: Txn,
+        saved: Option<(Partial, Option<Claim>)>,
+    ) -> Result<Self> {
+        let catalog = Catalog(&txn.catalog);
         let base = saved.as_ref().map_or_else(
             || incoming.target(catalog).map(|target| target.base),
             |(saved, _)| Ok(saved.base),
@@ -124,7 +156,7 @@ impl<'a> Session<'a> {
             .map(|base| Catalog(&open.txn.catalog).snapshot(base))
             .transpose()?
             .map(|base| base.version.root);
-        session.builder.base = root.map(|root| BaseTree::new(open.txn.store().volume.clone(), root));
+        session.builder.base = root.map(|root| BaseTree::new(open.txn.store().vdev.clone(), root));
         session.builder.dedup = incoming.dedups(Catalog(&open.txn.catalog), open.target)?;
         session.open = Some(open);
         Ok(session)
@@ -143,7 +175,7 @@ impl<'a> Session<'a> {
         Ok(Open {
             target,
             quota: accounting::quota_allowance(&lineage),
-            reserved_by_others: accounting::kept_for_others(catalog, &lineage)?,
+            reserved_by_others: accounting::reserved_by_others(&lineage),
             since: Instant::now(),
             commit_at_bytes: self
                 .builder
@@ -155,7 +187,7 @@ impl<'a> Session<'a> {
     }
 
     fn take_open(&mut self) -> Result<Open> {
-        self.open.take().map_or_else(|| self.enter((self.receiver.begin)()?), Ok)
+        self.open.take().map_or_else(|| self.enter(self.receiver.begin()?), Ok)
     }
 
     fn is_resumable(&self) -> bool {
@@ -164,13 +196,20 @@ impl<'a> Session<'a> {
 
     fn run(mut self, input: &Input<'_>) -> Result<()> {
         let Err(error) = self.take_frames(input).and_then(|end| self.finish(&end)) else { return Ok(()) };
+        if matches!(error, Error::Served { .. })
+            && let Some((saved, Some(claim))) = self.saved.take()
+        {
+            let handover = Handover { begin: self.incoming.begin.clone(), saved: saved.id };
+            self.receiver.handed_over.replace(Some((handover, claim)));
+            return Err(error);
+        }
         // The first error is the one to report. What these leave undone, the next writer does.
         if self.is_resumable() {
             let _ = self.save();
         } else {
             self.open = None;
             if self.saved.take().is_some() {
-                let _ = (self.receiver.begin)();
+                let _ = self.receiver.begin();
             }
         }
         Err(error)
@@ -178,7 +217,17 @@ impl<'a> Session<'a> {
 
     fn take_frames(&mut self, input: &Input<'_>) -> Result<End> {
         loop {
-            match input.next()? {
+            let event = input.next()?;
+            if !matches!(event, Event::Stalled) {
+                match self.take_open() {
+                    Ok(open) => self.open = Some(open),
+                    Err(error) => {
+                        input.put_back(event);
+                        return Err(error);
+                    }
+                }
+            }
+            match event {
                 Event::Stalled => self.save()?,
                 Event::Records(records) => {
                     self.store(|builder, txn| builder.add_records(txn, &records))?;
@@ -227,7 +276,7 @@ impl<'a> Session<'a> {
                 start: self.incoming.begin.position.clone(),
                 received: Received::default(),
             };
-            self.saved = Some(claim(&txn, self.incoming, saved)?);
+            self.saved = Some(claim(&txn, self.incoming, saved).map(|(saved, claim)| (saved, Some(claim)))?);
         }
         if let Some((saved, _)) = &mut self.saved {
             saved.received = self.builder.received;
@@ -238,24 +287,23 @@ impl<'a> Session<'a> {
     }
 
     /// The transaction, with the target's mount paused if it has one.
-    fn take_paused(&mut self) -> Result<(Open, Vec<Pause>)> {
+    fn take_paused(&mut self) -> Result<(Option<Pause<'a>>, Open)> {
         let open = self.take_open()?;
-        let (store, id) = (open.txn.store().clone(), open.target.nearest);
-        if !open.target.exists || store.server_of(id)?.is_none() {
-            return Ok((open, Vec::new()));
+        let (engine, id) = (self.receiver.engine, open.target.nearest);
+        if !open.target.exists || engine.head(id).is_none() {
+            return Ok((None, open));
         }
         self.open = Some(open);
         self.save()?;
-        let (txn, pauses) = begin_paused(&store, Priority::Grow, &[id])?;
+        let (pause, txn) = engine.begin_paused(Priority::Grow, &[id])?;
         match self.enter(txn)? {
-            open if open.target.nearest == id => Ok((open, pauses)),
+            open if open.target.nearest == id => Ok((Some(pause), open)),
             _ => Err(self.incoming.refusal("it was replaced in the meantime; try again")),
         }
     }
 
     fn finish(&mut self, end: &End) -> Result<()> {
-        let (_pauses, mut open);
-        (open, _pauses) = self.take_paused()?;
+        let (_pause, mut open) = self.take_paused()?;
         open.check_quota(self.builder.received.allocated_bytes)?;
         let tree =
             Arrived { root: self.builder.finish(end)?, mac: end.mac, born: self.builder.received.adopted };
@@ -273,7 +321,7 @@ impl<'a> Session<'a> {
 impl Open {
     fn is_overdue(&self) -> bool {
         let held = self.since.elapsed();
-        held >= COMMIT_INTERVAL || (held >= TURN && self.txn.store().is_mount_waiting())
+        held >= COMMIT_INTERVAL || (held >= TIME_SLICE && self.txn.store().is_writer_waiting())
     }
 
     fn check_quota(&self, received_bytes: u64) -> Result<()> {

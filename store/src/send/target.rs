@@ -6,7 +6,7 @@ use super::invalid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{log, partial, rebuild, settings};
+use crate::dataset::{inherited, log, partial, rebuild, settings};
 use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// How a stream is received.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub struct ReceiveOptions {
     /// Discard what the target has become since the base of an increment, later
@@ -34,7 +34,7 @@ const NEVER_REKEYS: &str =
     "cannot be changed by receive, which stores the blocks as they were sent; use recrypt afterwards";
 
 impl ReceiveOptions {
-    pub(super) fn check(&self) -> Result<()> {
+    pub(crate) fn check(&self) -> Result<()> {
         settings::check_distinct(&self.settings)?;
         for setting in &self.settings {
             if self.excluded.contains(&setting.property) {
@@ -108,7 +108,7 @@ impl<'a> Incoming<'a> {
     pub(super) fn dedups(&self, catalog: Catalog<'_>, target: Target) -> Result<bool> {
         match self.options.settings.iter().find(|setting| setting.native() == Some(Native::Dedup)) {
             Some(setting) => Ok(setting.value == "on"),
-            None => Ok(settings::Settings::of(catalog, &catalog.lineage(target.nearest)?)?.reduction.dedup),
+            None => Ok(inherited::Settings::of(catalog, &catalog.lineage(target.nearest)?)?.reduction.dedup),
         }
     }
 

@@ -137,7 +137,7 @@ impl Blocks {
         let lengths = || pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize);
         READ_BACK.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(lengths().map(padded).sum()), 0);
-            let outcomes = read_records(self.volume(), seal, pointers, buffer);
+            let outcomes = read_records(self.vdev(), seal, pointers, buffer);
             let compared = outcomes.into_iter().zip(slots(buffer, lengths())).zip(records);
             compared
                 .map(|((outcome, slot), record)| outcome.is_ok() && slot[..record.len()] == *record)

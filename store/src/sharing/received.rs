@@ -68,8 +68,7 @@ impl Blocks {
         birth: Txg,
     ) -> Option<Local> {
         let is_equal = |local: &Local| {
-            local.checksum == listing.checksum
-                && read_block(self.volume(), local).is_ok_and(|it| it == record)
+            local.checksum == listing.checksum && read_block(self.vdev(), local).is_ok_and(|it| it == record)
         };
         let counts: Vec<_> = self.table.read().find(listing.handle).collect();
         let listed =

@@ -8,7 +8,7 @@ use super::is_record;
 use crate::Result;
 use crate::block::{BlockWriter, Compression, Contents, Encoding};
 use crate::crypto::Seal;
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::UNIT;
 use crate::format::ids::{Address, Txg};
 use crate::format::node::Key;
@@ -49,10 +49,10 @@ impl Count {
 }
 
 impl Table {
-    pub(crate) fn open(volume: &Arc<Volume>, root: &SharingRoot, limits: Limits) -> Self {
+    pub(crate) fn open(vdev: &Arc<Vdev>, root: &SharingRoot, limits: Limits) -> Self {
         let tree = |root: &Option<_>, contents, limits| {
             let encoding = Encoding::new(Seal::PLAIN, Compression::Lz4);
-            Tree::open(volume.clone(), root.clone(), encoding, contents, limits)
+            Tree::open(vdev.clone(), root.clone(), encoding, contents, limits)
         };
         let node_bytes = limits.node_bytes.min(NODE_BYTES);
         Self {

@@ -60,7 +60,7 @@ fn forge_item(rng: &mut Rng, tree: &mut Tree) -> Result<()> {
 
 /// Stores a mutation of a plain node, with its checksum and tag made to fit.
 fn forge_node(rng: &mut Rng, txn: &Txn, node: &Pointer) -> Result<Pointer> {
-    let mut block = mutate(rng, &read_block(&txn.store().volume, &node.local)?);
+    let mut block = mutate(rng, &read_block(&txn.store().vdev, &node.local)?);
     let mut portable = node.portable.clone();
     if let Ok(StoredNode { shape, payload, .. }) = StoredNode::decode(&block, &portable) {
         let payload = &mut payload.to_vec();
@@ -110,7 +110,7 @@ fn forge_trees(world: &mut World) -> Result<()> {
 
 /// Mutates the label, the newest root or the top of the space map.
 fn forge_fixed(world: &mut World) -> Result<()> {
-    let (mut root, label) = (world.pool.store.view()?.root, world.pool.store.volume.label());
+    let (mut root, label) = (world.pool.store.view()?.root, world.pool.store.vdev.label());
     let (rng, image) = (&mut world.rng, &mut world.disk.state().cache);
     match rng.u32(..6) {
         0 => {

@@ -22,7 +22,7 @@ pub(super) enum Change {
     Write(u64, Unit),
     Resize(u64),
     Discard(Range<u64>),
-    Back(Range<u64>),
+    Preallocate(Range<u64>),
 }
 
 #[derive(Clone, Default)]
@@ -77,7 +77,7 @@ impl Image {
                 self.length_units = *units;
             }
             Change::Discard(units) => self.punch(units.clone()),
-            Change::Back(units) => {
+            Change::Preallocate(units) => {
                 for number in units.clone() {
                     if self.is_hole(number) {
                         self.apply(&Change::Write(number, ZEROS.clone()));

@@ -22,7 +22,7 @@ use crate::format::layout::Layout;
 use crate::pool::Purpose;
 use crate::space::Priority;
 use crate::tree::Limits;
-use crate::txn::Standing;
+use crate::txn::RootStatus;
 use crate::{Error, MemberState, MemberStatus, Pool, PoolOptions, Progress, Result, ScrubOptions};
 
 const STEPS: usize = 50;
@@ -97,8 +97,8 @@ impl<'a> Array<'a> {
     fn reopen(&mut self) -> Verdict<()> {
         self.here.retain(|&number| self.shelf.is_labelled(number));
         self.pool = open(&self.shelf, self.here.iter().copied())?;
-        let seated = self.pool.members()?.members;
-        self.here.retain(|&number| seated.iter().any(|member| number_of(&member.path) == Some(number)));
+        let listed = self.pool.members()?.members;
+        self.here.retain(|&number| listed.iter().any(|member| number_of(&member.path) == Some(number)));
         self.model = identify(&self.pool, &self.legal())?;
         // Only a writer makes a root that it has found durable.
         Ok(self
@@ -236,7 +236,7 @@ impl<'a> Array<'a> {
 
     fn change_members(&mut self, member: &MemberStatus) -> Verdict<()> {
         let (guid, members) = (Guid(member.guid.to_le_bytes()), self.pool.members()?);
-        let is_mirror = self.pool.store.volume.geometry().layout == Layout::MIRROR;
+        let is_mirror = self.pool.store.vdev.geometry().layout == Layout::MIRROR;
         let purpose = match self.rng.u32(..3) {
             0 if self.leeway()? > 0 => None,
             1 if is_mirror && members.members.len() < 4 => Some(Purpose::Attach),
@@ -278,7 +278,7 @@ impl<'a> Array<'a> {
         fewer.retain(|number| !sources.contains(number));
         match open(&Shelf::new(images.clone()), fewer.clone()) {
             // The root that made a member current may have reached only those that are now gone.
-            Err(Error::Faulted { .. }) if pool.store.view()?.standing != Standing::Witnessed => {
+            Err(Error::Faulted { .. }) if pool.store.view()?.root_status != RootStatus::Confirmed => {
                 Ok((images, here))
             }
             pool => {

@@ -1,11 +1,13 @@
 //! Choosing, freeing and releasing units within one transaction.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::frees::Free;
 use super::pages::Pages;
-use crate::device::Volume;
-use crate::format::ids::{Address, Generation};
+use crate::device::Vdev;
+use crate::format::ids::{Address, Generation, Txg};
 use crate::format::pointer::{Extent, Extents};
 use crate::format::spacemap::{Bitmap, PageId, SpaceRoot, State, Totals};
 use crate::format::{Malformed, bytes_in};
@@ -56,31 +58,49 @@ pub(crate) struct Allocator {
     cursors: [Address; 3],
     /// The span of all that this transaction has allocated.
     touched: Option<Range<Address>>,
+    /// The blocks that this transaction has made pending.
+    frees: Vec<Free>,
+    /// Free addresses that are promised to others, and that this transaction must leave.
+    set_aside: u64,
 }
 
 impl Allocator {
-    /// The map of a new pool, with its reserve backed on the host.
-    pub(crate) fn create(volume: Arc<Volume>, size: Option<u64>) -> Result<Self> {
-        let mut allocator = Self::open(volume.clone(), SpaceRoot::default(), Generation(1), size);
+    /// The map of a new pool, with its reserve preallocated on the host.
+    pub(crate) fn create(vdev: Arc<Vdev>, size: Option<u64>) -> Result<Self> {
+        let mut allocator = Self::open(vdev.clone(), SpaceRoot::default(), Generation(1), size);
         allocator.pages.add_region()?;
-        let (geometry, end) = (volume.geometry(), allocator.reserve_end());
-        volume.back(geometry.offset(Address(0))..geometry.member_bytes(end))?;
+        let (geometry, end) = (vdev.geometry(), allocator.reserve_end());
+        vdev.preallocate(geometry.offset(Address(0))..geometry.member_bytes(end))?;
         allocator.pages.root.end = end;
         Ok(allocator)
     }
 
-    pub(crate) fn open(
-        volume: Arc<Volume>,
-        root: SpaceRoot,
-        generation: Generation,
-        size: Option<u64>,
-    ) -> Self {
-        let (limit, first) = (volume.limit(size), Address(volume.geometry().reserve_units.into()));
-        Self { pages: Pages::open(volume, root), generation, limit, cursors: [first; 3], touched: None }
+    pub(crate) fn open(vdev: Arc<Vdev>, root: SpaceRoot, generation: Generation, size: Option<u64>) -> Self {
+        let (limit, first) = (vdev.limit(size), Address(vdev.geometry().reserve_units.into()));
+        Self {
+            pages: Pages::open(vdev, root),
+            generation,
+            limit,
+            cursors: [first; 3],
+            touched: None,
+            frees: Vec::new(),
+            set_aside: 0,
+        }
     }
 
     pub(crate) fn set_size(&mut self, size: Option<u64>) {
-        self.limit = self.pages.volume.limit(size);
+        self.limit = self.pages.vdev.limit(size);
+    }
+
+    /// Leaves `units` free for others, or as many as are free, both in the pool and on the host's disk.
+    pub(crate) fn set_aside(&mut self, units: u64) {
+        self.set_aside = 0;
+        if units > 0 {
+            let on_host = self.pages.vdev.host_limit();
+            let spare = self.room_below(on_host, Priority::Data).saturating_sub(units);
+            // What the host lacks is set aside too. The reserve has its space on the host already.
+            self.set_aside = self.room(Priority::Data) - spare;
+        }
     }
 
     pub(crate) fn set_generation(&mut self, generation: Generation) {
@@ -92,7 +112,7 @@ impl Allocator {
     }
 
     pub(super) fn reserve_end(&self) -> Address {
-        Address(self.pages.volume.geometry().reserve_units.into())
+        Address(self.pages.vdev.geometry().reserve_units.into())
     }
 
     /// The units of the reserve that `priority` must leave.
@@ -114,12 +134,12 @@ impl Allocator {
     /// The same, if the pool could not grow to `limit`.
     pub(crate) fn room_below(&self, limit: Address, priority: Priority) -> u64 {
         let Totals { used, pending, .. } = self.totals();
-        self.limit.min(limit).0.saturating_sub(used + pending + self.kept_from(priority))
+        self.limit.min(limit).0.saturating_sub(used + pending + self.kept_from(priority) + self.set_aside)
     }
 
     /// Allocates one copy of a block of `units`, in pieces if it must.
     pub(crate) fn allocate(&mut self, units: u32, stream: Stream, priority: Priority) -> Result<Extents> {
-        let span = self.pages.volume.geometry().span(units);
+        let span = self.pages.vdev.geometry().span(units);
         if self.room(priority) < span.into() {
             return Err(Error::PoolFull);
         }
@@ -144,8 +164,7 @@ impl Allocator {
             None => self.gather(units, self.reserve_end()..self.limit)?,
         };
         let last = extents[extents.len() - 1];
-        self.cursors[copy] =
-            Address(last.address.0 + u64::from(self.pages.volume.geometry().span(last.units)));
+        self.cursors[copy] = Address(last.address.0 + u64::from(self.pages.vdev.geometry().span(last.units)));
         Ok(extents)
     }
 
@@ -164,7 +183,7 @@ impl Allocator {
 
     /// Allocates `units` within `range`: in one run if there is one, else in the first free pieces.
     fn gather(&mut self, mut units: u32, range: Range<Address>) -> Result<Extents> {
-        let (geometry, top) = (*self.pages.volume.geometry(), self.pages.top());
+        let (geometry, top) = (*self.pages.vdev.geometry(), self.pages.top());
         if let Some(address) = self.find(top, geometry.span(units), &range)? {
             return Ok(Extents::from_slice(&[self.claim(address, units)?]));
         }
@@ -193,7 +212,7 @@ impl Allocator {
 
     /// The first run of `span` free addresses within `range`, beneath `page`.
     fn find(&mut self, page: PageId, span: u32, range: &Range<Address>) -> Result<Option<Address>> {
-        let (geometry, regions) = (*self.pages.volume.geometry(), page.regions());
+        let (geometry, regions) = (*self.pages.vdev.geometry(), page.regions());
         let overlaps =
             geometry.join(regions.start, 0) < range.end && range.start < geometry.join(regions.end, 0);
         if !overlaps || self.pages.summary(page)?.totals.longest_free < span {
@@ -230,7 +249,7 @@ impl Allocator {
     }
 
     fn locate(&self, extent: Extent) -> Result<(u64, Range<u32>)> {
-        let geometry = self.pages.volume.geometry();
+        let geometry = self.pages.vdev.geometry();
         let (region, start) = geometry.split(extent.address);
         let end = start + geometry.span(extent.units);
         if end > geometry.region_units {
@@ -278,6 +297,49 @@ impl Allocator {
         })
     }
 
+    /// As [`Self::free_later`], for part of a block that the roots of these txgs may reach, the last included.
+    pub(crate) fn free_block_later(
+        &mut self,
+        extent: Extent,
+        txgs: Range<Txg>,
+        is_pool_metadata: bool,
+    ) -> Result<()> {
+        self.free_later(extent)?;
+        let ((region, units), generation) = (self.locate(extent)?, self.generation);
+        let free =
+            Free { region, units, birth: txgs.start, last_txg: txgs.end, generation, is_pool_metadata };
+        Free::push(&mut self.frees, free);
+        Ok(())
+    }
+
+    pub(crate) fn take_frees(&mut self) -> Vec<Free> {
+        std::mem::take(&mut self.frees)
+    }
+
+    /// Makes pending runs free ahead of their batches, and with `give_back` returns them to the host.
+    pub(crate) fn release_early(&mut self, frees: &[Free], give_back: bool) -> Result<()> {
+        let mut regions = BTreeSet::new();
+        for free in frees {
+            let bitmap = self.pages.bitmap(free.region)?;
+            for batch in 0..bitmap.batches.len() {
+                let runs: Vec<_> = bitmap.runs(free.units.clone(), State::Pending(batch)).collect();
+                runs.into_iter().for_each(|run| bitmap.set(run, State::Free));
+            }
+            regions.insert(free.region);
+        }
+        for region in regions {
+            let units = self.pages.all_units();
+            let bitmap = self.pages.bitmap(region)?;
+            for batch in 0..bitmap.batches.len() {
+                if bitmap.count(units.clone(), State::Pending(batch)) == 0 {
+                    bitmap.batches[batch] = None;
+                }
+            }
+            self.finish_release(region, give_back)?;
+        }
+        Ok(())
+    }
+
     pub(super) fn generation(&self) -> Generation {
         self.generation
     }
@@ -306,10 +368,14 @@ impl Allocator {
                 runs.into_iter().for_each(|run| bitmap.set(run, State::Free));
             }
         }
+        self.finish_release(page.number, give_back)
+    }
+
+    fn finish_release(&mut self, region: u64, give_back: bool) -> Result<()> {
         if give_back {
-            self.discard_free(page.number, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
+            self.discard_free(region, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
         }
-        self.pages.recount(page.number)
+        self.pages.recount(region)
     }
 
     /// Gives the host the free runs of `least_units` or more within `range` of a region, the reserve aside.
@@ -317,7 +383,7 @@ impl Allocator {
         let units = self.units_within(region, &(range.start.max(self.reserve_end())..range.end));
         let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
         for run in runs.into_iter().filter(|run| run.len() >= least_units) {
-            self.pages.volume.discard(self.pages.addresses(region, run));
+            self.pages.vdev.discard(self.pages.addresses(region, run));
         }
         Ok(())
     }
@@ -329,7 +395,7 @@ impl Allocator {
 
     /// Gives the host what is free within `range`.
     pub(crate) fn give_back(&mut self, range: Range<Address>) -> Result<()> {
-        let geometry = *self.pages.volume.geometry();
+        let geometry = *self.pages.vdev.geometry();
         let range = range.start..range.end.min(self.pages.root.end);
         let regions =
             geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);

@@ -5,6 +5,7 @@
 //! Saving the map never allocates, so a full pool can always record a free.
 
 mod allocator;
+mod frees;
 mod pages;
 mod sweep;
 #[cfg(test)]
@@ -13,4 +14,5 @@ mod tests;
 #[cfg(test)]
 pub(crate) use allocator::REUSES_EARLY;
 pub(crate) use allocator::{Allocator, Priority, Stream};
+pub(crate) use frees::{Free, MAX_FREES};
 pub(crate) use sweep::Reachable;

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use crate::Result;
-use crate::device::{Repair, Volume};
+use crate::device::{Repair, Vdev};
 use crate::format::geometry::{FIXED_COPIES, HEADER_UNITS};
 use crate::format::ids::Address;
 use crate::format::spacemap::{
@@ -18,7 +18,7 @@ use crate::format::{Malformed, bytes_in};
 const CACHED_BITMAPS: usize = 1024;
 
 pub(super) struct Pages {
-    pub volume: Arc<Volume>,
+    pub vdev: Arc<Vdev>,
     pub root: SpaceRoot,
     bitmaps: BTreeMap<u64, Box<Bitmap>>,
     indexes: BTreeMap<PageId, Vec<Summary>>,
@@ -29,9 +29,9 @@ pub(super) struct Pages {
 }
 
 impl Pages {
-    pub(super) fn open(volume: Arc<Volume>, root: SpaceRoot) -> Self {
+    pub(super) fn open(vdev: Arc<Vdev>, root: SpaceRoot) -> Self {
         let (bitmaps, indexes, dirty, rotated) = Default::default();
-        Self { volume, root, bitmaps, indexes, dirty, rotated }
+        Self { vdev, root, bitmaps, indexes, dirty, rotated }
     }
 
     pub(super) fn top(&self) -> PageId {
@@ -39,7 +39,7 @@ impl Pages {
     }
 
     pub(super) fn all_units(&self) -> Range<u32> {
-        0..self.volume.geometry().region_units
+        0..self.vdev.geometry().region_units
     }
 
     /// The pages beneath an index page.
@@ -60,8 +60,8 @@ impl Pages {
     /// A page's stored unit, and where its copies lie.
     fn read(&mut self, page: PageId) -> Result<(Vec<u8>, [u64; FIXED_COPIES])> {
         let Summary { slot, checksum, .. } = *self.summary(page)?;
-        let offsets = self.volume.geometry().page_offsets(page, slot);
-        Ok((self.volume.read_good_fixed(&offsets, |unit| page_checksum(unit) == checksum)?, offsets))
+        let offsets = self.vdev.geometry().page_offsets(page, slot);
+        Ok((self.vdev.read_good_fixed(&offsets, |unit| page_checksum(unit) == checksum)?, offsets))
     }
 
     fn index(&mut self, page: PageId) -> Result<&mut Vec<Summary>> {
@@ -136,9 +136,9 @@ impl Pages {
     /// Brings the next region into use.
     pub(super) fn add_region(&mut self) -> Result<()> {
         self.shed()?;
-        let (region, geometry) = (self.root.regions, *self.volume.geometry());
+        let (region, geometry) = (self.root.regions, *self.vdev.geometry());
         let header = geometry.header_offset(region);
-        self.volume.back(header..header + bytes_in(HEADER_UNITS))?;
+        self.vdev.preallocate(header..header + bytes_in(HEADER_UNITS))?;
 
         let top = PageId::top(region + 1);
         if region > 0 {
@@ -180,7 +180,7 @@ impl Pages {
     /// Verifies every copy of a committed page.
     pub(super) fn repair(&mut self, page: PageId) -> Result<Repair> {
         let (good, offsets) = self.read(page)?;
-        self.volume.repair_fixed(&offsets, &good)
+        self.vdev.repair_fixed(&offsets, &good)
     }
 
     /// Writes the changed pages, children before the parents that checksum them.
@@ -200,7 +200,7 @@ impl Pages {
             summary.slot = (summary.slot + step) % SLOTS;
             summary.checksum = page_checksum(&unit);
             let slot = summary.slot;
-            self.volume.write_fixed(&self.volume.geometry().page_offsets(page, slot), &unit)?;
+            self.vdev.write_fixed(&self.vdev.geometry().page_offsets(page, slot), &unit)?;
             self.dirty.remove(&page);
         }
         Ok(self.root)
@@ -208,7 +208,7 @@ impl Pages {
 
     /// The addresses of `units` in `region`.
     pub(super) fn addresses(&self, region: u64, units: Range<u32>) -> Range<Address> {
-        let geometry = self.volume.geometry();
+        let geometry = self.vdev.geometry();
         geometry.join(region, units.start)..geometry.join(region, units.end)
     }
 }

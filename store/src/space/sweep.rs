@@ -122,19 +122,19 @@ impl Allocator {
     /// Zeroes, on the members that are joining, all that a freshly opened map does not have
     /// in use, and has the host set aside there what it has on the others.
     pub(crate) fn clear_joining(&mut self) -> Result<()> {
-        let (volume, all) = (self.pages.volume.clone(), Address(0)..self.pages.root.end);
-        let geometry = volume.geometry();
+        let (vdev, all) = (self.pages.vdev.clone(), Address(0)..self.pages.root.end);
+        let geometry = vdev.geometry();
         for region in 0..self.pages.root.regions {
             let mut units = self.units_within(region, &all);
             while let Some(start) = self.pages.bitmap(region)?.find(units.clone(), State::Used, false) {
                 let used = self.pages.bitmap(region)?.find(start..units.end, State::Used, true);
                 units.start = used.unwrap_or(units.end);
-                volume.clear_joining(self.pages.addresses(region, start..units.start))?;
+                vdev.clear_joining(self.pages.addresses(region, start..units.start))?;
             }
             let header = geometry.header_offset(region);
-            volume.back(header..header + bytes_in(HEADER_UNITS))?;
+            vdev.preallocate(header..header + bytes_in(HEADER_UNITS))?;
         }
-        volume.back(geometry.offset(Address(0))..geometry.member_bytes(self.reserve_end()))
+        vdev.preallocate(geometry.offset(Address(0))..geometry.member_bytes(self.reserve_end()))
     }
 
     /// Zeroes what is free, region by region from `first`, until about `budget_bytes` are done.
@@ -151,10 +151,10 @@ impl Allocator {
                 let run = self.pages.addresses(region, run);
                 let split = reserve.clamp(run.start, run.end);
                 // The host must go on backing the reserve.
-                for (part, stays_backed) in [(run.start..split, true), (split..run.end.min(end), false)] {
+                for (part, stays_allocated) in [(run.start..split, true), (split..run.end.min(end), false)] {
                     if !part.is_empty() {
                         bytes += bytes_in(part.end.0 - part.start.0);
-                        self.pages.volume.zero(part, stays_backed)?;
+                        self.pages.vdev.zero(part, stays_allocated)?;
                     }
                 }
             }

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::{Allocator, Priority, Stream};
 use crate::Error;
-use crate::device::memory::small_volume;
+use crate::device::memory::small_vdev;
 use crate::format::ids::Generation;
 use crate::format::pointer::Extent;
 
@@ -16,12 +16,12 @@ fn units(extent: &Extent) -> std::ops::Range<u64> {
 
 #[test]
 fn never_hands_out_a_unit_that_is_used_or_pending() {
-    let (mut rng, volume) = (Rng::with_seed(7), small_volume());
-    let mut root = Allocator::create(volume.clone(), None).unwrap().save().unwrap();
+    let (mut rng, vdev) = (Rng::with_seed(7), small_vdev());
+    let mut root = Allocator::create(vdev.clone(), None).unwrap().save().unwrap();
     let (mut used, mut taken) = (Vec::new(), BTreeSet::new());
     let mut pending: Vec<(u64, Extent)> = Vec::new();
     for generation in 2..60u64 {
-        let mut allocator = Allocator::open(volume.clone(), root, Generation(generation), None);
+        let mut allocator = Allocator::open(vdev.clone(), root, Generation(generation), None);
         // A reader holds everything back for a while, now and then.
         let through = if generation % 20 < 6 { generation / 20 * 20 } else { generation }.saturating_sub(2);
         allocator.release(Generation(through), false).unwrap();
@@ -49,8 +49,8 @@ fn never_hands_out_a_unit_that_is_used_or_pending() {
 
 #[test]
 fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
-    let (volume, size) = (small_volume(), Some(2 << 20));
-    let mut allocator = Allocator::create(volume, size).unwrap();
+    let (vdev, size) = (small_vdev(), Some(2 << 20));
+    let mut allocator = Allocator::create(vdev, size).unwrap();
     let all: Vec<_> =
         std::iter::from_fn(|| allocator.allocate(1, Stream::Copy(0), Priority::Data).ok()).collect();
     all.iter().step_by(2).for_each(|extents| allocator.free_now(extents[0]).unwrap());
@@ -72,7 +72,7 @@ fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
 
 #[test]
 fn freeing_twice_is_damage() {
-    let mut allocator = Allocator::create(small_volume(), None).unwrap();
+    let mut allocator = Allocator::create(small_vdev(), None).unwrap();
     let extent = allocator.allocate(3, Stream::Copy(0), Priority::Data).unwrap()[0];
     allocator.free_later(extent).unwrap();
     assert!(allocator.free_later(extent).unwrap_err().is_damage());

@@ -6,6 +6,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::miss::start_changing;
 use super::node::{CHILD_WEIGHT, Child, Item, Link, Node, Place, Value};
 use super::{Nodes, Tree};
 use crate::Result;
@@ -31,6 +32,7 @@ pub(crate) struct Removal {
 impl Tree {
     /// Sets `key`, and returns what it held.
     pub(crate) fn insert(&mut self, key: Key, value: Value) -> Result<Option<Value>> {
+        start_changing()?;
         let nodes = &mut self.nodes;
         let root = self.root.get_or_insert_with(|| nodes.adopt(Node::default()));
         let (old, split) = nodes.insert(root, &Place::ROOT, Item { key, value })?;
@@ -93,6 +95,7 @@ impl Tree {
         drop(node);
         removal.resume = Some(place.end).filter(|end| *end < range.end);
         if has_work && let Some(root) = &mut self.root {
+            start_changing()?;
             self.nodes.remove(root, &Place::ROOT, &path, &range, removal.met_damage)?;
             self.edits += 1;
             self.shrink_root();
@@ -122,7 +125,7 @@ impl Nodes {
     fn dirty<'a>(&mut self, link: &'a mut Link, place: &Place) -> Result<&'a mut Node> {
         if let Link::Stored(pointer) = &*link {
             let node = self.load(link, place)?;
-            self.cache.get_mut().remove(pointer);
+            self.cache.remove(pointer);
             self.changes.released.push((**pointer).clone());
             self.dirty_bytes += node.weight;
             self.dirty_nodes += 1;

@@ -75,7 +75,7 @@ impl Nodes {
                 self.dirty_bytes -= node.weight;
                 self.dirty_nodes -= 1;
                 if node.level > 0 {
-                    self.cache.get_mut().insert(&pointer, node);
+                    self.cache.insert(&pointer, node);
                 }
                 **link = Link::Stored(Box::new(pointer));
             }

@@ -13,6 +13,7 @@ mod cursor;
 mod diff;
 mod edit;
 mod flush;
+mod miss;
 mod named;
 mod node;
 #[cfg(test)]
@@ -21,24 +22,25 @@ mod walk;
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
+pub(crate) use cache::NodeCache;
 pub(crate) use diff::{Difference, Side, diff, diff_from, diff_past_damage};
 pub(crate) use edit::Lost;
+pub(crate) use miss::{has_missed, start_changing, without_reads};
 #[cfg(test)]
 pub(crate) use named::HASH_MASK;
 pub(crate) use named::{Named, Names};
 pub(crate) use node::{Item, NodeReader, Place, Value};
 pub(crate) use walk::{Flow, Visitor, walk};
 
-use self::cache::Cache;
+use self::miss::Miss;
 use self::node::{Link, Node};
-use crate::Result;
 use crate::block::{Contents, Encoding};
-use crate::device::Volume;
+use crate::device::Vdev;
+use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::pointer::{Pointer, Usage};
 use crate::format::{UNIT, Wire};
+use crate::{Error, Result};
 
 /// The sizes that a tree works with. None of them is part of the format.
 #[derive(Clone, Copy, Debug)]
@@ -62,6 +64,8 @@ impl Default for Limits {
 pub(crate) struct Changes {
     pub born: Usage,
     pub released: Vec<Pointer>,
+    /// How many of `released` [`Tree::take_short_lived`] has looked at.
+    long_lived: usize,
     /// Whether an unreadable node was released, and its references with it, unseen.
     pub dropped_unseen: bool,
 }
@@ -80,7 +84,7 @@ struct Nodes {
     encoding: Encoding,
     contents: Contents,
     limits: Limits,
-    cache: Mutex<Cache>,
+    cache: NodeCache,
     changes: Changes,
     dirty_bytes: usize,
     dirty_nodes: usize,
@@ -92,30 +96,40 @@ impl Nodes {
             Link::Dirty(node) => return Ok(node.clone()),
             Link::Stored(pointer) => pointer,
         };
-        if let Some(node) = self.cache.lock().get(pointer) {
+        if let Some(node) = self.cache.get(pointer) {
             place.check(&node)?;
             return Ok(node);
         }
+        let (reader, cache) = (&self.reader, &self.cache);
+        let miss = || Miss {
+            reader: reader.clone(),
+            cache: cache.clone(),
+            pointer: (**pointer).clone(),
+            place: *place,
+        };
+        if miss::is_put_off(miss) {
+            return Err(Error::Interrupted);
+        }
         let node = Arc::new(self.reader.read(pointer, place)?);
-        self.cache.lock().insert(pointer, node.clone());
+        self.cache.insert(pointer, node.clone());
         Ok(node)
     }
 }
 
 impl Tree {
     pub(crate) fn open(
-        volume: Arc<Volume>,
+        vdev: Arc<Vdev>,
         root: Option<Pointer>,
         encoding: Encoding,
         contents: Contents,
         limits: Limits,
     ) -> Self {
         let nodes = Nodes {
-            reader: NodeReader::new(volume, Some(encoding.seal.clone())),
+            reader: NodeReader::new(vdev, Some(encoding.seal.clone())),
             encoding,
             contents,
             limits,
-            cache: Mutex::new(Cache::new(limits.cache_bytes)),
+            cache: NodeCache::new(limits.cache_bytes),
             changes: Changes::default(),
             dirty_bytes: 0,
             dirty_nodes: 0,
@@ -123,8 +137,8 @@ impl Tree {
         Self { nodes, root: root.map(|pointer| Link::Stored(Box::new(pointer))), edits: 0, watched: None }
     }
 
-    pub(crate) fn volume(&self) -> &Arc<Volume> {
-        self.nodes.reader.volume()
+    pub(crate) fn vdev(&self) -> &Arc<Vdev> {
+        self.nodes.reader.vdev()
     }
 
     pub(crate) fn encoding(&self) -> &Encoding {
@@ -175,8 +189,42 @@ impl Tree {
 
     /// Changes how new blocks are stored, and the memory that it may take. The key must stay the same.
     pub(crate) fn reconfigure(&mut self, encoding: Encoding, limits: Limits) {
-        self.nodes.cache.get_mut().budget = limits.cache_bytes;
         (self.nodes.encoding, self.nodes.limits) = (encoding, limits);
+    }
+
+    /// Has it keep its unchanged nodes in a cache that other trees use too.
+    pub(crate) fn use_cache(&mut self, cache: NodeCache) {
+        self.nodes.cache = cache;
+    }
+
+    /// A copy that shares its nodes, to try changes on. It must never be flushed.
+    pub(crate) fn fork(&self) -> Self {
+        let nodes = Nodes {
+            reader: self.nodes.reader.clone(),
+            encoding: self.nodes.encoding.clone(),
+            cache: self.nodes.cache.clone(),
+            changes: Changes::default(),
+            ..self.nodes
+        };
+        Self { nodes, root: self.root.clone(), edits: 0, watched: None }
+    }
+
+    pub(crate) fn changes(&self) -> &Changes {
+        &self.nodes.changes
+    }
+
+    /// Takes the references that were born in `first` or later and are lost already out of the changes.
+    pub(crate) fn take_short_lived(&mut self, first: Txg) -> Vec<Pointer> {
+        let Changes { born, released, long_lived, .. } = &mut self.nodes.changes;
+        let lost: Vec<_> = released.extract_if(*long_lived.., |pointer| pointer.birth() >= first).collect();
+        lost.iter().for_each(|pointer| *born -= pointer.usage());
+        *long_lived = released.len();
+        lost
+    }
+
+    /// The memory that its changed nodes take, in stored bytes.
+    pub(crate) fn dirty_bytes(&self) -> usize {
+        self.nodes.dirty_bytes
     }
 
     pub(crate) fn take_changes(&mut self) -> Changes {

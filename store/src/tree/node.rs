@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::block::{decompress, read_block};
 use crate::crypto::{Envelope, Seal};
-use crate::device::Volume;
+use crate::device::Vdev;
 use crate::format::node::{Key, StoredNode, take_value};
 use crate::format::pointer::Pointer;
 use crate::format::wire::{Decoded, ensure};
@@ -154,27 +154,27 @@ impl Place {
 /// Reads the nodes of one tree, with or without its key.
 #[derive(Clone)]
 pub(crate) struct NodeReader {
-    volume: Arc<Volume>,
+    vdev: Arc<Vdev>,
     seal: Option<Seal>,
 }
 
 impl NodeReader {
     /// Without a seal nothing is authenticated, and every value but a pointer reads as empty.
-    pub(crate) fn new(volume: Arc<Volume>, seal: Option<Seal>) -> Self {
-        Self { volume, seal }
+    pub(crate) fn new(vdev: Arc<Vdev>, seal: Option<Seal>) -> Self {
+        Self { vdev, seal }
     }
 
-    pub(crate) fn volume(&self) -> &Arc<Volume> {
-        &self.volume
+    pub(crate) fn vdev(&self) -> &Arc<Vdev> {
+        &self.vdev
     }
 
     pub(super) fn read(&self, pointer: &Pointer, place: &Place) -> Result<Node> {
-        self.decode(&read_block(&self.volume, &pointer.local)?, pointer, place)
+        self.decode(&read_block(&self.vdev, &pointer.local)?, pointer, place)
     }
 
     /// Decodes a node's verified block.
     pub(super) fn decode(&self, block: &[u8], pointer: &Pointer, place: &Place) -> Result<Node> {
-        self.open(block, pointer, place).map_err(|fault| self.volume.damaged(fault, &pointer.local.placement))
+        self.open(block, pointer, place).map_err(|fault| self.vdev.damaged(fault, &pointer.local.placement))
     }
 
     fn open(&self, block: &[u8], pointer: &Pointer, place: &Place) -> Result<Node, Fault> {

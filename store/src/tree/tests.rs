@@ -8,8 +8,8 @@ use fastrand::Rng;
 use super::{Difference, Limits, NodeReader, Side, Tree, Value, diff};
 use crate::block::{BlockWriter, Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal};
-use crate::device::Volume;
-use crate::device::memory::small_volume;
+use crate::device::Vdev;
+use crate::device::memory::small_vdev;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::pointer::{Pointer, Usage};
@@ -21,22 +21,22 @@ const LIMITS: Limits = Limits { node_bytes: 600, dirty_bytes: 20_000, cache_byte
 type Model = BTreeMap<Key, Value>;
 
 struct Bench {
-    volume: Arc<Volume>,
+    vdev: Arc<Vdev>,
     writer: BlockWriter,
     seal: Seal,
 }
 
 impl Bench {
     fn new() -> Self {
-        let volume = small_volume();
-        let allocator = Allocator::create(volume.clone(), None).unwrap();
+        let vdev = small_vdev();
+        let allocator = Allocator::create(vdev.clone(), None).unwrap();
         let seal = Seal::keyed(Arc::new(MasterKey::generate()), Cipher::Aes256Ccm);
-        Self { writer: BlockWriter::new(volume.clone(), allocator, Priority::Grow, Txg(1)), volume, seal }
+        Self { writer: BlockWriter::new(vdev.clone(), allocator, Priority::Grow, Txg(1)), vdev, seal }
     }
 
     fn open(&self, root: Option<Pointer>) -> Tree {
         let encoding = Encoding::new(self.seal.clone(), Compression::Lz4);
-        Tree::open(self.volume.clone(), root, encoding, Contents::DatasetNode, LIMITS)
+        Tree::open(self.vdev.clone(), root, encoding, Contents::DatasetNode, LIMITS)
     }
 }
 
@@ -84,7 +84,7 @@ fn behaves_as_a_map_and_accounts_for_every_node() {
             assert_eq!(tree.flush_cost_bytes(), 0, "seed {seed}");
             let changes = tree.take_changes();
             live = changes.released.iter().fold(live + changes.born, |live, old| live - old.usage());
-            let (reader, mut reached) = (NodeReader::new(tree.volume().clone(), None), Usage::default());
+            let (reader, mut reached) = (NodeReader::new(tree.vdev().clone(), None), Usage::default());
             let count = |_, found: Difference<'_>| {
                 reached += found.pointer().map(Pointer::usage).unwrap_or_default();
                 Ok(())
@@ -104,7 +104,7 @@ fn a_diff_turns_the_old_items_into_the_new_and_reads_only_what_changed() {
     let (mut rng, bench, mut model) = (Rng::with_seed(1), Bench::new(), Model::new());
     let mut tree = bench.open(None);
     (0..2000).for_each(|_| edit(&mut rng, &mut tree, &mut model, true));
-    let reader = NodeReader::new(tree.volume().clone(), Some(bench.seal.clone()));
+    let reader = NodeReader::new(tree.vdev().clone(), Some(bench.seal.clone()));
     for round in 0..40 {
         let (old, mut patched) = (tree.flush(&bench.writer, Txg(1)).unwrap(), model.clone());
         (0..2).for_each(|_| edit(&mut rng, &mut tree, &mut model, true));

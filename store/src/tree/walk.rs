@@ -47,7 +47,7 @@ fn walk_from(
         Flow::Descend => {}
         flow => return Ok(flow == Flow::Skip),
     }
-    let read = read_block(reader.volume(), &pointer.local)
+    let read = read_block(reader.vdev(), &pointer.local)
         .and_then(|block| Ok((reader.decode(&block, pointer, place)?, block)));
     let (node, block) = match read {
         Ok(read) => read,

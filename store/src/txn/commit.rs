@@ -3,8 +3,10 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::ring::{self, Newest, Standing};
-use super::{Store, WriteLock};
+use super::Store;
+use super::locks::WriteLock;
+use super::pins::Pins;
+use super::ring::{self, Newest, RootStatus};
 use crate::block::BlockWriter;
 use crate::device::Repair;
 use crate::format::feature::Features;
@@ -17,7 +19,7 @@ use crate::format::sharing::SharingRoot;
 use crate::format::spacemap::SpaceRoot;
 use crate::format::wire::ensure;
 use crate::sharing::Blocks;
-use crate::space::{Allocator, Priority};
+use crate::space::{Allocator, Free, MAX_FREES, Priority};
 use crate::tree::Tree;
 use crate::{Error, Result};
 
@@ -45,18 +47,22 @@ pub(crate) struct Txn {
     pub freed: Freed,
     /// Cleared once a root that names its blocks may have reached the disk.
     is_discardable: bool,
+    /// The blocks that this process has freed in earlier commits, and that are still pending.
+    recent_frees: Vec<Free>,
+    /// The free bytes that it must leave to others.
+    set_aside_bytes: u64,
     lock: WriteLock,
 }
 
 impl Txn {
     /// The first transaction of a new pool.
     pub(crate) fn create(lock: WriteLock, size: Option<u64>) -> Result<Self> {
-        let volume = lock.0.volume.clone();
+        let vdev = lock.store().vdev.clone();
         let base = Root {
-            pool: volume.label().pool,
+            pool: vdev.label().pool,
             generation: Generation(0),
             ancestors: Vec::new(),
-            members: volume.roster().table(),
+            members: vdev.member_set().table(),
             txg: Txg(1),
             size,
             space: SpaceRoot::default(),
@@ -66,7 +72,7 @@ impl Txn {
             sharing: SharingRoot::default(),
             write_features: Features::default(),
         };
-        let mut txn = Self::on(lock, base, Allocator::create(volume, size)?, Priority::Grow);
+        let mut txn = Self::on(lock, base, Allocator::create(vdev, size)?, Priority::Grow);
         txn.is_discardable = false;
         Ok(txn)
     }
@@ -74,11 +80,11 @@ impl Txn {
     /// Commits a new pool's first transaction, fills the ring, and only then labels the pool.
     pub(crate) fn commit_new_pool(mut self) -> Result<()> {
         self.write()?;
-        let volume = &self.store().volume.clone();
-        (1..RING_SLOTS).try_for_each(|_| ring::republish(volume, &mut self.root))?;
-        volume.update_notes(true);
-        volume.write_labels()?;
-        volume.flush()
+        let vdev = &self.store().vdev.clone();
+        (1..RING_SLOTS).try_for_each(|_| ring::republish(vdev, &mut self.root))?;
+        vdev.update_notes(true);
+        vdev.write_labels()?;
+        vdev.flush()
     }
 
     /// Starts on the newest root.
@@ -92,47 +98,47 @@ impl Txn {
 
     /// Starts without touching the space map, which may then be damaged.
     pub(crate) fn begin_unreleased(lock: WriteLock, priority: Priority) -> Result<Self> {
-        let volume = lock.0.volume.clone();
-        volume.check_usable()?;
-        let Newest { root: mut base, standing, behind } = ring::survey(&volume, true)?;
-        if volume.take_lock_gap() {
-            let store = lock.0.clone();
+        let vdev = lock.store().vdev.clone();
+        vdev.check_usable()?;
+        let Newest { root: mut base, root_status, behind } = ring::survey(&vdev, true)?;
+        if vdev.take_lock_gap() {
+            let store = lock.store().clone();
             drop(lock);
             return Self::begin_unreleased(store.lock()?, priority);
         }
-        volume.check_features()?;
-        volume.check_quorum()?;
-        volume.check_length(base.space.end)?;
+        vdev.check_features()?;
+        vdev.check_quorum()?;
+        vdev.check_length(base.space.end)?;
         // Rebuilding the map takes memory for each region, so the members must have them all.
-        ensure(volume.geometry().join(base.space.regions - 1, 0) < base.space.end, "space map")?;
+        ensure(vdev.geometry().join(base.space.regions - 1, 0) < base.space.end, "space map")?;
         let mut marked = base.successor();
-        let has_unsound = volume.mark_unsound(&mut marked, &behind);
-        match standing {
-            Standing::Witnessed => {}
+        let has_unsound = vdev.mark_unsound(&mut marked, &behind);
+        match root_status {
+            RootStatus::Confirmed => {}
             // Its writer may have died, or seen its flush fail. Nothing may be
             // reused on the strength of a root that a power cut could take away.
-            Standing::Unwitnessed | Standing::Fallback => ring::confirm(&volume, &base)?,
-            Standing::Stale => {
+            RootStatus::Unconfirmed | RootStatus::Fallback => ring::confirm(&vdev, &base)?,
+            RootStatus::Stale => {
                 return Err(Error::PoolReadOnly {
                     reason: "its newest root records are lost; copy the data out".into(),
                 });
             }
         }
-        ring::erase_remnants(&volume, &base)?;
+        ring::erase_remnants(&vdev, &base)?;
         // A member that is away may hold a newer root, whose blocks are about to be reused.
-        if volume.mark_absent(&mut marked, base.txg) || has_unsound {
-            ring::publish(&volume, &mut marked, base.txg)?;
+        if vdev.mark_absent(&mut marked, base.txg) || has_unsound {
+            ring::publish(&vdev, &mut marked, base.txg)?;
             base = marked;
         }
-        volume.update_notes(true);
+        vdev.update_notes(true);
         // Drop whatever a killed writer left beyond the end.
-        volume.fit(base.space.end)?;
-        let allocator = Allocator::open(volume, base.space, base.generation.next(), base.size);
+        vdev.fit(base.space.end)?;
+        let allocator = Allocator::open(vdev, base.space, base.generation.next(), base.size);
         Ok(Self::on(lock, base, allocator, priority))
     }
 
     fn on(lock: WriteLock, base: Root, allocator: Allocator, priority: Priority) -> Self {
-        let store = &lock.0;
+        let store = &lock.store().clone();
         Self {
             root: base.successor(),
             blocks: blocks_on(store, &base, allocator, priority),
@@ -142,6 +148,8 @@ impl Txn {
             priority,
             freed: Freed::GoesBack,
             is_discardable: true,
+            recent_frees: store.locks.recent_frees.lock().clone(),
+            set_aside_bytes: 0,
             lock,
         }
     }
@@ -153,7 +161,7 @@ impl Txn {
         let (pending, room) = {
             let allocator = self.blocks.allocator();
             let totals = allocator.totals();
-            let on_host = self.store().volume.host_limit().0.saturating_sub(totals.used + totals.pending);
+            let on_host = self.store().vdev.host_limit().0.saturating_sub(totals.used + totals.pending);
             (totals.pending, allocator.room(Priority::Data).min(on_host))
         };
         if pending > room / 64 {
@@ -165,15 +173,35 @@ impl Txn {
     fn release_unreachable(&mut self) -> Result<()> {
         let fallback = Generation(self.base.generation.0.saturating_sub(1));
         let through = self.store().oldest_pin()?.map_or(fallback, |pin| pin.min(fallback));
+        self.recent_frees.retain(|free| free.generation > through);
+        let mut unreachable = Vec::new();
+        if through < fallback && !self.recent_frees.is_empty() {
+            let pins = self.pins()?;
+            let is_unreachable = |free: &mut Free| free.generation <= fallback && !pins.reach(free);
+            unreachable.extend(self.recent_frees.extract_if(.., is_unreachable));
+        }
         let mut allocator = self.blocks.allocator();
         let give_back = self.freed == Freed::GoesBack && allocator.pending_bytes() >= GIVE_BACK_BYTES;
-        allocator.release(through, give_back)
+        allocator.release(through, give_back)?;
+        allocator.release_early(&unreachable, give_back)?;
+        allocator.set_aside(self.store().vdev.geometry().span_of_bytes(self.set_aside_bytes));
+        Ok(())
+    }
+
+    fn pins(&self) -> Result<Pins> {
+        self.store().pins(&self.store().pool_tree(self.base.catalog.clone()))
+    }
+
+    /// Leaves `bytes` of free space to others, in this commit and in those that follow it.
+    pub(crate) fn set_aside(&mut self, bytes: u64) {
+        self.set_aside_bytes = bytes;
+        self.blocks.allocator().set_aside(self.store().vdev.geometry().span_of_bytes(bytes));
     }
 
     /// Commits the base once more, so that nothing older can be opened, and
     /// releases what that frees. Only for a transaction that has freed nothing yet.
     pub(crate) fn retire_fallback(&mut self) -> Result<()> {
-        ring::republish(&self.store().volume.clone(), &mut self.base)?;
+        ring::republish(&self.store().vdev.clone(), &mut self.base)?;
         self.follow_base();
         self.release_unreachable()
     }
@@ -197,7 +225,7 @@ impl Txn {
     }
 
     pub(crate) fn store(&self) -> &Arc<Store> {
-        &self.lock.0
+        self.lock.store()
     }
 
     /// The birth of whatever is written now.
@@ -221,7 +249,7 @@ impl Txn {
 
     /// The bytes of content that `priority` has room for, once the pool's trees are written.
     pub(crate) fn room_bytes(&self, priority: Priority) -> u64 {
-        let room = self.store().volume.geometry().content_bytes(self.blocks.allocator().room(priority));
+        let room = self.store().vdev.geometry().content_bytes(self.blocks.allocator().room(priority));
         room.saturating_sub(self.flush_cost_bytes())
     }
 
@@ -252,12 +280,21 @@ impl Txn {
         self.root.dead_lists = self.dead_lists.flush(&self.blocks, self.root.txg)?;
         self.root.space = self.blocks.allocator().save()?;
         self.take_txg();
-        let volume = &self.lock.0.volume;
-        volume.fit(self.root.space.end)?;
-        volume.flush()?;
+        let vdev = &self.lock.store().vdev;
+        vdev.fit(self.root.space.end)?;
+        vdev.flush()?;
         self.is_discardable = false;
-        self.lock.0.has_committed.store(true, Relaxed);
-        ring::publish(volume, &mut self.root, self.base.txg)
+        self.lock.store().has_committed.store(true, Relaxed);
+        ring::publish(vdev, &mut self.root, self.base.txg)?;
+        self.recent_frees.extend(self.blocks.allocator().take_frees());
+        self.recent_frees.drain(..self.recent_frees.len().saturating_sub(MAX_FREES));
+        self.lock.store().locks.recent_frees.lock().clone_from(&self.recent_frees);
+        Ok(())
+    }
+
+    /// Whether it can be committed again after [`Self::conclude`] has failed for lack of space.
+    pub(crate) fn can_retry(&self) -> bool {
+        self.is_discardable
     }
 
     /// Commits, and goes on with a fresh transaction under the same lock.
@@ -294,9 +331,10 @@ impl Txn {
     fn restart(&mut self) {
         let (store, base) = (self.store().clone(), self.root.clone());
         self.root = base.successor();
-        let allocator = Allocator::open(store.volume.clone(), base.space, self.root.generation, base.size);
+        let allocator = Allocator::open(store.vdev.clone(), base.space, self.root.generation, base.size);
         self.blocks = blocks_on(&store, &base, allocator, self.priority);
         (self.base, self.is_discardable) = (base, true);
+        self.recent_frees.clone_from(&store.locks.recent_frees.lock());
     }
 
     /// Commits and lets go of the lock. If much was freed, gives it back to the host.
@@ -304,7 +342,8 @@ impl Txn {
         self.conclude()
     }
 
-    /// Commits, for a caller that must act on a failure before the blocks are discarded. It can only be dropped then.
+    /// Commits, for a caller that must act on a failure before the blocks are discarded. Unless it
+    /// [`Self::can_retry`], it can only be dropped then.
     pub(crate) fn conclude(&mut self) -> Result<()> {
         self.write()?;
         if self.root.sharing.backlog > 0 {
@@ -314,10 +353,7 @@ impl Txn {
                 return Ok(());
             }
         }
-        if self.freed == Freed::GoesBack
-            && self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES
-            && self.store().oldest_pin().is_ok_and(|pin| pin.is_none())
-        {
+        if self.freed == Freed::GoesBack && self.is_worth_releasing().unwrap_or(false) {
             self.restart();
             // The change is durable. Should this fail, the next writer gives the space back.
             let _ = self.retire_fallback().and_then(|()| self.write());
@@ -325,10 +361,22 @@ impl Txn {
         Ok(())
     }
 
+    /// Whether to spend another commit on releasing what has just been freed. Beside a reader that is
+    /// urgent, since only this process knows which of those blocks the reader cannot reach.
+    fn is_worth_releasing(&self) -> Result<bool> {
+        const BESIDE_READER_BYTES: u64 = 64 << 10;
+        if self.store().oldest_pin()?.is_none() {
+            return Ok(self.blocks.allocator().pending_bytes() >= GIVE_BACK_BYTES);
+        }
+        let pins = self.store().pins(&self.catalog)?;
+        let unreachable = self.recent_frees.iter().filter(|free| !pins.reach(free));
+        Ok(unreachable.map(Free::bytes).sum::<u64>() >= BESIDE_READER_BYTES)
+    }
+
     /// Commits the base again until no slot of the ring is empty, since an empty
     /// one could pass for a lost commit. Only for a transaction that has changed nothing yet.
     pub(crate) fn refill_ring(&mut self) -> Result<Repair> {
-        let repair = ring::refill(&self.store().volume.clone(), &mut self.base)?;
+        let repair = ring::refill(&self.store().vdev.clone(), &mut self.base)?;
         self.follow_base();
         Ok(repair)
     }
@@ -341,7 +389,7 @@ impl Txn {
 }
 
 fn blocks_on(store: &Store, base: &Root, allocator: Allocator, priority: Priority) -> Arc<Blocks> {
-    let writer = BlockWriter::new(store.volume.clone(), allocator, priority, base.txg);
+    let writer = BlockWriter::new(store.vdev.clone(), allocator, priority, base.txg);
     Arc::new(Blocks::new(writer, store.sharing_table(&base.sharing)))
 }
 
@@ -349,9 +397,9 @@ fn blocks_on(store: &Store, base: &Root, allocator: Allocator, priority: Priorit
 impl Drop for Txn {
     fn drop(&mut self) {
         let Some(touched) = self.blocks.allocator().touched().filter(|_| self.is_discardable) else { return };
-        let volume = self.store().volume.clone();
-        let _ = volume.fit(self.base.space.end);
+        let vdev = self.store().vdev.clone();
+        let _ = vdev.fit(self.base.space.end);
         let _ =
-            Allocator::open(volume, self.base.space, self.root.generation, self.base.size).give_back(touched);
+            Allocator::open(vdev, self.base.space, self.root.generation, self.base.size).give_back(touched);
     }
 }

@@ -25,7 +25,7 @@ impl Candidate<'_> {
 
     /// The root that made it current, if by its own account it is. Otherwise its root is only a copy of another's.
     fn joined(&self) -> Option<Generation> {
-        self.root.seat(self.guid()).filter(|seat| seat.is_current()).map(|seat| seat.since)
+        self.root.entry(self.guid()).filter(|entry| entry.is_current()).map(|entry| entry.since)
     }
 
     /// Whether it has gone on without `other`, and that is not just old news.
@@ -36,7 +36,7 @@ impl Candidate<'_> {
 
     /// Whether `other` has gone on without it, and it has committed nothing since.
     fn is_idle_since_left_by(&self, other: &Self) -> bool {
-        let left = other.root.seat(self.guid()).map_or(other.root.generation, |seat| seat.since);
+        let left = other.root.entry(self.guid()).map_or(other.root.generation, |entry| entry.since);
         other.has_left(self) && Some(self.root.generation) <= self.joined().max(Some(left))
     }
 
@@ -55,14 +55,14 @@ impl Candidate<'_> {
 /// The root that the pool goes on from, if there is any.
 pub(super) fn elect<'a>(candidates: &[Candidate<'a>]) -> Result<Option<&'a Root>> {
     let is_standing = |it: &&Candidate<'_>| !candidates.iter().any(|other| it.is_superseded_by(other));
-    let mut standing: Vec<_> = candidates.iter().filter(is_standing).collect();
-    if standing.is_empty() {
-        standing.extend(candidates);
+    let mut root_status: Vec<_> = candidates.iter().filter(is_standing).collect();
+    if root_status.is_empty() {
+        root_status.extend(candidates);
     }
-    let Some(winner) = standing.iter().max_by_key(|it| (it.root.generation, it.joined().is_some())) else {
+    let Some(winner) = root_status.iter().max_by_key(|it| (it.root.generation, it.joined().is_some())) else {
         return Ok(None);
     };
-    match standing.iter().find(|it| it.has_diverged_from(winner)) {
+    match root_status.iter().find(|it| it.has_diverged_from(winner)) {
         Some(loser) => {
             Err(Error::Diverged { newer: winner.member.path().into(), older: loser.member.path().into() })
         }

@@ -1,111 +1,182 @@
-//! One writer and many readers, across threads and processes.
+//! The locks that let one process write a pool while many read it.
 //!
-//! Between processes these are advisory byte-range locks, far beyond the end of
-//! the file, which die with their holder. A handle does not see its own, so
-//! its threads keep the same books in memory.
+//! Between processes they are advisory locks on single bytes, far beyond the end of each member,
+//! and they end with their holder. A handle cannot see its own, so it also counts them in memory.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::{ArcMutexGuard, Mutex, RawMutex};
 
 use super::Store;
-use crate::device::Lock;
-use crate::format::ids::{Generation, ObjectId};
+use crate::crypto::random_guid;
+use crate::device::{Lock, WRITER_LOCK as WRITER};
+use crate::format::ids::ObjectId;
+use crate::space::Free;
 use crate::{DatasetName, Error, Result};
 
-const WRITER: u64 = 1 << 61;
-/// Held while waiting for `WRITER`, so a job that lets go between commits
-/// cannot take it straight back from under a waiter.
+/// A process holds this while it waits for `WRITER`, so that a job which unlocks between its
+/// commits cannot lock again ahead of it.
 const TURNSTILE: u64 = WRITER + 1;
-/// Marked while a mount is held up.
-pub(super) const MOUNT_WAITING: u64 = WRITER + 2;
-/// The writer also locks this plus its process id, to be named by those who wait.
+/// The writer also locks this plus its process id, so that those who wait can name it.
 const WRITER_IDS: u64 = WRITER + (1 << 32);
-/// A running receive locks this plus the id of its saved state.
+/// A server locks this plus its [`ServerId`].
+const SERVERS: u64 = WRITER + (1 << 59);
+/// It also locks this plus its id while it is ending.
+const ENDING_SERVERS: u64 = SERVERS + (1 << 58);
+/// A running job locks this plus the id of its saved state.
 const CLAIMS: u64 = WRITER + (1 << 60);
-/// A reader locks this plus the generation that it pins.
-const PINS: u64 = 1 << 62;
-/// From here on, the users of each dataset mark it.
-pub(super) const USERS: u64 = PINS + (1 << 61);
+/// Release 0.1.0 runs a process for each mount, which locks a byte from here on. Such a process
+/// expects to be asked before its dataset is changed, so nothing is written beside one.
+const OLD_MOUNTS: Range<u64> = (1 << 62) + (1 << 61)..i64::MAX as u64;
 
-type WaitNotice = Box<dyn Fn(Option<u32>) + Send + Sync>;
+/// A command that has waited this long says what it is waiting for.
+pub(crate) const LONG_WAIT: Duration = Duration::from_secs(2);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(10);
+
+type Notice<T> = Mutex<Option<Box<T>>>;
 
 #[derive(Default)]
 pub(crate) struct Locks {
-    is_writing: Mutex<bool>,
-    writer_left: Condvar,
-    /// The threads that are waiting to write.
+    /// Keeps this handle's threads from writing at the same time.
+    writing: Arc<Mutex<()>>,
+    /// How many threads are waiting for `writing`.
     queued: AtomicUsize,
-    marks: Mutex<BTreeMap<u64, usize>>,
+    /// How many [`FileLock`]s there are.
+    file_locks: Mutex<usize>,
+    /// The blocks that this process has freed since it took the file lock, and that are still pending.
+    pub(super) recent_frees: Mutex<Vec<Free>>,
+    shared: Mutex<BTreeMap<u64, usize>>,
     claims: Mutex<BTreeSet<ObjectId>>,
-    pub on_wait: Mutex<Option<WaitNotice>>,
+    pub on_wait: Notice<dyn Fn(Option<u32>) + Send + Sync>,
+    pub on_long_wait: Notice<dyn Fn(&str) + Send + Sync>,
 }
 
-/// The right to write.
-pub(crate) struct WriteLock(pub(super) Arc<Store>);
+/// Keeps other processes from writing. The threads of one handle share it.
+pub(crate) struct FileLock(Arc<Store>);
 
-/// A shared lock, which tells others of something for as long as it lives.
-pub(crate) struct Mark(Arc<Store>, u64);
+/// The right to write, which one thread of one process has at a time.
+pub(crate) struct WriteLock {
+    file: FileLock,
+    _writing: ArcMutexGuard<RawMutex, ()>,
+}
 
-/// Shows that a job which lets go of the write lock between commits is still alive.
+/// A lock that any number of handles can hold, to tell others of something.
+pub(crate) struct SharedLock(Arc<Store>, u64);
+
+/// Shows that a job which unlocks between its commits is still alive.
 pub(crate) struct Claim(Arc<Store>, ObjectId);
+
+/// Tells one server from all others, in 55 bits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ServerId(pub u64);
+
+impl ServerId {
+    const READ_ONLY: u64 = 1 << 54;
+    const PROCESS_BITS: u32 = 22;
+
+    pub(crate) fn new(is_read_only: bool) -> Self {
+        let random = u64::from(random_guid().number() as u32) << Self::PROCESS_BITS;
+        Self(random | u64::from(std::process::id()) | if is_read_only { Self::READ_ONLY } else { 0 })
+    }
+
+    /// The id of its process, in that process's own namespace.
+    pub(crate) fn process(self) -> u32 {
+        (self.0 % (1 << Self::PROCESS_BITS)) as u32
+    }
+
+    /// Whether it serves a pool that it cannot write, and so does not hold the write lock.
+    pub(crate) fn is_read_only(self) -> bool {
+        self.0 & Self::READ_ONLY != 0
+    }
+}
+
+impl WriteLock {
+    pub(crate) fn store(&self) -> &Arc<Store> {
+        &self.file.0
+    }
+}
 
 fn own_id() -> u64 {
     WRITER_IDS + u64::from(std::process::id())
 }
 
 impl Store {
-    /// Waits for the right to write.
+    /// Waits for the right to write. It fails with [`Error::Served`] if another handle serves the pool.
     pub(crate) fn lock(self: &Arc<Self>) -> Result<WriteLock> {
-        self.volume.check_writable()?;
-        let mut is_writing = self.locks.is_writing.lock();
+        self.vdev.check_writable()?;
         self.locks.queued.fetch_add(1, Relaxed);
-        self.locks.writer_left.wait_while(&mut is_writing, |is_writing| *is_writing);
+        let _writing = self.locks.writing.lock_arc();
         self.locks.queued.fetch_sub(1, Relaxed);
-        *is_writing = true;
-        drop(is_writing);
-        let lock = WriteLock(self.clone());
-        self.volume.locks(|device| {
-            let mut notice = Some(&self.locks.on_wait);
-            for number in [TURNSTILE, WRITER] {
-                if !device.try_lock(number, Lock::Exclusive)? {
-                    let holder = device.lowest_lock(WRITER_IDS..WRITER_IDS + (1 << 32))?;
-                    if let Some(notify) = notice.take().map(Mutex::lock).as_deref().and_then(Option::as_ref) {
-                        notify(holder.map(|id| (id - WRITER_IDS) as u32));
-                    }
-                    device.wait_lock(number)?;
-                }
-            }
-            device.try_lock(own_id(), Lock::Exclusive)?;
-            device.try_lock(TURNSTILE, Lock::Released)
-        })?;
-        Ok(lock)
+        Ok(WriteLock { file: self.lock_file()?, _writing })
     }
 
-    /// Takes the right to write, unless that means waiting.
-    pub(crate) fn try_lock(self: &Arc<Self>) -> Result<Option<WriteLock>> {
-        if !self.volume.is_writable() || std::mem::replace(&mut *self.locks.is_writing.lock(), true) {
-            return Ok(None);
+    /// Waits until no other process writes, and keeps it so.
+    pub(crate) fn lock_file(self: &Arc<Self>) -> Result<FileLock> {
+        self.vdev.check_writable()?;
+        let mut count = self.locks.file_locks.lock();
+        if *count == 0 {
+            self.take_file_lock().inspect_err(|_| self.release_file_lock())?;
         }
-        let lock = WriteLock(self.clone());
-        let is_taken = self.volume.locks(|device| {
-            Ok(device.try_lock(TURNSTILE, Lock::Exclusive)?
-                && device.try_lock(WRITER, Lock::Exclusive)?
-                && device.try_lock(own_id(), Lock::Exclusive)?
-                && device.try_lock(TURNSTILE, Lock::Released)?)
+        *count += 1;
+        Ok(FileLock(self.clone()))
+    }
+
+    /// This polls, because the holder may turn into a server, which never unlocks.
+    fn take_file_lock(&self) -> Result<()> {
+        let (start, mut interval, mut has_told) = (Instant::now(), Duration::ZERO, false);
+        for number in [TURNSTILE, WRITER] {
+            while !self.vdev.locks(|locks| locks.try_lock(number, Lock::Exclusive))? {
+                if let Some(server) = self.servers()?.into_iter().find(|server| !server.is_read_only()) {
+                    return Err(Error::Served { process: server.process() });
+                }
+                let holder = self.writer_process()?;
+                if interval.is_zero() {
+                    self.locks.on_wait.lock().iter().for_each(|notify| notify(holder));
+                }
+                if !has_told && start.elapsed() >= LONG_WAIT {
+                    let who = holder.map_or("another process".into(), |id| format!("process {id}"));
+                    self.tell_of_wait(&format!("{who}, which is writing to the pool"));
+                    has_told = true;
+                }
+                interval = (2 * interval).clamp(MAX_POLL_INTERVAL / 32, MAX_POLL_INTERVAL);
+                std::thread::sleep(interval);
+            }
+        }
+        let old_mount = self.vdev.locks(|locks| {
+            locks.try_lock(own_id(), Lock::Exclusive)?;
+            locks.try_lock(TURNSTILE, Lock::Released)?;
+            locks.lowest_lock(OLD_MOUNTS)
         })?;
-        Ok(is_taken.then_some(lock))
+        let reason = "an older cenote has a dataset of the pool mounted or open; unmount that first";
+        old_mount.map_or(Ok(()), |_| Err(Error::Busy { reason: reason.into() }))
+    }
+
+    /// The id of the other process that holds the write lock, in that process's own namespace.
+    pub(crate) fn writer_process(&self) -> Result<Option<u32>> {
+        let holder = self.vdev.locks(|locks| locks.lowest_lock(WRITER_IDS..WRITER_IDS + (1 << 32)))?;
+        Ok(holder.map(|number| (number - WRITER_IDS) as u32))
+    }
+
+    fn release_file_lock(&self) {
+        *self.locks.recent_frees.lock() = Vec::new();
+        [own_id(), WRITER, TURNSTILE].into_iter().for_each(|number| self.unlock(number));
+    }
+
+    /// Tells the handle's user what a call has long been waiting for.
+    pub(crate) fn tell_of_wait(&self, what: &str) {
+        self.locks.on_long_wait.lock().iter().for_each(|notify| notify(what));
     }
 
     /// Takes the right to write, if nobody is reading or writing.
     pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
-        self.await_unmounted()?;
-        if !self.in_use()?.is_empty() {
+        let has_old_mount = self.vdev.locks(|locks| locks.lowest_lock(OLD_MOUNTS))?.is_some();
+        if has_old_mount || !self.servers()?.is_empty() || !self.users.all().is_empty() {
             return Err(Error::refused(pool, "pool is busy: a dataset is mounted or being copied into"));
-        } else if self.is_written()? || self.oldest_pin()?.is_some() {
+        } else if self.is_written()? || self.has_readers()? {
             return Err(Error::refused(pool, "pool is busy: another command is using its file"));
         }
         self.lock()
@@ -113,75 +184,114 @@ impl Store {
 
     /// Whether another handle has the write lock.
     pub(crate) fn is_written(&self) -> Result<bool> {
-        Ok(self.volume.locks(|device| device.lowest_lock(WRITER..WRITER + 1))?.is_some())
+        Ok(self.vdev.locks(|locks| locks.lowest_lock(WRITER..WRITER + 1))?.is_some())
     }
 
-    /// Whether somebody is waiting for the write lock.
+    /// Whether a thread of this handle is waiting for the write lock. In a server, a mount may be.
+    pub(crate) fn is_thread_waiting(&self) -> bool {
+        self.locks.queued.load(Relaxed) > 0
+    }
+
+    /// Whether any thread or process is waiting for the write lock.
     pub(crate) fn is_writer_waiting(&self) -> bool {
-        let elsewhere = || self.volume.locks(|device| device.lowest_lock(TURNSTILE..TURNSTILE + 1));
-        self.locks.queued.load(Relaxed) > 0 || elsewhere().is_ok_and(|lock| lock.is_some())
+        let elsewhere = || self.vdev.locks(|locks| locks.lowest_lock(TURNSTILE..TURNSTILE + 1));
+        self.is_thread_waiting() || elsewhere().is_ok_and(|lock| lock.is_some())
     }
 
-    pub(super) fn mark(self: &Arc<Self>, number: u64) -> Result<Mark> {
-        let mut marks = self.locks.marks.lock();
-        if !self.volume.locks(|device| device.try_lock(number, Lock::Shared))? {
+    /// Announces a server. Unless it is read-only, the caller must hold a [`FileLock`] for longer.
+    pub(crate) fn announce(self: &Arc<Self>, server: ServerId) -> Result<SharedLock> {
+        self.lock_shared(SERVERS + server.0)
+    }
+
+    /// Says that a server takes no more connections, and is about to unlock.
+    pub(crate) fn announce_ending(self: &Arc<Self>, server: ServerId) -> Result<SharedLock> {
+        self.lock_shared(ENDING_SERVERS + server.0)
+    }
+
+    pub(crate) fn is_ending(&self, server: ServerId) -> Result<bool> {
+        Ok(self.lowest_shared_lock(ENDING_SERVERS + server.0..ENDING_SERVERS + server.0 + 1)?.is_some())
+    }
+
+    /// The pool's servers: first the one that writes, if there is one, and then any that only read.
+    pub(crate) fn servers(&self) -> Result<Vec<ServerId>> {
+        let numbers = self.shared_locks(SERVERS..SERVERS + 2 * ServerId::READ_ONLY)?;
+        Ok(numbers.into_iter().map(ServerId).collect())
+    }
+
+    pub(super) fn lock_shared(self: &Arc<Self>, number: u64) -> Result<SharedLock> {
+        let mut shared = self.locks.shared.lock();
+        if !shared.contains_key(&number) && !self.vdev.locks(|locks| locks.try_lock(number, Lock::Shared))? {
             let locked = std::io::Error::other("another program has locked the whole file");
-            return self.volume.locks(|_| Err(locked));
+            return self.vdev.locks(|_| Err(locked));
         }
-        *marks.entry(number).or_default() += 1;
-        Ok(Mark(self.clone(), number))
+        *shared.entry(number).or_default() += 1;
+        Ok(SharedLock(self.clone(), number))
     }
 
-    /// The lowest of `numbers` that this handle or another has marked.
-    pub(super) fn lowest_mark(&self, numbers: Range<u64>) -> Result<Option<u64>> {
-        let own = self.locks.marks.lock().range(numbers.clone()).next().map(|(number, _)| *number);
-        Ok(own.into_iter().chain(self.volume.locks(|device| device.lowest_lock(numbers.clone()))?).min())
+    /// The lowest of `numbers` that this handle or another has locked, counted from the start of the range.
+    pub(super) fn lowest_shared_lock(&self, numbers: Range<u64>) -> Result<Option<u64>> {
+        let own = self.locks.shared.lock().range(numbers.clone()).next().map(|(number, _)| *number);
+        let other = self.vdev.locks(|locks| locks.lowest_lock(numbers.clone()))?;
+        Ok(own.into_iter().chain(other).min().map(|number| number - numbers.start))
     }
 
-    /// Keeps the blocks of one generation, and of all later ones, from reuse.
-    pub(super) fn pin(self: &Arc<Self>, generation: Generation) -> Result<Mark> {
-        self.mark(PINS + generation.0)
+    /// All such numbers, in order. A program that has locked the whole file would make them endless.
+    pub(super) fn shared_locks(&self, numbers: Range<u64>) -> Result<Vec<u64>> {
+        const MAX_LOCKS: usize = 1 << 16;
+        let (mut found, mut next) = (Vec::new(), numbers.start);
+        while let Some(offset) = self.lowest_shared_lock(next..numbers.end)? {
+            if found.len() == MAX_LOCKS {
+                return self
+                    .vdev
+                    .locks(|_| Err(std::io::Error::other("another program has locked the whole file")));
+            }
+            found.push(next + offset - numbers.start);
+            next += offset + 1;
+        }
+        Ok(found)
     }
 
     /// Claims a job's saved state, unless somebody has.
     pub(crate) fn claim(self: &Arc<Self>, id: ObjectId) -> Result<Option<Claim>> {
         let mut claims = self.locks.claims.lock();
-        if claims.contains(&id)
-            || !self.volume.locks(|device| device.try_lock(CLAIMS + id.0, Lock::Exclusive))?
-        {
+        if claims.contains(&id) || !self.vdev.locks(|locks| locks.try_lock(CLAIMS + id.0, Lock::Exclusive))? {
             return Ok(None);
         }
         claims.insert(id);
         Ok(Some(Claim(self.clone(), id)))
     }
 
-    /// The oldest generation that any reader has pinned.
-    pub(super) fn oldest_pin(&self) -> Result<Option<Generation>> {
-        Ok(self.lowest_mark(PINS..USERS)?.map(|number| Generation(number - PINS)))
-    }
-
     /// An unlock that fails is made good when the file is closed.
     fn unlock(&self, number: u64) {
-        let _ = self.volume.locks(|device| device.try_lock(number, Lock::Released));
+        let _ = self.vdev.locks(|locks| locks.try_lock(number, Lock::Released));
     }
 }
 
-impl Drop for WriteLock {
+impl Drop for FileLock {
     fn drop(&mut self) {
-        [own_id(), WRITER, TURNSTILE].into_iter().for_each(|number| self.0.unlock(number));
-        *self.0.locks.is_writing.lock() = false;
-        self.0.locks.writer_left.notify_one();
-    }
-}
-
-impl Drop for Mark {
-    fn drop(&mut self) {
-        let Self(store, number) = self;
-        let mut marks = store.locks.marks.lock();
-        let count = marks.entry(*number).or_insert(1);
+        let mut count = self.0.locks.file_locks.lock();
         *count -= 1;
         if *count == 0 {
-            marks.remove(number);
+            self.0.release_file_lock();
+        }
+    }
+}
+
+impl Clone for SharedLock {
+    fn clone(&self) -> Self {
+        *self.0.locks.shared.lock().entry(self.1).or_default() += 1;
+        Self(self.0.clone(), self.1)
+    }
+}
+
+impl Drop for SharedLock {
+    fn drop(&mut self) {
+        let Self(store, number) = self;
+        let mut shared = store.locks.shared.lock();
+        let count = shared.entry(*number).or_insert(1);
+        *count -= 1;
+        if *count == 0 {
+            shared.remove(number);
             store.unlock(*number);
         }
     }

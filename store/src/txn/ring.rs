@@ -3,22 +3,22 @@
 use std::sync::Arc;
 
 use super::election::{Candidate, elect};
-use crate::device::{Member, Repair, Volume};
+use crate::device::{Member, Repair, Vdev};
 use crate::format::feature::Newer;
 use crate::format::frame::Rejected;
-use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, root_offsets, witness_offset};
+use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, marker_offset, root_offsets};
 use crate::format::ids::{Generation, Guid, Txg};
-use crate::format::root::{Root, Witness};
+use crate::format::root::{CommitMarker, Root};
 use crate::format::{Malformed, UNIT, bytes_in};
 use crate::{Error, Result};
 
 /// How far the newest readable root can be trusted to be the newest written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
-    /// The witness proves it durable.
-    Witnessed,
+pub(crate) enum RootStatus {
+    /// The commit marker proves it durable.
+    Confirmed,
     /// Nothing newer is known, but its flush may never have succeeded.
-    Unwitnessed,
+    Unconfirmed,
     /// One newer root is unreadable. This one is its fallback, and is whole.
     Fallback,
     /// Several newer roots are unreadable, so its blocks may have been reused. Or one is
@@ -29,35 +29,31 @@ pub(crate) enum Standing {
 /// The newest root, and how the members stand to it.
 pub(crate) struct Newest {
     pub root: Root,
-    pub standing: Standing,
+    pub root_status: RootStatus,
     /// Members that it counts on, and whose own ring shows that they have missed commits.
     pub behind: Vec<Guid>,
 }
 
 /// The newest valid root among some copies of the slot that holds `generation`.
-fn newest_among(volume: &Volume, generation: Generation, roots: impl Iterator<Item = Root>) -> Option<Root> {
+fn newest_among(vdev: &Vdev, generation: Generation, roots: impl Iterator<Item = Root>) -> Option<Root> {
     let is_own = |root: &Root| {
-        root.pool == volume.label().pool
+        root.pool == vdev.label().pool
             && root_offsets(root.generation) == root_offsets(generation)
-            && root.members.iter().all(|seat| seat.column < volume.geometry().layout.columns)
+            && root.members.iter().all(|entry| entry.column < vdev.geometry().layout.columns)
     };
     roots.filter(is_own).max_by_key(|root| root.generation)
 }
 
 /// The newest valid root that a current member has in the slot that holds `generation`.
-fn read_slot(volume: &Volume, generation: Generation) -> Option<Root> {
+fn read_slot(vdev: &Vdev, generation: Generation) -> Option<Root> {
     let offsets = root_offsets(generation);
-    newest_among(
-        volume,
-        generation,
-        volume.read_fixed(&offsets).flatten().flat_map(|it| Root::from_unit(&it)),
-    )
+    newest_among(vdev, generation, vdev.read_fixed(&offsets).flatten().flat_map(|it| Root::from_unit(&it)))
 }
 
 /// One member's ring.
 struct Ring<'a> {
     member: &'a Arc<Member>,
-    witnessed: Option<Generation>,
+    confirmed: Option<Generation>,
     slots: Vec<Option<Root>>,
     /// Set if some root is intact and needs a newer build. It may be the newest.
     newer: Option<Newer>,
@@ -66,19 +62,19 @@ struct Ring<'a> {
 }
 
 impl<'a> Ring<'a> {
-    fn read(volume: &Volume, member: &'a Arc<Member>) -> Self {
+    fn read(vdev: &Vdev, member: &'a Arc<Member>) -> Self {
         let read = |offset| {
             let mut unit = vec![0; UNIT];
             member.read(offset, &mut unit).ok().map(|()| unit)
         };
         // Read before the ring, so that a commit in between cannot put it ahead.
-        let witness = read(witness_offset()).and_then(|unit| Witness::from_unit(&unit).ok());
-        let witnessed = witness.filter(|it| it.pool == volume.label().pool).map(|it| it.generation);
-        let mut ring = Self { member, witnessed, slots: Vec::new(), newer: None, has_malformed: false };
+        let marker = read(marker_offset()).and_then(|unit| CommitMarker::from_unit(&unit).ok());
+        let confirmed = marker.filter(|it| it.pool == vdev.label().pool).map(|it| it.generation);
+        let mut ring = Self { member, confirmed, slots: Vec::new(), newer: None, has_malformed: false };
         for slot in (0..RING_SLOTS).map(Generation) {
             let units = root_offsets(slot).into_iter().filter_map(read);
             let roots = units.filter_map(|unit| ring.decode(&unit));
-            let newest = newest_among(volume, slot, roots);
+            let newest = newest_among(vdev, slot, roots);
             ring.slots.push(newest);
         }
         ring
@@ -100,14 +96,14 @@ impl<'a> Ring<'a> {
 }
 
 /// Whether a device's own newest root says that it holds the pool.
-pub(crate) fn has_history(volume: &Volume, member: &Arc<Member>) -> bool {
-    let ring = Ring::read(volume, member);
+pub(crate) fn has_history(vdev: &Vdev, member: &Arc<Member>) -> bool {
+    let ring = Ring::read(vdev, member);
     ring.newer.is_some() || ring.newest().is_some_and(|root| root.counts_on(member.guid))
 }
 
-fn look(volume: &Volume) -> Result<Newest> {
-    let roster = volume.roster();
-    let mut rings: Vec<_> = roster.open.iter().map(|member| Ring::read(volume, member)).collect();
+fn look(vdev: &Vdev) -> Result<Newest> {
+    let member_set = vdev.member_set();
+    let mut rings: Vec<_> = member_set.open.iter().map(|member| Ring::read(vdev, member)).collect();
     if let Some(newer) = rings.iter_mut().find_map(|ring| ring.newer.take()) {
         return Err(newer.into());
     }
@@ -120,30 +116,30 @@ fn look(volume: &Volume) -> Result<Newest> {
     let is_empty = |ahead: &u64| {
         rings.iter().all(|ring| ring.slots[((root.generation.0 + ahead) % RING_SLOTS) as usize].is_none())
     };
-    let witnessed = rings.iter().filter_map(|ring| ring.witnessed).max();
-    let standing = match witnessed.and_then(|generation| generation.0.checked_sub(root.generation.0)) {
-        _ if rings.iter().any(|ring| ring.has_malformed) => Standing::Stale,
-        Some(0) => Standing::Witnessed,
-        Some(1) => Standing::Fallback,
-        Some(_) => Standing::Stale,
+    let confirmed = rings.iter().filter_map(|ring| ring.confirmed).max();
+    let root_status = match confirmed.and_then(|generation| generation.0.checked_sub(root.generation.0)) {
+        _ if rings.iter().any(|ring| ring.has_malformed) => RootStatus::Stale,
+        Some(0) => RootStatus::Confirmed,
+        Some(1) => RootStatus::Fallback,
+        Some(_) => RootStatus::Stale,
         None => match (1..RING_SLOTS).take_while(is_empty).count() {
-            0 => Standing::Unwitnessed,
-            1 => Standing::Fallback,
-            _ => Standing::Stale,
+            0 => RootStatus::Unconfirmed,
+            1 => RootStatus::Fallback,
+            _ => RootStatus::Stale,
         },
     };
     // A root that was never flushed everywhere may have missed any member.
-    let due = root.generation.0.saturating_sub(u64::from(standing != Standing::Witnessed));
+    let due = root.generation.0.saturating_sub(u64::from(root_status != RootStatus::Confirmed));
     let behind = rings.iter().filter(|ring| ring.newest().is_none_or(|own| own.generation.0 < due));
-    Ok(Newest { behind: behind.map(|ring| ring.member.guid).collect(), root, standing })
+    Ok(Newest { behind: behind.map(|ring| ring.member.guid).collect(), root, root_status })
 }
 
-/// Finds the newest root, and gives the volume the members that it names. A
+/// Finds the newest root, and gives the vdev the members that it names. A
 /// writer `is_sure` that no commit is under way.
-pub(crate) fn survey(volume: &Volume, is_sure: bool) -> Result<Newest> {
+pub(crate) fn survey(vdev: &Vdev, is_sure: bool) -> Result<Newest> {
     let mut second_looks = 2;
     loop {
-        let newest = look(volume);
+        let newest = look(vdev);
         // Commits between the reads of two rings make the first look as if it were left behind.
         let is_odd = newest
             .as_ref()
@@ -152,37 +148,37 @@ pub(crate) fn survey(volume: &Volume, is_sure: bool) -> Result<Newest> {
             second_looks -= 1;
             continue;
         }
-        let newest = newest.inspect_err(|_| volume.allow_healing(false))?;
-        let has_more = volume.follow(&newest.root);
-        volume.adopt(&newest.root, is_sure);
+        let newest = newest.inspect_err(|_| vdev.allow_healing(false))?;
+        let has_more = vdev.follow(&newest.root);
+        vdev.adopt(&newest.root, is_sure);
         if !has_more {
-            volume.require(&newest.root.write_features);
-            volume.allow_healing(newest.standing != Standing::Stale);
+            vdev.require(&newest.root.write_features);
+            vdev.allow_healing(newest.root_status != RootStatus::Stale);
             return Ok(newest);
         }
     }
 }
 
 /// The newest readable root.
-pub(super) fn newest(volume: &Volume) -> Result<(Root, Standing)> {
-    let Newest { root, standing, .. } = survey(volume, false)?;
-    volume.check_quorum().map(|()| (root, standing))
+pub(super) fn newest(vdev: &Vdev) -> Result<(Root, RootStatus)> {
+    let Newest { root, root_status, .. } = survey(vdev, false)?;
+    vdev.check_quorum().map(|()| (root, root_status))
 }
 
 /// Makes `root` durable. Its blocks must be durable already, and on every member that
 /// its predecessor counted on, those born before `txg` are.
-pub(super) fn publish(volume: &Volume, root: &mut Root, txg: Txg) -> Result<()> {
-    volume.mark_absent(root, txg);
+pub(super) fn publish(vdev: &Vdev, root: &mut Root, txg: Txg) -> Result<()> {
+    vdev.mark_absent(root, txg);
     loop {
         let unit = root.to_unit().ok_or(Error::PoolFull)?;
-        volume.adopt(root, true);
-        volume.check_quorum().inspect_err(|_| volume.fail())?;
-        write_durably(volume, &root_offsets(root.generation), &unit)?;
+        vdev.adopt(root, true);
+        vdev.check_quorum().inspect_err(|_| vdev.fail())?;
+        write_durably(vdev, &root_offsets(root.generation), &unit)?;
         // A member that failed just now does not have this root. Unless the others say so
         // before it is acknowledged, the two sides could one day not be told apart.
         let mut next = root.successor();
-        if !volume.mark_absent(&mut next, txg) {
-            witness(volume, root);
+        if !vdev.mark_absent(&mut next, txg) {
+            marker(vdev, root);
             return Ok(());
         }
         *root = next;
@@ -191,18 +187,18 @@ pub(super) fn publish(volume: &Volume, root: &mut Root, txg: Txg) -> Result<()> 
 
 /// Makes a root that is in the ring already durable. It may have been
 /// acknowledged, so a good copy stands untouched while another is rewritten.
-pub(super) fn confirm(volume: &Volume, root: &Root) -> Result<()> {
+pub(super) fn confirm(vdev: &Vdev, root: &Root) -> Result<()> {
     let unit = root.to_unit().ok_or(Error::PoolFull)?;
     let mut offsets = root_offsets(root.generation);
-    offsets.sort_by_cached_key(|&offset| volume.read_good_fixed(&[offset], |copy| copy == unit).is_ok());
-    offsets.iter().try_for_each(|&offset| write_durably(volume, &[offset], &unit))?;
-    witness(volume, root);
+    offsets.sort_by_cached_key(|&offset| vdev.read_good_fixed(&[offset], |copy| copy == unit).is_ok());
+    offsets.iter().try_for_each(|&offset| write_durably(vdev, &[offset], &unit))?;
+    marker(vdev, root);
     Ok(())
 }
 
 /// Erases what is left of roots newer than `base`, whose blocks are about to be
 /// reused. A torn write over such a remnant could make it valid again.
-pub(super) fn erase_remnants(volume: &Volume, base: &Root) -> Result<()> {
+pub(super) fn erase_remnants(vdev: &Vdev, base: &Root) -> Result<()> {
     // Not zeros: a root is padded with them, so they could complete one.
     const ERASED: [u8; UNIT] = [0xff; UNIT];
     let is_harmless = |unit: &[u8]| match Root::from_unit(unit) {
@@ -212,38 +208,38 @@ pub(super) fn erase_remnants(volume: &Volume, base: &Root) -> Result<()> {
     // The last slot before its own holds the fallback.
     let ahead = (1..RING_SLOTS - 1).flat_map(|ahead| root_offsets(Generation(base.generation.0 + ahead)));
     let has_remnant =
-        |&at: &u64| !volume.read_fixed(&[at]).all(|unit| unit.is_ok_and(|unit| is_harmless(&unit)));
+        |&at: &u64| !vdev.read_fixed(&[at]).all(|unit| unit.is_ok_and(|unit| is_harmless(&unit)));
     let remnants: Vec<_> = ahead.filter(has_remnant).collect();
-    if remnants.is_empty() { Ok(()) } else { write_durably(volume, &remnants, &ERASED) }
+    if remnants.is_empty() { Ok(()) } else { write_durably(vdev, &remnants, &ERASED) }
 }
 
-fn write_durably(volume: &Volume, offsets: &[u64], unit: &[u8]) -> Result<()> {
-    volume.write_fixed(offsets, unit).and_then(|()| volume.flush()).inspect_err(|_| volume.fail())
+fn write_durably(vdev: &Vdev, offsets: &[u64], unit: &[u8]) -> Result<()> {
+    vdev.write_fixed(offsets, unit).and_then(|()| vdev.flush()).inspect_err(|_| vdev.fail())
 }
 
-fn witness(volume: &Volume, root: &Root) {
-    // The commit has happened, whatever becomes of its witness.
-    let witness = Witness { pool: root.pool, generation: root.generation };
-    let _ = volume.write_fixed(&[witness_offset()], &witness.to_unit());
+fn marker(vdev: &Vdev, root: &Root) {
+    // The commit has happened, whatever becomes of its commit marker.
+    let marker = CommitMarker { pool: root.pool, generation: root.generation };
+    let _ = vdev.write_fixed(&[marker_offset()], &marker.to_unit());
 }
 
 /// Publishes the same state as the next generation, so that the old fallback's
 /// blocks can be reused.
-pub(super) fn republish(volume: &Volume, root: &mut Root) -> Result<()> {
+pub(super) fn republish(vdev: &Vdev, root: &mut Root) -> Result<()> {
     *root = root.successor();
-    publish(volume, root, root.txg)
+    publish(vdev, root, root.txg)
 }
 
 /// Rewrites the bad copies of every slot that has a good one.
-pub(super) fn repair(volume: &Volume) -> impl Iterator<Item = Result<Repair>> {
-    let roots = (0..RING_SLOTS).filter_map(|slot| read_slot(volume, Generation(slot)));
-    roots.filter_map(|root| Some(volume.repair_fixed(&root_offsets(root.generation), &root.to_unit()?)))
+pub(super) fn repair(vdev: &Vdev) -> impl Iterator<Item = Result<Repair>> {
+    let roots = (0..RING_SLOTS).filter_map(|slot| read_slot(vdev, Generation(slot)));
+    roots.filter_map(|root| Some(vdev.repair_fixed(&root_offsets(root.generation), &root.to_unit()?)))
 }
 
 /// Republishes `root` until the slots that have no good copy are overwritten.
-pub(super) fn refill(volume: &Volume, root: &mut Root) -> Result<Repair> {
-    let is_lost = |ahead: &u64| read_slot(volume, Generation(root.generation.0 + ahead)).is_none();
+pub(super) fn refill(vdev: &Vdev, root: &mut Root) -> Result<Repair> {
+    let is_lost = |ahead: &u64| read_slot(vdev, Generation(root.generation.0 + ahead)).is_none();
     let lost: Vec<u64> = (1..RING_SLOTS).filter(is_lost).collect();
-    (0..lost.last().copied().unwrap_or(0)).try_for_each(|_| republish(volume, root))?;
+    (0..lost.last().copied().unwrap_or(0)).try_for_each(|_| republish(vdev, root))?;
     Ok(Repair { repaired_bytes: bytes_in((lost.len() * FIXED_COPIES) as u64), unrepaired_bytes: 0 })
 }

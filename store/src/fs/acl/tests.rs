@@ -1,7 +1,7 @@
 use super::*;
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::Seal;
-use crate::device::memory::small_volume;
+use crate::device::memory::small_vdev;
 use crate::format::inode::Attributes;
 use crate::tree::{Limits, Tree};
 
@@ -28,7 +28,7 @@ fn list(text: &str) -> Box<[u8]> {
 
 fn empty_fs() -> Fs {
     let encoding = Encoding::new(Seal::PLAIN, Compression::Off);
-    Fs::new(Tree::open(small_volume(), None, encoding, Contents::DatasetNode, Limits::default()))
+    Fs::new(Tree::open(small_vdev(), None, encoding, Contents::DatasetNode, Limits::default()))
 }
 
 fn inode(file_type: FileType, mode: u32) -> Inode {

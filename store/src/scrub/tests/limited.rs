@@ -5,11 +5,11 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::atomic::{AtomicI64, Ordering::Relaxed};
 
-use super::books::with_history;
+use super::accounting::with_history;
 use super::*;
 use crate::DestroyOptions;
 use crate::dataset::destroy::Doomed;
-use crate::device::Device;
+use crate::device::{Device, Locking};
 use crate::space::Priority;
 
 struct Limited {
@@ -59,6 +59,10 @@ impl Device for Limited {
 
     fn path(&self) -> &Path {
         self.inner.path()
+    }
+
+    fn locking(&self) -> &dyn Locking {
+        self.inner.locking()
     }
 
     fn is_writable(&self) -> bool {

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use super::books::with_history;
+use super::accounting::with_history;
 use super::*;
 use crate::{Copier, Damaged, DestroyOptions, Error, Notice, Severity, SnapshotSelector};
 

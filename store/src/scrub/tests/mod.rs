@@ -1,8 +1,10 @@
 //! Pools in memory, and ways to damage them.
 
-mod books;
+mod accounting;
 mod limited;
+mod logs;
 mod loss;
+mod lost_writes;
 mod repair;
 mod sharing;
 mod tampering;
@@ -135,7 +137,7 @@ impl Fixture {
 
     fn blocks_under(&self, root: &Pointer) -> Blocks {
         let mut blocks = Blocks::default();
-        walk(&NodeReader::new(self.pool.store.volume.clone(), None), root, &mut blocks).unwrap();
+        walk(&NodeReader::new(self.pool.store.vdev.clone(), None), root, &mut blocks).unwrap();
         blocks
     }
 

@@ -1,10 +1,10 @@
 //! Damage that loses nothing, and damage to the pool's frame.
 
-use super::books::with_history;
+use super::accounting::with_history;
 use super::*;
 use crate::Error;
 use crate::dataset::keyring::keyrings;
-use crate::format::geometry::{LABEL_AREA_UNITS, label_offsets, root_offsets, witness_offset};
+use crate::format::geometry::{LABEL_AREA_UNITS, label_offsets, marker_offset, root_offsets};
 use crate::format::root::Root;
 use crate::format::spacemap::{PageId, SLOTS};
 
@@ -128,9 +128,9 @@ fn losing_the_newest_root_is_told_and_a_scrub_refills_the_ring() {
     let fixture = with_history();
     fixture.put("tank", &[("/last", 10)]);
     root_offsets(fixture.root().generation).into_iter().for_each(|offset| fixture.zero_unit(offset));
-    let unwitnessed = fixture.copy();
-    unwitnessed.zero_unit(witness_offset());
-    for hurt in [fixture.copy().unlocked(), unwitnessed.copy().unlocked()] {
+    let unconfirmed = fixture.copy();
+    unconfirmed.zero_unit(marker_offset());
+    for hurt in [fixture.copy().unlocked(), unconfirmed.copy().unlocked()] {
         assert!(hurt.pool.warning().unwrap().contains("the last change may be missing"));
         assert!(matches!(hurt.pool.read(&name("tank")).unwrap().metadata("/last"), Err(Error::NotFound)));
         hurt.assert_history_reads();

@@ -18,7 +18,7 @@ const FILE: (&str, usize) = ("/file", 3 * RECORD);
 
 impl Fixture {
     fn stored(&self, pointer: &Pointer) -> Vec<u8> {
-        read_block(&self.pool.store.volume, &pointer.local).unwrap()
+        read_block(&self.pool.store.vdev, &pointer.local).unwrap()
     }
 
     /// Overwrites every copy of a block, and returns a local half that matches.
@@ -26,7 +26,7 @@ impl Fixture {
         assert_eq!(bytes.len(), local.placement.bytes as usize);
         let checksum = Checksum::of(&bytes);
         bytes.resize(padded(bytes.len()), 0);
-        local.placement.copies().for_each(|copy| self.pool.store.volume.write_extents(copy, &bytes).unwrap());
+        local.placement.copies().for_each(|copy| self.pool.store.vdev.write_extents(copy, &bytes).unwrap());
         Local { checksum, ..local.clone() }
     }
 

@@ -1,0 +1,146 @@
+//! The members that a handle has open, and the entries that the newest root gives them.
+
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use parking_lot::Mutex;
+
+use super::Device;
+use crate::format::UNIT;
+use crate::format::frame::Rejected;
+use crate::format::geometry::label_offsets;
+use crate::format::ids::{Generation, Guid};
+use crate::format::label::Label;
+use crate::format::layout::Layout;
+use crate::format::members::{ErrorCounts, MemberEntry};
+use crate::{Damage, Error, Fault, Result};
+
+/// Recognises a device by the first of its labels that is whole.
+pub(crate) fn read_label(device: &dyn Device) -> Result<Label> {
+    let path = PathBuf::from(device.path());
+    let mut error = Error::NotAPool { path: path.clone() };
+    for offset in label_offsets() {
+        let mut unit = vec![0; UNIT];
+        match device.read(offset, &mut unit).map(|()| Label::from_unit(&unit)) {
+            Ok(Ok(label)) => return Ok(label),
+            Ok(Err(Rejected::Newer(newer))) => return Err(newer.into()),
+            Ok(Err(Rejected::Damaged | Rejected::Malformed)) => {
+                let location = Some((path.clone(), offset));
+                error = Error::Damaged(Damage { fault: Fault::Malformed("label"), location });
+            }
+            Err(source) if source.kind() != ErrorKind::UnexpectedEof => {
+                error = Error::Device { path: path.clone(), source };
+            }
+            Ok(Err(Rejected::Foreign)) | Err(_) => {}
+        }
+    }
+    Err(error)
+}
+
+/// An open member.
+pub(crate) struct Member {
+    pub guid: Guid,
+    pub device: Arc<dyn Device>,
+    /// Set once this handle has given up on it, and before any root says so.
+    pub(super) has_failed: AtomicBool,
+    /// Set while this handle brings it up to date. It is written, and not yet trusted.
+    pub(super) is_joining: AtomicBool,
+    /// Those that are not in the notes yet.
+    pub(super) errors: Mutex<ErrorCounts>,
+}
+
+impl Member {
+    pub(crate) fn new(guid: Guid, device: Arc<dyn Device>) -> Arc<Self> {
+        let (has_failed, is_joining, errors) = Default::default();
+        Arc::new(Self { guid, device, has_failed, is_joining, errors })
+    }
+
+    pub(crate) fn path(&self) -> &Path {
+        self.device.path()
+    }
+
+    pub(crate) fn has_failed(&self) -> bool {
+        self.has_failed.load(Relaxed)
+    }
+
+    pub(super) fn is_joining(&self) -> bool {
+        self.is_joining.load(Relaxed)
+    }
+
+    pub(super) fn error(&self, source: std::io::Error) -> Error {
+        Error::Device { path: self.path().into(), source }
+    }
+
+    pub(super) fn damage(&self, fault: Fault, offset: u64) -> Error {
+        Error::Damaged(Damage { fault, location: Some((self.path().into(), offset)) })
+    }
+
+    pub(super) fn read_error(&self, error: &std::io::Error, offset: u64) -> Error {
+        let is_short = error.kind() == ErrorKind::UnexpectedEof;
+        self.damage(if is_short { Fault::Truncated } else { Fault::Unreadable }, offset)
+    }
+
+    /// Fills `buffer`, and verifies nothing.
+    pub(crate) fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.device.read(offset, buffer).map_err(|error| self.read_error(&error, offset))
+    }
+}
+
+/// One state of the membership. It is replaced, never changed.
+#[derive(Default)]
+pub(crate) struct MemberSet {
+    /// That of the root which the entries came from.
+    pub(super) generation: Generation,
+    /// Empty until a root has been read.
+    pub entries: Vec<(MemberEntry, Option<Arc<Member>>)>,
+    /// In the order of their guids, which is the order that locks are taken in.
+    pub open: Vec<Arc<Member>>,
+}
+
+impl MemberSet {
+    pub(super) fn new(generation: Generation, entries: &[MemberEntry], mut open: Vec<Arc<Member>>) -> Self {
+        open.sort_by_key(|member| member.guid.0);
+        let listed =
+            |&entry: &MemberEntry| (entry, open.iter().find(|member| member.guid == entry.member).cloned());
+        Self { generation, entries: entries.iter().map(listed).collect(), open }
+    }
+
+    pub(crate) fn table(&self) -> Vec<MemberEntry> {
+        self.entries.iter().map(|(entry, _)| *entry).collect()
+    }
+
+    pub(crate) fn member(&self, guid: Guid) -> Option<&Arc<Member>> {
+        self.open.iter().find(|member| member.guid == guid)
+    }
+
+    /// The members that are here, whatever their state.
+    pub(crate) fn present(&self) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
+        self.entries.iter().filter_map(|(entry, member)| Some((entry, member.as_ref()?)))
+    }
+
+    /// The members that hold everything, and are read.
+    pub(crate) fn sources(&self) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
+        self.present().filter(|(entry, member)| entry.is_current() && !member.has_failed())
+    }
+
+    /// The members that are written.
+    pub(super) fn targets(&self) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
+        self.present()
+            .filter(|(entry, member)| (entry.is_current() || member.is_joining()) && !member.has_failed())
+    }
+
+    /// The members of a column that may hold a block: its sources, then the rest.
+    pub(super) fn candidates(&self, column: u32) -> impl Iterator<Item = &Arc<Member>> {
+        let rest = self.present().filter(|(entry, member)| !entry.is_current() || member.has_failed());
+        self.sources().chain(rest).filter(move |(entry, _)| entry.column == column).map(|(_, member)| member)
+    }
+
+    /// Whether its sources, less `without`, still hold all of the pool.
+    pub(crate) fn suffices(&self, layout: Layout, without: Option<Guid>) -> bool {
+        let kept = self.sources().filter(|(entry, _)| Some(entry.member) != without);
+        kept.fold(0u64, |columns, (entry, _)| columns | 1 << entry.column).count_ones()
+            >= layout.data_columns()
+    }
+}

@@ -1,0 +1,292 @@
+//! A pool's members as one address space.
+//!
+//! Layers above speak of extents and of fixed units, and say how to tell good
+//! bytes from bad. Which member holds what is known only in this folder.
+
+use std::io::{self, ErrorKind};
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::thread;
+
+use parking_lot::{Mutex, RwLock};
+
+use super::locks::HeldLocks;
+use super::member_set::{Member, MemberSet, read_label};
+use super::{Device, write_zeros};
+use crate::format::feature::{Features, Newer};
+use crate::format::geometry::Geometry;
+use crate::format::ids::{Address, Generation};
+use crate::format::label::Label;
+use crate::format::members::MemberEntry;
+use crate::{Error, Result};
+
+pub(crate) struct Vdev {
+    /// One member's. The others' differ only in `member`.
+    label: Label,
+    pub(super) member_set: RwLock<Arc<MemberSet>>,
+    pub(super) held: Mutex<HeldLocks>,
+    /// Set once a write or flush has failed on a member that the pool cannot do without.
+    /// A retried flush can succeed although the data is gone, so nothing is written after that.
+    failed: AtomicBool,
+    /// Held during a flush. The host reports a lost write to only one of two that overlap.
+    flushing: Mutex<()>,
+    /// Whether the root in use is sure to own the blocks that it names, so that a reader may rewrite them.
+    pub(super) may_heal: AtomicBool,
+    /// Set while the newest root says that it takes a newer build to write the pool.
+    barred_by: Mutex<Option<Newer>>,
+    pub(super) healed_bytes: AtomicU64,
+    /// Held while the notes are rewritten. True once this handle has brought their paths up to date.
+    pub(super) noting: Mutex<bool>,
+    /// Files that were opened as members, and have no entry.
+    pub(super) strangers: Mutex<Vec<PathBuf>>,
+}
+
+impl Vdev {
+    pub(crate) fn new(label: Label, entries: &[MemberEntry], members: Vec<Arc<Member>>) -> Self {
+        let member_set = RwLock::new(Arc::new(MemberSet::new(Generation(0), entries, members)));
+        let (held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers) =
+            Default::default();
+        Self {
+            label,
+            member_set,
+            held,
+            failed,
+            flushing,
+            may_heal,
+            barred_by,
+            healed_bytes,
+            noting,
+            strangers,
+        }
+    }
+
+    /// Recognises members of one pool by their labels. They have no entries until a root is adopted.
+    pub(crate) fn open(devices: Vec<Arc<dyn Device>>) -> Result<Self> {
+        let mut found: Vec<(Label, Arc<Member>)> = Vec::new();
+        for device in devices {
+            let label = read_label(&*device)?;
+            let refuse = |reason| Err(Error::InvalidMember { path: device.path().into(), reason });
+            if let Some((own, first)) = found.first().filter(|(own, _)| own.for_member(label.member) != label)
+            {
+                let (other, own, first) = (&label.name, &own.name, first.path().display());
+                return refuse(format!(
+                    "belongs to another pool ('{other}') than '{first}' does ('{own}'); leave one of them out"
+                ));
+            }
+            if let Some((_, twin)) = found.iter().find(|(_, member)| member.guid == label.member) {
+                return refuse(format!("is the same member as '{}'; give only one", twin.path().display()));
+            }
+            found.push((label.clone(), Member::new(label.member, device)));
+        }
+        let label = found.first().ok_or(Error::InvalidPath { reason: "no member was given" })?.0.clone();
+        Ok(Self::new(label, &[], found.into_iter().map(|(_, member)| member).collect()))
+    }
+
+    pub(crate) fn label(&self) -> &Label {
+        &self.label
+    }
+
+    pub(crate) fn geometry(&self) -> &Geometry {
+        &self.label.geometry
+    }
+
+    pub(crate) fn member_set(&self) -> Arc<MemberSet> {
+        self.member_set.read().clone()
+    }
+
+    /// Every device that it has open.
+    pub(crate) fn members(&self) -> impl Iterator<Item = Arc<dyn Device>> + use<> {
+        self.member_set().open.clone().into_iter().map(|member| member.device.clone())
+    }
+
+    /// Whether a block takes more to verify than a read of each of its copies.
+    pub(crate) fn is_redundant(&self) -> bool {
+        self.member_set.read().entries.len() > 1
+    }
+
+    /// Takes in what the newest root requires of a writer.
+    pub(crate) fn require(&self, write_features: &Features) {
+        *self.barred_by.lock() = write_features.check_for_writing().err();
+    }
+
+    /// Fails if writing takes a feature that this build lacks.
+    pub(crate) fn check_features(&self) -> Result<()> {
+        let reason = self.barred_by.lock().as_ref().map(|newer| format!("it {newer}"));
+        reason.map_or(Ok(()), |reason| Err(Error::PoolReadOnly { reason }))
+    }
+
+    pub(crate) fn check_writable(&self) -> Result<()> {
+        if !self.member_set().sources().all(|(_, member)| member.device.is_writable()) {
+            return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing".into() });
+        }
+        self.check_features()
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        self.check_writable().is_ok()
+    }
+
+    /// Takes in how a change to a member went. Running out of space spoils nothing that
+    /// was there. After any other failure the pool goes on without the member, if it can.
+    pub(super) fn judge(&self, member: &Member, outcome: io::Result<()>) -> Result<()> {
+        match outcome {
+            Ok(()) => Ok(()),
+            Err(source) => match source.kind() {
+                ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
+                    Err(Error::HostFull { path: member.path().into() })
+                }
+                _ => self.give_up(member, source),
+            },
+        }
+    }
+
+    fn give_up(&self, member: &Member, source: io::Error) -> Result<()> {
+        member.errors.lock().write += 1;
+        if self.do_without(member) {
+            return Ok(());
+        }
+        self.fail();
+        Err(member.error(source))
+    }
+
+    /// Stops using a member, unless the pool depends on it.
+    pub(super) fn do_without(&self, member: &Member) -> bool {
+        // Exclusive, or two threads could each give up on one of the last two.
+        let member_set = self.member_set.write();
+        let can = member_set.suffices(self.geometry().layout, Some(member.guid));
+        member.has_failed.fetch_or(can, Relaxed);
+        can
+    }
+
+    /// Runs a call that changes a device, on every member that is written.
+    pub(super) fn mutate(&self, call: impl Fn(&MemberEntry, &Member) -> io::Result<()>) -> Result<()> {
+        self.check_usable()?;
+        self.member_set().targets().try_for_each(|(entry, member)| self.judge(member, call(entry, member)))
+    }
+
+    /// Refuses all further writes, as after a failed one.
+    pub(crate) fn fail(&self) {
+        self.failed.store(true, Relaxed);
+    }
+
+    /// Fails if an earlier write or flush has.
+    pub(crate) fn check_usable(&self) -> Result<()> {
+        if self.failed.load(Relaxed) { Err(Error::Aborted) } else { Ok(()) }
+    }
+
+    /// Starts writing out all that is dirty, and does not wait.
+    pub(crate) fn start_flush(&self) {
+        self.member_set().targets().for_each(|(_, member)| member.device.start_flush(0..i64::MAX as u64));
+    }
+
+    /// Flushes the members, all at once.
+    pub(crate) fn flush(&self) -> Result<()> {
+        let _alone = self.flushing.lock();
+        self.check_usable()?;
+        let member_set = self.member_set();
+        let members: Vec<&Member> = member_set.targets().map(|(_, member)| &**member).collect();
+        let flush = |member: &Member| member.device.flush().or_else(|source| self.give_up(member, source));
+        if members.len() == 1 || !members.iter().any(|member| member.device.is_slow_to_flush()) {
+            return members.into_iter().try_for_each(flush);
+        }
+        thread::scope(|scope| {
+            let spawn = |&member| (member, thread::Builder::new().spawn_scoped(scope, move || flush(member)));
+            let others: Vec<_> = members[1..].iter().map(spawn).collect();
+            others.into_iter().fold(flush(members[0]), |outcome, (member, thread)| {
+                outcome.and(thread.map_or_else(|_| flush(member), |it| it.join().expect("a flush panicked")))
+            })
+        })
+    }
+
+    /// Has the host set a byte range of every member aside.
+    pub(crate) fn preallocate(&self, range: Range<u64>) -> Result<()> {
+        self.mutate(|_, member| member.device.preallocate(range.clone()))
+    }
+
+    /// Leaves nothing of what addresses of one region held. Unless they must stay preallocated, the host may take them.
+    pub(crate) fn zero(&self, addresses: Range<Address>, stays_allocated: bool) -> Result<()> {
+        self.mutate(|entry, member| match self.geometry().bytes_of(entry.column, &addresses) {
+            Some(range) if stays_allocated => write_zeros(&*member.device, range),
+            range => range.map_or(Ok(()), |range| member.device.zero(range)),
+        })
+    }
+
+    /// Gives addresses of one region back to the host. Failure costs only space.
+    pub(crate) fn discard(&self, addresses: Range<Address>) {
+        let _ = self.mutate(|entry, member| {
+            let _ =
+                self.geometry().bytes_of(entry.column, &addresses).map(|range| member.device.discard(range));
+            Ok(())
+        });
+    }
+
+    /// Fails if a member is too short to hold every address below `end`.
+    pub(crate) fn check_member_length(&self, member: &Member, end: Address) -> Result<()> {
+        let expected_bytes = self.geometry().member_bytes(end);
+        let actual_bytes = member.device.length().map_err(|source| member.error(source))?;
+        if actual_bytes < expected_bytes {
+            return Err(Error::Truncated { path: member.path().into(), actual_bytes, expected_bytes });
+        }
+        Ok(())
+    }
+
+    /// Fails if the members that are long enough for the addresses below `end` are too few.
+    pub(crate) fn check_length(&self, end: Address) -> Result<()> {
+        let (mut columns, mut short) = (0u64, Ok(()));
+        for (entry, member) in self.member_set().sources() {
+            let outcome = self.check_member_length(member, end);
+            columns |= u64::from(outcome.is_ok()) << entry.column;
+            short = short.and(outcome);
+        }
+        if columns.count_ones() >= self.geometry().layout.data_columns() { Ok(()) } else { short }
+    }
+
+    /// Makes every member just long enough for the addresses below `end`.
+    pub(crate) fn fit(&self, end: Address) -> Result<()> {
+        let bytes = self.geometry().member_bytes(end);
+        self.mutate(
+            |_, Member { device, .. }| if device.length()? == bytes { Ok(()) } else { device.resize(bytes) },
+        )
+    }
+
+    /// The first address that members capped at `size` bytes cannot hold. One that is away counts too.
+    pub(crate) fn limit(&self, size: Option<u64>) -> Address {
+        let member_set = self.member_set();
+        let lengths = member_set.entries.iter().filter_map(|(entry, member)| match member {
+            Some(member) => member.device.fixed_length(),
+            None => entry.fixed_length,
+        });
+        self.geometry().end_within(lengths.chain(size).min().unwrap_or(u64::MAX))
+    }
+
+    /// The members that are written, each with the number of them that take their space from the same disk.
+    fn sharing_disks(member_set: &MemberSet) -> impl Iterator<Item = (&Member, u64)> {
+        member_set.targets().map(|(_, member)| {
+            let disk = member.device.host_disk();
+            (
+                &**member,
+                member_set.targets().filter(|(_, other)| other.device.host_disk() == disk).count() as u64,
+            )
+        })
+    }
+
+    /// How many addresses the host's disks have room for, used ones and ballast included.
+    pub(crate) fn host_limit(&self) -> Address {
+        let member_set = self.member_set();
+        let capacities = Self::sharing_disks(&member_set)
+            .filter_map(|(member, sharers)| member.device.host_capacity(sharers));
+        self.geometry().end_within(capacities.min().unwrap_or(u64::MAX))
+    }
+
+    /// Makes the host set `bytes` aside for each member, which writes fall back on once others have filled
+    /// its disk. Returns false if the host has no room for that. Writes use the ballast up, so set it again after them.
+
+    pub(crate) fn set_ballast(&self, bytes: u64) -> bool {
+        let member_set = self.member_set();
+        let outcomes = Self::sharing_disks(&member_set)
+            .map(|(member, sharers)| member.device.set_ballast(bytes, sharers));
+        outcomes.filter(|is_set| !is_set).count() == 0
+    }
+}

@@ -1,0 +1,68 @@
+//! `fsync`: making a dataset's changes durable through its intent log, or else by a commit.
+
+use std::time::Instant;
+
+use super::commit::Cut;
+use super::handle::Handle;
+use super::head::Log;
+use crate::Result;
+
+/// A log starts at this size, and grows by this factor each time that it is outgrown.
+const FIRST_LOG_BYTES: u64 = 4 << 20;
+const LOG_GROWTH: u64 = 6;
+
+impl Log {
+    pub(super) fn capacity_bytes(&self) -> u64 {
+        self.cursor.as_ref().map_or(0, |cursor| cursor.capacity_bytes())
+    }
+
+    /// Whether the log is no longer wanted, and a commit is due to free it.
+    pub(super) fn is_due(&self) -> bool {
+        self.has_area && self.wanted_bytes == 0
+    }
+}
+
+impl Handle {
+    /// Makes every change so far durable. Callers that arrive together share a write and a flush.
+    pub(crate) fn sync(&self) -> Result<()> {
+        if !self.head.is_writable() {
+            return self.head.check();
+        }
+        let mut log = self.head.log.lock();
+        let mut state = self.head.state_mut()?;
+        if !state.is_changed() {
+            return Ok(());
+        }
+        let (edits, seal) = (state.files.take_journal(), state.dataset.seal.clone());
+        let load = state.report_load();
+        drop(state);
+        log.last_used = Some(Instant::now());
+        // The space that is promised to the log must cover its replay.
+        let fits = load.stored_bytes + load.due_bytes <= log.promised_bytes;
+        match (edits, log.cursor.as_mut()) {
+            (Some(edits), Some(_)) if edits.is_empty() => return Ok(()),
+            (Some(edits), Some(cursor)) => {
+                match if fits { cursor.append(&seal, edits) } else { Ok(false) } {
+                    Ok(true) => return Ok(()),
+                    Ok(false) => log.wanted_bytes = log.capacity_bytes().saturating_mul(LOG_GROWTH),
+                    // A host that copies on write may have no room even to overwrite the log.
+                    Err(error) if error.is_out_of_space() => {}
+                    Err(error) => {
+                        self.head.fail(&error);
+                        return Err(error);
+                    }
+                }
+            }
+            _ => {}
+        }
+        log.wanted_bytes = log.wanted_bytes.max(FIRST_LOG_BYTES);
+        self.head.state_mut()?.files.abandon_journal();
+        drop(log);
+        self.commit()
+    }
+
+    /// Commits every change so far.
+    pub(crate) fn commit(&self) -> Result<()> {
+        self.engine.commit(std::slice::from_ref(&self.head), Cut::Any)
+    }
+}

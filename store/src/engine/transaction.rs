@@ -1,0 +1,175 @@
+//! Sharing one transaction among datasets, and making way for the transactions of commands.
+
+use std::ops::Deref;
+
+use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock};
+
+use super::Engine;
+use super::head::Head;
+use super::state::State;
+use crate::Result;
+use crate::dataset::catalog::Catalog;
+use crate::dataset::{cleanup, log};
+use crate::format::node::Key;
+use crate::space::Priority;
+use crate::txn::{Freed, Txn, WriteLock};
+
+/// A share in the open transaction, which is not committed while this lives. Blocks that
+/// are stored under it must be in their dataset's tree, or freed, before it is dropped.
+pub(crate) struct Joined(ArcRwLockReadGuard<RawRwLock, Option<Txn>>);
+
+impl Deref for Joined {
+    type Target = Txn;
+
+    fn deref(&self) -> &Txn {
+        self.0.as_ref().expect("only an open transaction is joined")
+    }
+}
+
+impl Txn {
+    /// Frees the blocks that a dataset has both stored and dropped within this transaction.
+    pub(super) fn recycle(&self, state: &mut State) -> Result<()> {
+        let dropped = state.files.fs.tree.take_short_lived(self.base().txg);
+        dropped.iter().try_for_each(|pointer| self.blocks.free(&pointer.local.placement, pointer.birth()))
+    }
+}
+
+impl Engine {
+    /// Opens the shared transaction if there is none, and renews the account with what it finds.
+    pub(super) fn open<'a>(&self, slot: &'a mut Option<Txn>) -> Result<&'a mut Txn> {
+        if let Some(txn) = slot {
+            return Ok(txn);
+        }
+        let txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
+        self.account
+            .renew(txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(self.kept_for_replay(&txn)?));
+        Ok(slot.insert(txn))
+    }
+
+    /// A server keeps freed space, since punching holes and refilling them makes the host commit its own journal at the next `fsync`.
+    pub(super) fn freed_space(&self) -> Freed {
+        if self.account.is_serving() { Freed::Stays } else { Freed::GoesBack }
+    }
+
+    /// The free space that the logs of a crashed server need. A dataset that is open claims its own.
+    fn kept_for_replay(&self, txn: &Txn) -> Result<u64> {
+        match log::promised(Catalog(&txn.catalog), |id| self.head(id).is_none()) {
+            // A pool whose catalog is damaged must still let a command get as far as it can.
+            Err(error) if error.is_damage() => Ok(0),
+            promised => promised,
+        }
+    }
+
+    pub(crate) fn join(&self) -> Result<Joined> {
+        let shared = self.txn.read_arc();
+        if shared.is_some() {
+            return Ok(Joined(shared));
+        }
+        drop(shared);
+        let mut whole = self.txn.write_arc();
+        self.open(&mut whole)?;
+        Ok(Joined(ArcRwLockWriteGuard::downgrade(whole)))
+    }
+
+    /// Commits the shared transaction, and takes the write lock. Datasets go on changing in memory.
+    pub(crate) fn lock(&self) -> Result<WriteLock> {
+        let mut slot = self.txn.write();
+        self.end_transaction(&mut slot);
+        self.store.lock()
+    }
+
+    /// Runs `work` while no dataset appends to its log.
+    pub(crate) fn with_logs_idle<T>(&self, work: impl FnOnce() -> T) -> T {
+        let heads = self.writable_heads();
+        let _idle: Vec<_> = heads.iter().map(|head| head.log.lock()).collect();
+        work()
+    }
+
+    /// Starts a transaction of a command's own, once the deferred clean-up has been done.
+    pub(crate) fn begin(&self, priority: Priority, freed: Freed) -> Result<Txn> {
+        loop {
+            let mut txn = Txn::begin(self.lock()?, priority, freed)?;
+            let for_replay = self.kept_for_replay(&txn)?;
+            let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);
+            txn.set_aside(for_replay + self.account.share_out(free, self.budget()));
+            if cleanup::is_done(&txn)? {
+                return Ok(txn);
+            }
+            cleanup::step(txn)?;
+        }
+    }
+
+    /// Has the open datasets take up what commands have committed: properties, quotas and free space.
+    pub(crate) fn refresh(&self) {
+        self.account.expire_terms();
+        if !self.writable_heads().is_empty() {
+            // Should this fail, the next write finds out why.
+            let _ = self.join();
+        }
+        for head in self.account.caching().into_iter().filter_map(|id| self.head(id)) {
+            let kernel = head.kernel.lock().clone();
+            if self.update_terms(&head).is_err() || !self.has_room_to_cache(&head) {
+                kernel.inspect(|kernel| kernel.stop_caching());
+            }
+        }
+    }
+
+    /// Stores one batch of a dataset's records, while others go on writing. Returns its
+    /// bytes, which are none if there was no record. A lack of room changes nothing.
+    pub(super) fn store_batch(&self, head: &Head) -> Result<usize> {
+        if head.state()?.files.record_count() == 0 {
+            return Ok(0);
+        }
+        let txn = self.join()?;
+        let (batch, encoding) = {
+            let (mut next, state) = (head.next_record.lock(), head.state()?);
+            let Some(batch) = state.files.batch(*next).or_else(|| state.files.batch(Key::MIN)) else {
+                return Ok(0);
+            };
+            *next = batch.end();
+            (batch, state.files.fs.tree.encoding().clone())
+        };
+        let (bytes, pointers) = (batch.bytes().max(1), batch.store(&txn.blocks, &encoding, txn.txg())?);
+        // The next `fsync` then need not wait for them.
+        self.store.vdev.start_flush();
+        let mut state = head.state_mut().inspect_err(|_| self.note_leak())?;
+        let installed = state.files.install(batch, pointers).and_then(|unused| {
+            unused
+                .iter()
+                .try_for_each(|pointer| txn.blocks.free(&pointer.local.placement, pointer.birth()))?;
+            txn.recycle(&mut state)
+        });
+        installed.inspect_err(|error| head.fail(error)).inspect_err(|_| self.note_leak())?;
+        state.report_load();
+        drop(state);
+        txn.blocks.settle(txn.txg()).map(|_| bytes)
+    }
+
+    /// Stores records of a dataset until about `kept_bytes` of those that it has now are left.
+    pub(super) fn store_records(&self, head: &Head, kept_bytes: usize) -> Result<()> {
+        let mut left = head.state()?.files.record_bytes().saturating_sub(kept_bytes);
+        while left > 0 {
+            match self.store_batch(head)? {
+                0 => break,
+                bytes => left = left.saturating_sub(bytes),
+            }
+        }
+        Ok(())
+    }
+
+    /// Writes a dataset's changed nodes without committing, so that they leave memory.
+    pub(super) fn spill(&self, head: &Head) -> Result<()> {
+        let txn = self.join()?;
+        let mut state = head.state_mut()?;
+        state.has_spilled = true;
+        let flushed = state.files.fs.tree.flush(&txn.blocks, txn.txg());
+        txn.recycle(&mut state).inspect_err(|error| head.fail(error))?;
+        state.report_load();
+        flushed.map(drop)
+    }
+
+    /// Notes that blocks have been stored which no dataset will own, so that the next commit asks for a recount.
+    pub(crate) fn note_leak(&self) {
+        self.has_leaked.store(true, std::sync::atomic::Ordering::SeqCst);
+    }
+}

@@ -1,0 +1,130 @@
+//! Attaching a FUSE file system to a directory, and taking it off again.
+
+use std::ffi::CString;
+use std::fs::File;
+use std::io::{self, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use rustix::io::Errno;
+use rustix::mount::UnmountFlags;
+use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
+use rustix::process::{getgid, getuid};
+
+use super::options::MountOptions;
+use super::table::MountPoint;
+use crate::{Error, Name, Result};
+
+const DEVICE: &str = "/dev/fuse";
+/// The set-user-ID program that mounts and unmounts for users other than root.
+const HELPER: &str = "fusermount3";
+
+fn unavailable(kind: io::ErrorKind, reason: impl std::fmt::Display) -> Error {
+    Error::host(io::Error::new(kind, format!("FUSE is not available: {reason}")))
+}
+
+/// Mounts `name` on a canonical directory. Programs that use it wait until the returned device is served.
+pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Result<(OwnedFd, MountPoint)> {
+    let opened = File::options().read(true).write(true).open(DEVICE).map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => unavailable(
+            error.kind(),
+            format_args!("there is no {DEVICE}; load the fuse module, or give the container that device"),
+        ),
+        kind => unavailable(kind, format_args!("cannot open {DEVICE}: {}", Error::host(error))),
+    })?;
+    let data = format!(
+        "fd={},rootmode=40000,user_id={},group_id={},{}",
+        opened.as_raw_fd(),
+        getuid().as_raw(),
+        getgid().as_raw(),
+        options.for_fuse()
+    );
+    let data = CString::new(data).map_err(Error::host)?;
+    let device =
+        match rustix::mount::mount(name.to_string(), directory, "fuse.cenote", options.flags(), &*data) {
+            Err(Errno::PERM) => mount_by_helper(name, directory, options)?,
+            Err(errno) => {
+                return Err(unavailable(
+                    errno.kind(),
+                    format_args!("the kernel refuses to mount {DEVICE}: {}", Error::from(errno)),
+                ));
+            }
+            Ok(()) => opened.into(),
+        };
+    let point =
+        MountPoint::all()?.into_iter().rfind(|point| point.directory == directory).ok_or(Error::NotFound)?;
+    // The kernel then reads a batch of records at a time, and not one. Only root may, and nothing depends on it.
+    let (major, minor) = (rustix::fs::major(point.device), rustix::fs::minor(point.device));
+    let _ = std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
+    Ok((device, point))
+}
+
+fn mount_by_helper(name: &Name, directory: &Path, options: &MountOptions) -> Result<OwnedFd> {
+    let (ours, theirs) = UnixStream::pair().map_err(Error::host)?;
+    // A name holds no comma or backslash, so it cannot add an option.
+    let list = format!("fsname={name},subtype=cenote,{},{}", options.for_helper(), options.for_fuse());
+    let mut helper = Command::new(HELPER);
+    // The helper sends the device over the socket that this variable names, which is its standard input.
+    helper
+        .env("_FUSE_COMMFD", "0")
+        .stdin(Stdio::from(OwnedFd::from(theirs)))
+        .args(["-o", &list, "--"])
+        .arg(directory);
+    let output = helper.output().map_err(|error| match error.kind() {
+        io::ErrorKind::NotFound => unavailable(
+            error.kind(),
+            format_args!("only root can mount {DEVICE} without {HELPER}; install fuse3"),
+        ),
+        _ => Error::host(error),
+    })?;
+    drop(helper);
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut ancillary = RecvAncillaryBuffer::new(&mut space);
+    rustix::net::recvmsg(&ours, &mut [IoSliceMut::new(&mut [0])], &mut ancillary, RecvFlags::CMSG_CLOEXEC)?;
+    let device = ancillary.drain().find_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(mut files) => files.next(),
+        _ => None,
+    });
+    let complaint = String::from_utf8_lossy(&output.stderr);
+    device.ok_or_else(|| {
+        unavailable(
+            io::ErrorKind::PermissionDenied,
+            format_args!("mounting {DEVICE} is refused: {}", complaint.trim_end()),
+        )
+    })
+}
+
+impl MountPoint {
+    /// Takes the mount off its directory. If `is_lazy`, programs that are using it may go on.
+    #[doc(hidden)]
+    pub fn detach(&self, is_lazy: bool) -> Result<()> {
+        let flags =
+            UnmountFlags::NOFOLLOW | if is_lazy { UnmountFlags::DETACH } else { UnmountFlags::empty() };
+        match rustix::mount::unmount(&self.directory, flags) {
+            Err(Errno::BUSY) => return Err(self.busy()),
+            Err(Errno::PERM) => {}
+            unmounted => return Ok(unmounted?),
+        }
+        let mut helper = Command::new(HELPER);
+        helper.env("LC_ALL", "C").arg(if is_lazy { "-uz" } else { "-u" }).arg("--").arg(&self.directory);
+        let output = helper.output().map_err(|error| {
+            Error::host(io::Error::other(format!("cannot run {HELPER}: {}", Error::host(error))))
+        })?;
+        match String::from_utf8_lossy(&output.stderr).trim_end() {
+            _ if output.status.success() => Ok(()),
+            complaint if complaint.ends_with("busy") => Err(self.busy()),
+            complaint => Err(Error::host(io::Error::other(complaint))),
+        }
+    }
+
+    fn busy(&self) -> Error {
+        let reason = match self.mount_beneath() {
+            Some(inner) => format!("'{}' is mounted inside it; unmount that first", inner.display()),
+            None => "a program has a file open in it, or is working in it".into(),
+        };
+        Error::Busy { reason }
+    }
+}

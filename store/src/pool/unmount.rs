@@ -1,0 +1,120 @@
+//! Telling how each mount stands, and ending one. Neither needs its pool to be open.
+
+use std::sync::Arc;
+
+use rustix::io::Errno;
+
+use super::Pool;
+use crate::dataset::listing::Mounted;
+use crate::server::{Client, Notify, Patience, Reply, Request};
+use crate::session::expect_reply;
+use crate::txn::{LONG_WAIT, ServerId};
+use crate::{Error, MountPoint, Result};
+
+/// How a mount stands.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MountState {
+    /// It is on its directory, and has a server.
+    Live,
+    /// It is on no directory here, but another namespace or a program that had it open still uses it.
+    Lingering,
+    /// It is on its directory, and its server has died.
+    Dead,
+}
+
+/// The servers that this process can reach, and what they have mounted.
+#[doc(hidden)]
+pub struct Servers {
+    servers: Vec<(Client, Vec<Mounted>)>,
+}
+
+impl MountPoint {
+    /// Whether its server has died. One that is stopped never answers, and is taken to be alive.
+    fn is_dead(&self) -> bool {
+        let (directory, (sender, answer)) = (self.directory.clone(), crossbeam_channel::bounded(1));
+        drop(std::thread::Builder::new().spawn(move || sender.send(rustix::fs::statfs(directory).map(drop))));
+        matches!(answer.recv_timeout(LONG_WAIT / 4), Ok(Err(Errno::NOTCONN | Errno::CONNABORTED)))
+    }
+}
+
+impl Servers {
+    /// Asks every server in this network namespace. `notify` hears of each that does not answer, and is passed over.
+    pub fn in_namespace(notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        let mut servers = Self { servers: Vec::new() };
+        servers.add(Client::to_all(&(Arc::new(notify) as Notify), Patience::Brief, |_| true));
+        servers
+    }
+
+    /// Asks the servers that run in this process.
+    pub fn in_this_process() -> Self {
+        let mut servers = Self { servers: Vec::new() };
+        let is_own = |server: ServerId| server.process() == std::process::id();
+        servers.add(Client::to_all(&(Arc::new(|_: &str| {}) as Notify), Patience::Endless, is_own));
+        servers
+    }
+
+    /// Asks a pool's own servers, wherever they listen, and waits for them.
+    pub fn of(pool: &Pool) -> Self {
+        let mut servers = Self { servers: Vec::new() };
+        servers.add(pool.clients(Patience::Endless));
+        servers
+    }
+
+    fn add(&mut self, clients: Vec<Client>) {
+        self.servers.extend(
+            clients.into_iter().filter_map(|mut client| client.mounts().ok().map(|mounts| (client, mounts))),
+        );
+    }
+
+    /// What these servers have mounted, each with whether it is on a directory here.
+    pub fn mounts(&self) -> impl Iterator<Item = (MountPoint, bool)> {
+        let mounts = self.servers.iter().flat_map(|(_, mounts)| mounts);
+        mounts.map(|mount| {
+            (
+                MountPoint {
+                    name: mount.name.clone(),
+                    directory: mount.directory.clone(),
+                    device: mount.device,
+                },
+                mount.is_here,
+            )
+        })
+    }
+
+    /// Whether one of them serves a mount.
+    pub fn serves(&self, point: &MountPoint) -> bool {
+        self.servers.iter().flat_map(|(_, mounts)| mounts).any(|mount| mount.device == point.device)
+    }
+
+    /// How a mount that is on a directory stands.
+    pub fn state_of(&self, point: &MountPoint) -> MountState {
+        if !self.serves(point) && point.is_dead() { MountState::Dead } else { MountState::Live }
+    }
+
+    /// Unmounts, and waits until every write is durable. What a dead server has left is in its log, and needs nothing done.
+    pub fn unmount(self, point: &MountPoint) -> Result<()> {
+        let own = self.servers.into_iter().find_map(|(client, mounts)| {
+            Some((client, mounts.into_iter().find(|mount| mount.device == point.device)?))
+        });
+        let Some((mut client, mount)) = own else {
+            return match point.is_dead() {
+                true => point.detach(true),
+                false => Err(Error::Busy { reason: "its server cannot be reached, so nothing would show whether its writes are kept; name its pool with --pool".into() }),
+            };
+        };
+        client.set_patience(Patience::Endless);
+        client.ask(&Request::Select { device: point.device })?;
+        // A bind mount or another namespace may have files open.
+        client.gather_writes(vec![mount.id])?;
+        point.detach(false)?;
+        let (loss, is_last) = match client.ask(&Request::Unmounted) {
+            Err(error @ Error::ServerLost { .. }) => (Some(error.to_string()), false),
+            reply => expect_reply!(reply?, Reply::Unmounted { loss, is_last } => (loss, is_last))?,
+        };
+        if is_last {
+            client.await_hang_up();
+        }
+        loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
+    }
+}

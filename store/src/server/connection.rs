@@ -1,0 +1,306 @@
+//! Answering one client. Nothing is locked while the client is waited for.
+
+use std::io;
+use std::net::Shutdown;
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt};
+use std::os::unix::net::UnixStream;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use crossbeam_channel::{RecvTimeoutError, bounded};
+use parking_lot::Mutex;
+
+use super::mounts::Mount;
+use super::protocol::{self, Call, KeyedDataset, Reply, Request, VERSION};
+use super::shared::{Context, Shared, Use};
+use super::socket;
+use crate::block::Buffer;
+use crate::dataset::listing::Mounted;
+use crate::engine::{Access, Budget, Cut, Unsealed};
+use crate::format::ids::ObjectId;
+use crate::fuse::{self, OpenFiles};
+use crate::session::Session;
+use crate::txn::User;
+use crate::vfs::Vfs;
+use crate::{Error, MountOptions, Progress, Result};
+
+const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
+/// How many pieces of a job's input may wait.
+const QUEUED_INPUTS: usize = 2;
+/// Each mount has enough threads that a few requests which wait for the disk do not hold up the rest.
+const FUSE_THREADS: std::ops::RangeInclusive<usize> = 4..=16;
+/// Mounts beyond this many have two threads each.
+const MANY_MOUNTS: usize = 64;
+/// The major and minor number of `/dev/fuse`.
+const FUSE_DEVICE: (u32, u32) = (10, 229);
+
+struct Connection<'a> {
+    stream: &'a UnixStream,
+    shared: Arc<Shared>,
+    alive: Option<Use>,
+    user: u32,
+    /// What has been opened, and is about to be mounted.
+    opened: Option<(Vfs, Budget)>,
+    selected: Option<Arc<Mount>>,
+    session: Option<Session>,
+}
+
+fn out_of_order() -> Error {
+    Error::host(io::Error::new(io::ErrorKind::InvalidData, "the request is out of order"))
+}
+
+/// Answers requests until the connection ends.
+pub(super) fn serve(stream: &UnixStream, alive: Use) -> io::Result<()> {
+    let (shared, (user, process)) = (alive.0.clone(), socket::peer_of(stream)?);
+    if !socket::is_trusted(Some(&shared.engine.store.vdev), user) {
+        log::warn!("refused process {process} of user {user}");
+        let refusal = Error::Busy {
+            reason: "the pool is served by another user, and only its owner and root can use that server"
+                .into(),
+        };
+        drop(alive);
+        return protocol::send(stream, &Reply::Failed(refusal), &[]);
+    }
+    shared.mounts.settle();
+    protocol::send(stream, &Reply::Hello { version: VERSION, server: shared.id.0 }, &[])?;
+    let mut connection =
+        Connection { stream, shared, alive: Some(alive), user, opened: None, selected: None, session: None };
+    loop {
+        let (request, files) = match protocol::receive(stream) {
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                log::warn!("dropped process {process}: {error}");
+                return protocol::send(stream, &Reply::Failed(Error::host(error)), &[]);
+            }
+            Ok(None) | Err(_) => return Ok(()),
+            Ok(Some(received)) => received,
+        };
+        let mut memory = None;
+        let reply = connection.answer(request, files, &mut memory).unwrap_or_else(Reply::Failed);
+        protocol::send(stream, &reply, &Vec::from_iter(memory.as_ref().map(AsFd::as_fd)))?;
+    }
+}
+
+impl Connection<'_> {
+    /// `memory` is set to shared memory that is to go with the reply.
+    fn answer(
+        &mut self,
+        request: Request,
+        files: Vec<OwnedFd>,
+        memory: &mut Option<std::fs::File>,
+    ) -> Result<Reply> {
+        let (shared, mounts) = (self.shared.clone(), &self.shared.mounts);
+        if self.alive.is_none() {
+            return Err(out_of_order());
+        }
+        match request {
+            Request::Mounts => {
+                let with_key = |mount: Arc<Mount>| {
+                    let suite =
+                        mount.files.vfs.handle.head.state().ok().and_then(|state| state.dataset.suite);
+                    Mounted { key: suite.map(|(key, _)| key), ..mount.info.clone() }
+                };
+                Ok(Reply::Mounts(mounts.all().into_iter().map(with_key).collect()))
+            }
+            Request::Key(id) => {
+                let own = mounts.all().into_iter().filter(|mount| self.user == 0 || self.user == mount.user);
+                let mut masters =
+                    own.filter_map(|mount| mount.files.vfs.handle.head.state().ok()?.dataset.seal.master());
+                Ok(Reply::Key(masters.find(|master| master.id() == id).map(|master| master.to_bytes())))
+            }
+            Request::OpenFiles(datasets) => {
+                let wanted = mounts.all().into_iter().filter(|mount| datasets.contains(&mount.info.id));
+                let files = wanted.flat_map(|mount| {
+                    // The names in an encrypted dataset are for those who could be given its key.
+                    let may_name = self.user == 0 || self.user == mount.user;
+                    mount.files.all().into_iter().map(move |(ino, path)| {
+                        (mount.info.device, ino, path.filter(|_| may_name).map(Into::into))
+                    })
+                });
+                Ok(Reply::OpenFiles(files.collect()))
+            }
+            Request::Evict(files) => {
+                files.into_iter().for_each(|(device, ino)| {
+                    mounts.on_device(device).inspect(|mount| _ = mount.files.evict(ino));
+                });
+                Ok(Reply::Done)
+            }
+            Request::Open { dataset, snapshot, options } => self.open(dataset, snapshot, &options),
+            Request::Attach { name, directory, device } => {
+                let (vfs, budget) = self.opened.take().ok_or_else(out_of_order)?;
+                let info = Mounted {
+                    id: vfs.handle.head.id,
+                    name,
+                    directory: directory.into(),
+                    device,
+                    key: None,
+                    is_here: false,
+                };
+                self.attach(vfs, info, budget, files.into_iter().next().ok_or_else(out_of_order)?)
+                    .map(|()| Reply::Done)
+            }
+            Request::Select { device } => {
+                self.selected = Some(mounts.on_device(device).ok_or(Error::NotFound)?);
+                Ok(Reply::Done)
+            }
+            Request::Unmounted => {
+                let mount = self.selected.take().ok_or_else(out_of_order)?;
+                mounts.settle();
+                // Without an outcome it lingers, in a bind mount or in another namespace.
+                let commit =
+                    || shared.engine.commit(std::slice::from_ref(&mount.files.vfs.handle.head), Cut::Any);
+                let loss = mount.outcome.get().cloned().unwrap_or_else(|| mount.loss(commit()));
+                Ok(Reply::Unmounted {
+                    loss,
+                    is_last: self.alive.as_ref().is_some_and(|alive| alive.end_if_last(self.stream)),
+                })
+            }
+            Request::AwaitEnd => {
+                let mount = self.selected.take().ok_or_else(out_of_order)?;
+                // The mount itself keeps the server alive for as long as that is needed.
+                self.alive = None;
+                Ok(Reply::Unmounted { loss: mount.outcome.wait().clone(), is_last: false })
+            }
+            Request::Write { dataset, process, threads } => {
+                self.session =
+                    Some(Session::open(&shared.engine, dataset.into(), process, threads.clamp(1, 64))?);
+                Ok(Reply::Done)
+            }
+            Request::Session(request) => {
+                let mut make_buffers = |count, bytes| {
+                    Buffer::map_all(memory.insert(Buffer::shared_memory(count, bytes)?), count, bytes)
+                };
+                self.session
+                    .as_mut()
+                    .ok_or_else(out_of_order)?
+                    .answer(request, Vec::new(), &mut make_buffers)
+                    .map(Reply::Session)
+            }
+            Request::Call(call) => self.call(call, files).map(Reply::Outcome),
+            Request::Input(_) => Err(out_of_order()),
+        }
+    }
+
+    fn open(
+        &mut self,
+        dataset: KeyedDataset,
+        snapshot: Option<ObjectId>,
+        options: &MountOptions,
+    ) -> Result<Reply> {
+        let (engine, dataset) = (&self.shared.engine, Unsealed::from(dataset));
+        let access = match snapshot {
+            Some(id) => Access::Snapshot(id),
+            None if options.is_read_only || self.shared.id.is_read_only() => Access::Read,
+            None => Access::Write,
+        };
+        let vfs = Vfs::new(engine.open_dataset(dataset, access, User::Mount)?, options.is_read_only)?;
+        let (is_read_only, budget) = (vfs.is_read_only(), options.budget());
+        self.opened = Some((vfs, budget));
+        Ok(Reply::Opened { is_read_only })
+    }
+
+    fn attach(&mut self, vfs: Vfs, info: Mounted, budget: Budget, device: OwnedFd) -> Result<()> {
+        let device = std::fs::File::from(device);
+        let is_fuse = |it: std::fs::Metadata| {
+            it.file_type().is_char_device() && it.rdev() == rustix::fs::makedev(FUSE_DEVICE.0, FUSE_DEVICE.1)
+        };
+        if !device.metadata().is_ok_and(is_fuse) {
+            return Err(Error::InvalidPath { reason: "a mount needs an open /dev/fuse" });
+        }
+        let (shared, alive) = (&self.shared, self.shared.enter().ok_or(Error::Aborted)?);
+        let threads = if shared.mounts.all().len() >= MANY_MOUNTS {
+            2
+        } else {
+            (2 * shared.threads).clamp(*FUSE_THREADS.start(), *FUSE_THREADS.end())
+        };
+        let (files, watched) =
+            (OpenFiles::new(vfs), Arc::new(OwnedFd::from(device.try_clone().map_err(Error::host)?)));
+        let answer_kernel = fuse::serve(&files, device.into(), threads)?;
+        let mount = Arc::new(Mount {
+            info,
+            files,
+            user: self.user,
+            budget,
+            device: Mutex::new(Some(watched)),
+            outcome: OnceLock::new(),
+        });
+        let (number, own) = (shared.mounts.add(mount.clone()), mount.clone());
+        shared.update_budget();
+        log::info!(
+            "mounted {} (dataset {}) on {}",
+            mount.info.name,
+            mount.info.id.0,
+            mount.info.directory.display()
+        );
+        let finish = move |mount: &Mount, alive: Use, served: Result<()>| {
+            *mount.device.lock() = None;
+            mount.files.vfs.handle.head.set_kernel(None);
+            mount.files.vfs.handle.stop_caching();
+            let loss = mount.loss(mount.files.vfs.close().and(served));
+            match &loss {
+                Some(cause) => log::error!("unmounted {}, and writes are lost: {cause}", mount.info.name),
+                None => log::info!("unmounted {}", mount.info.name),
+            }
+            alive.0.mounts.remove(number);
+            alive.0.update_budget();
+            // Whoever waits for the outcome then asks whether anything else keeps the server alive.
+            drop(alive);
+            mount.outcome.get_or_init(|| loss);
+        };
+        if let Err(error) = std::thread::Builder::new()
+            .name("mount".into())
+            .spawn(move || finish(&own, alive, answer_kernel()))
+        {
+            finish(&mount, shared.enter().ok_or(Error::Aborted)?, Ok(()));
+            return Err(Error::host(error));
+        }
+        self.selected = Some(mount);
+        Ok(())
+    }
+
+    fn call(&mut self, call: Call, files: Vec<OwnedFd>) -> Result<Vec<u8>> {
+        let (stream, progress, sending) = (self.stream, &Progress::default(), &Mutex::new(()));
+        // If the client has gone, the job is being cancelled.
+        let tell = move |reply: Reply| {
+            let _alone = sending.lock();
+            let _ = protocol::send(stream, &reply, &[]);
+        };
+        let ((inputs, input), (running, has_ended)) = (bounded(QUEUED_INPUTS), bounded::<()>(0));
+        let (is_job, context) =
+            (call.is_job, Context { files, progress, input, notice: &|bytes| tell(Reply::Notice(bytes)) });
+        if !is_job {
+            drop(inputs);
+            return (self.shared.service)(call, context);
+        }
+        std::thread::scope(|scope| {
+            let listen = move || {
+                while let Ok(Some((Request::Input(bytes), _))) = protocol::receive(stream) {
+                    if inputs.send(bytes).is_err() {
+                        return;
+                    }
+                }
+                progress.cancel();
+            };
+            let report = move || {
+                while has_ended.recv_timeout(PROGRESS_INTERVAL) == Err(RecvTimeoutError::Timeout) {
+                    tell(Reply::Progress(progress.counters()));
+                }
+                tell(Reply::Progress(progress.counters()));
+            };
+            /// Ends those two threads, after a panic too.
+            struct Ending<'a>(
+                &'a UnixStream,
+                #[expect(dead_code, reason = "it is held, not read")] crossbeam_channel::Sender<()>,
+            );
+            impl Drop for Ending<'_> {
+                fn drop(&mut self) {
+                    let _ = self.0.shutdown(Shutdown::Read);
+                }
+            }
+            let _ending = Ending(stream, running);
+            std::thread::Builder::new().spawn_scoped(scope, listen).map_err(Error::host)?;
+            std::thread::Builder::new().spawn_scoped(scope, report).map_err(Error::host)?;
+            (self.shared.service)(call, context)
+        })
+    }
+}

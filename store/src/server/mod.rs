@@ -1,0 +1,152 @@
+//! A pool's server: the one process that writes the pool while anything is mounted.
+//!
+//! It holds the write lock for as long as it lives, and makes other commands' changes for them. It knows
+//! nothing of storage: mounts and writers go to the engine, and every other change to its [`Service`].
+
+mod client;
+mod connection;
+mod mounts;
+mod protocol;
+mod shared;
+mod socket;
+#[cfg(test)]
+mod tests;
+
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use rustix::net::Shutdown;
+
+pub(crate) use client::{Client, Job, Notify, Patience, Piece};
+pub(crate) use protocol::{Call, Reply, Request, decode, encode};
+pub(crate) use shared::{Context, Service, Use};
+
+use self::shared::Shared;
+use crate::engine::{Budget, Engine};
+use crate::txn::ServerId;
+use crate::{Error, Result};
+
+/// After this long without changes, the host gets back the space that it has set aside for them.
+const IDLE_TIME: Duration = Duration::from_secs(5);
+
+/// A server that runs on threads of this process. It ends once it has no [`Use`] left.
+pub(crate) struct Server {
+    pub id: ServerId,
+    supervisor: JoinHandle<Vec<UnixStream>>,
+}
+
+fn spawn<T: Send + 'static>(name: &str, work: impl FnOnce() -> T + Send + 'static) -> Result<JoinHandle<T>> {
+    thread::Builder::new().name(name.into()).spawn(work).map_err(Error::host)
+}
+
+impl Server {
+    /// Starts serving, once no other process writes the pool. It fails with [`Error::Served`] if that is a server.
+    pub(crate) fn start(
+        engine: &Arc<Engine>,
+        service: Service,
+        budget: Option<Budget>,
+        threads: usize,
+    ) -> Result<(Self, Use)> {
+        let store = engine.store.clone();
+        let lock = store.vdev.is_writable().then(|| store.lock_file()).transpose()?;
+        let id = ServerId::new(lock.is_none());
+        let (listeners, place) = socket::listen(&store.vdev, id).map_err(Error::host)?;
+        let (mounts, activity, has_ended) = Default::default();
+        let shared = Arc::new(Shared {
+            id,
+            engine: engine.clone(),
+            service,
+            mounts,
+            budget,
+            threads,
+            activity,
+            has_ended,
+        });
+        let (first_use, announced) = (shared.enter().ok_or(Error::Aborted)?, store.announce(id)?);
+        shared.update_budget();
+
+        let listeners: Vec<_> = listeners.into_iter().map(Arc::new).collect();
+        let mut workers = Vec::new();
+        for listener in listeners.clone() {
+            let shared = shared.clone();
+            workers.push(spawn("listener", move || accept(&listener, &shared))?);
+        }
+        // The threads that answer the kernel, and the programs that make it ask, need cores too.
+        for at in 0..=threads / 2 {
+            let shared = shared.clone();
+            workers.push(if at == 0 {
+                spawn("committer", move || commit(&shared))
+            } else {
+                spawn("writeback", move || write_back(&shared))
+            }?);
+        }
+        log::info!(
+            "process {} serves the pool{}",
+            id.process(),
+            if id.is_read_only() { ", read-only" } else { "" }
+        );
+
+        let supervisor = spawn("server", move || {
+            shared.has_ended.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
+            let ending = store.announce_ending(id);
+            listeners.iter().for_each(|listener| _ = rustix::net::shutdown(listener, Shutdown::Both));
+            place.inspect(socket::Place::remove);
+            for worker in workers {
+                while !worker.is_finished() {
+                    shared.engine.wake_all();
+                    thread::sleep(Duration::from_micros(200));
+                }
+            }
+            if lock.is_some()
+                && let Err(error) = shared.engine.stop_serving()
+            {
+                log::warn!("freed space was not given back to the host: {error}");
+            }
+            log::info!("process {} has nothing left to serve", id.process());
+            // A command that finds no server must find the write lock free.
+            drop((lock, announced, ending));
+            std::mem::take(&mut shared.activity.lock().farewells)
+        })?;
+        Ok((Self { id, supervisor }, first_use))
+    }
+
+    /// Waits until it has ended. An `unmount` that has ended it returns once the connections that this returns are closed.
+    pub(crate) fn wait(self) -> Vec<UnixStream> {
+        self.supervisor.join().unwrap_or_default()
+    }
+}
+
+fn accept(listener: &UnixListener, shared: &Arc<Shared>) {
+    while !shared.is_ending() {
+        match listener.accept() {
+            Ok((stream, _)) => {
+                drop(shared.enter().map(|alive| spawn("client", move || connection::serve(&stream, alive))))
+            }
+            // The process may be out of descriptors for a while.
+            Err(_) => thread::sleep(Duration::from_millis(1)),
+        }
+    }
+}
+
+fn write_back(shared: &Shared) {
+    while !shared.is_ending() {
+        shared.engine.await_records();
+        shared.engine.write_back();
+    }
+}
+
+fn commit(shared: &Shared) {
+    let mut busy_at = None;
+    while !shared.is_ending() {
+        shared.engine.await_tick();
+        shared.mounts.all().iter().for_each(|mount| mount.files.vfs.tick());
+        if shared.engine.tick() {
+            busy_at = Some(Instant::now());
+        } else if busy_at.take_if(|at| at.elapsed() > IDLE_TIME).is_some() {
+            shared.engine.trim_ballast();
+        }
+        crate::scrub::recount_if_due(&shared.engine);
+    }
+}

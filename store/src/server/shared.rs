@@ -1,0 +1,94 @@
+//! What a server's threads share, and what keeps the server alive.
+
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+
+use crossbeam_channel::Receiver;
+use parking_lot::{Condvar, Mutex};
+
+use super::mounts::Mounts;
+use super::protocol::Call;
+use crate::engine::{Budget, Engine};
+use crate::txn::ServerId;
+use crate::{Progress, Result};
+
+/// The server's side of a call.
+pub(crate) struct Context<'a> {
+    pub files: Vec<OwnedFd>,
+    pub progress: &'a Progress,
+    pub input: Receiver<Vec<u8>>,
+    pub notice: &'a dyn Fn(Vec<u8>),
+}
+
+/// Makes the changes that clients call for, and returns their encoded outcomes.
+pub(crate) type Service = Box<dyn Fn(Call, Context<'_>) -> Result<Vec<u8>> + Send + Sync>;
+
+#[derive(Default)]
+pub(super) struct Activity {
+    /// How many mounts, connections and owners there are.
+    uses: usize,
+    pub is_ending: bool,
+    /// The connections that are to be closed once the server has ended.
+    pub farewells: Vec<UnixStream>,
+}
+
+pub(super) struct Shared {
+    pub id: ServerId,
+    pub engine: Arc<Engine>,
+    pub service: Service,
+    pub mounts: Mounts,
+    /// The budget that it was started with, if it was given one. Otherwise its mounts decide.
+    pub budget: Option<Budget>,
+    pub threads: usize,
+    pub activity: Mutex<Activity>,
+    pub has_ended: Condvar,
+}
+
+/// Keeps a server from ending.
+pub(crate) struct Use(pub(super) Arc<Shared>);
+
+impl Shared {
+    /// `None` if the server is ending.
+    pub(super) fn enter(self: &Arc<Self>) -> Option<Use> {
+        let mut activity = self.activity.lock();
+        activity.uses += usize::from(!activity.is_ending);
+        (!activity.is_ending).then(|| Use(self.clone()))
+    }
+
+    pub(super) fn is_ending(&self) -> bool {
+        self.activity.lock().is_ending
+    }
+
+    pub(super) fn update_budget(&self) {
+        self.engine.serve_within(self.budget.or(self.mounts.budget()).unwrap_or(Budget::DEFAULT));
+    }
+}
+
+impl Use {
+    /// Has the server end if this is its last use, and close `stream` when it has. False if it goes on.
+    pub(super) fn end_if_last(&self, stream: &UnixStream) -> bool {
+        let mut activity = self.0.activity.lock();
+        let kept = (activity.uses == 1).then(|| stream.try_clone().ok()).flatten();
+        activity.is_ending = kept.is_some();
+        activity.farewells.extend(kept);
+        activity.is_ending
+    }
+}
+
+impl Drop for Use {
+    fn drop(&mut self) {
+        let mut activity = self.0.activity.lock();
+        activity.uses -= 1;
+        if activity.uses == 0 {
+            activity.is_ending = true;
+            self.0.has_ended.notify_all();
+        }
+    }
+}
+
+impl Activity {
+    pub(super) fn is_over(&self) -> bool {
+        self.is_ending && self.uses == 0
+    }
+}

@@ -1,0 +1,238 @@
+//! A writer's changes before its commit, which nobody else sees and which hold nobody up.
+//!
+//! New files are written at once, as orphans. Writes to an existing file go to an orphan too, its *shadow*.
+//! Changes to names are tried on a fork of the tree, and listed. The commit makes the listed changes and
+//! moves the shadows' records, all in one step, or fails because another change has come in between.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Range;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::names::{NameChange, create_orphan};
+use crate::engine::{Handle, Need, Origin, Shared, Source, State, end_of, file_of};
+use crate::format::UNIT;
+use crate::format::ids::Ino;
+use crate::format::inode::{Attributes, FileType, Inode, MAX_FILE_BYTES};
+use crate::fs::{Follow, Fs};
+use crate::txn::{Txn, View};
+use crate::{Error, Result};
+
+/// About the space that a name and its inode take, in all copies.
+pub(super) const NAME_BYTES: u64 = 512;
+
+/// What a writer takes off the mode of a new file, unless its directory has a default access control list.
+pub(super) const UMASK: u32 = 0o022;
+
+/// The uncommitted writes to a file that existed before.
+struct Shadow {
+    ino: Ino,
+    /// The records that the shadow has, holes included. The others are the file's own.
+    written: BTreeSet<u64>,
+    /// The shortest that the file has been cut to, if it has been.
+    cut_to: Option<u64>,
+}
+
+pub(super) struct Draft {
+    handle: Arc<Handle>,
+    /// The names as they will be.
+    pub fs: Fs,
+    changes: Vec<NameChange>,
+    /// The orphans that it has made, and holds.
+    own: BTreeSet<Ino>,
+    shadows: BTreeMap<Ino, Shadow>,
+    /// Keeps the fork's nodes readable.
+    view: Option<View>,
+}
+
+impl Draft {
+    pub(super) fn new(handle: &Arc<Handle>) -> Result<Self> {
+        let (fs, view) = handle.fork()?;
+        Ok(Self {
+            handle: handle.clone(),
+            fs,
+            changes: Vec::new(),
+            own: BTreeSet::new(),
+            shadows: BTreeMap::new(),
+            view: Some(view),
+        })
+    }
+
+    pub(super) fn change_name(&mut self, change: NameChange) -> Result<()> {
+        change.make(&mut self.fs).map(|_| self.changes.push(change))
+    }
+
+    /// Makes an empty file or directory, in the place of any file that has the name.
+    pub(super) fn create(
+        &mut self,
+        path: &Path,
+        file_type: FileType,
+        attributes: Attributes,
+    ) -> Result<(Ino, Inode)> {
+        let dirent = self.fs.resolve_dirent(path)?;
+        self.fs.occupant(&dirent, file_type)?;
+        let (ino, inode) = self.create_orphan(
+            |state| Inode::new(file_type, attributes, state.settings.record_bytes),
+            Some(dirent.directory),
+        )?;
+        self.fs.put_inode(ino, &inode)?;
+        self.change_name(NameChange::Link { dirent, ino }).map(|()| (ino, inode))
+    }
+
+    fn create_orphan(&mut self, new: impl Fn(&State) -> Inode, parent: Option<Ino>) -> Result<(Ino, Inode)> {
+        let (ino, inode) = self.handle.change(|state| {
+            state.admit(Need::bytes(UNIT as u64))?;
+            let inherit = |fs: &mut Fs, ino, inode: &mut Inode| {
+                parent.map_or(Ok(()), |parent| fs.inherit_acls(parent, ino, inode, UMASK))
+            };
+            let ino = create_orphan(&self.handle.head, state, new(state), inherit)?;
+            Ok((ino, state.files.fs.inode(ino)?))
+        })?;
+        self.own.insert(ino);
+        Ok((ino, inode))
+    }
+
+    /// The inode at a path, as it will be.
+    pub(super) fn inode_at(&self, path: &Path, follow: Follow) -> Result<(Ino, Inode)> {
+        let ino = self.fs.resolve(path, follow)?.ino;
+        let mut inode = self.fs.inode(ino)?;
+        if inode.file_type == FileType::File {
+            let holder = self.shadows.get(&ino).map_or(ino, |shadow| shadow.ino);
+            let now = self.handle.read(|state| file_of(&state.files.fs, holder))?;
+            (inode.size, inode.attributes.modified) = (now.size, now.attributes.modified);
+            inode.allocated_bytes =
+                now.allocated_bytes.max(if holder == ino { 0 } else { inode.allocated_bytes });
+        }
+        Ok((ino, inode))
+    }
+
+    /// The bytes of one record, less any zeros at its end that the file's size does not cover.
+    pub(super) fn read_record(&self, ino: Ino, number: u64) -> Result<Vec<u8>> {
+        let record = u64::from(self.fs.regular_file(ino)?.record_bytes);
+        let (source, end) = match self.shadows.get(&ino) {
+            Some(shadow) if shadow.written.contains(&number) => (shadow.ino, u64::MAX),
+            shadow => (ino, shadow.and_then(|shadow| shadow.cut_to).unwrap_or(u64::MAX)),
+        };
+        let (offset, mut bytes) = (number.saturating_mul(record), Vec::new());
+        self.handle.read_at(
+            Source::Head,
+            source,
+            offset,
+            end.saturating_sub(offset).min(record),
+            |slices| {
+                slices.iter().for_each(|slice| bytes.extend_from_slice(slice));
+            },
+        )?;
+        Ok(bytes)
+    }
+
+    /// The inode that takes the writes to a file.
+    fn holder_of(&mut self, ino: Ino) -> Result<Ino> {
+        if self.own.contains(&ino) {
+            return Ok(ino);
+        } else if !self.shadows.contains_key(&ino) {
+            let file = self.handle.read(|state| file_of(&state.files.fs, ino))?;
+            let new = |_: &State| Inode {
+                size: file.size,
+                ..Inode::new(FileType::File, file.attributes, file.record_bytes)
+            };
+            let shadow =
+                Shadow { ino: self.create_orphan(new, None)?.0, written: BTreeSet::new(), cut_to: None };
+            self.shadows.insert(ino, shadow);
+        }
+        Ok(self.shadows[&ino].ino)
+    }
+
+    /// Replaces the start of a record. `bytes` must hold all of the record that is not zero.
+    pub(super) fn write_record(&mut self, ino: Ino, number: u64, bytes: &[u8]) -> Result<()> {
+        let record = u64::from(self.fs.regular_file(ino)?.record_bytes);
+        if bytes.len() as u64 > record {
+            return Err(Error::Limit { what: "the record", limit: "the file's record size" });
+        }
+        let holder = self.holder_of(ino)?;
+        self.handle.write(holder, number.saturating_mul(record), bytes, Origin::Program, |_, _| Ok(()))?;
+        self.shadows.entry(ino).and_modify(|shadow| _ = shadow.written.insert(number));
+        Ok(())
+    }
+
+    pub(super) fn set_length(&mut self, ino: Ino, size: u64) -> Result<()> {
+        let (record, holder) = (u64::from(self.fs.regular_file(ino)?.record_bytes), self.holder_of(ino)?);
+        self.handle.clear(holder, end_of(size, 0)?..MAX_FILE_BYTES, Origin::Program, |_, inode| {
+            inode.size = size;
+            inode.touch();
+            Ok(())
+        })?;
+        if let Some(shadow) = self.shadows.get_mut(&ino) {
+            shadow.written.split_off(&size.div_ceil(record));
+            shadow.cut_to = Some(shadow.cut_to.map_or(size, |cut| cut.min(size)));
+        }
+        Ok(())
+    }
+
+    /// Makes all of its changes in the dataset, or none.
+    pub(super) fn apply(mut self) -> Result<()> {
+        // What the changes free must not be held back by the pin.
+        self.view = None;
+        if self.changes.is_empty() && self.shadows.is_empty() {
+            return Ok(());
+        }
+        let links =
+            self.changes.iter().filter(|change| matches!(change, NameChange::Link { .. })).count() as u64;
+        let records: u64 = self.shadows.values().map(|shadow| shadow.written.len() as u64).sum();
+        let edges: u64 = self.shadows.keys().filter_map(|&ino| self.cut_edge(ino)).sum();
+        let need = Need { quota_bytes: 0, ..Need::bytes(NAME_BYTES * (links + records) + edges) };
+        let _gate = self.handle.pass_gate();
+        self.handle.check_writable()?;
+        let _room = (need.pool_bytes > 0).then(|| self.handle.make_room(need)).transpose()?;
+        let txn = self.handle.engine.join()?;
+        self.handle.change_in(&txn, |state| {
+            let mut trial = state.files.fs.fork();
+            self.shadows.keys().try_for_each(|&ino| file_of(&trial, ino).map(drop))?;
+            self.changes.iter().try_for_each(|change| change.make(&mut trial).map(drop))?;
+            drop(trial);
+            state.all_or_nothing(|state| {
+                self.shadows.iter().try_for_each(|(&ino, shadow)| self.merge(state, &txn, ino, shadow))?;
+                self.changes.iter().try_for_each(|change| change.apply(&self.handle.head, state))
+            })
+        })
+    }
+
+    /// The length of the record that is rewritten when a file is cut, if one is.
+    fn cut_edge(&self, ino: Ino) -> Option<u64> {
+        let record = u64::from(self.handle.read(|state| file_of(&state.files.fs, ino)).ok()?.record_bytes);
+        self.shadows[&ino].cut_to.map(|size| size % record)
+    }
+
+    fn merge(&self, state: &mut State, txn: &Txn, ino: Ino, shadow: &Shadow) -> Result<()> {
+        let (file, new) = (state.files.fs.inode(ino)?, state.files.fs.inode(shadow.ino)?);
+        if let Some(size) = shadow.cut_to.filter(|&size| size < file.size) {
+            let hole = state.files.plan_hole(ino, &file, size..MAX_FILE_BYTES)?;
+            state.edit_contents(ino, |files| files.make_hole(&hole, &[]))?;
+        }
+        state.edit(|fs| {
+            fs.update_inode(ino, |inode| {
+                inode.size = if shadow.cut_to.is_some() { new.size } else { inode.size.max(new.size) };
+                inode.touch();
+            })
+        })?;
+        for numbers in runs(&shadow.written) {
+            Shared::of(&state.files, shadow.ino, numbers.clone())?.give_to(state, txn, ino, numbers)?;
+        }
+        self.handle.head.inodes.lock().expire_contents(ino, state.files.fs.names_of(ino)?);
+        Ok(())
+    }
+}
+
+/// The runs of consecutive numbers in a set.
+fn runs(numbers: &BTreeSet<u64>) -> Vec<Range<u64>> {
+    let numbers: Vec<_> = numbers.iter().copied().collect();
+    numbers.chunk_by(|a, b| a + 1 == *b).map(|run| run[0]..run[run.len() - 1] + 1).collect()
+}
+
+/// The orphans that have not been given a name are removed.
+impl Drop for Draft {
+    fn drop(&mut self) {
+        let mut inodes = self.handle.head.inodes.lock();
+        self.own.iter().for_each(|&ino| inodes.release(ino, 1));
+    }
+}
