@@ -60,6 +60,7 @@ impl Adapter {
         match self.vfs.create(node(parent), name.map(OsStr::as_bytes), new) {
             Ok(stat) => {
                 let (handle, flags) = self.files.open(stat.node.ino(), 0);
+                let stat = self.files.hand_out(stat);
                 reply.created(
                     lifetime(&stat),
                     &attributes(&stat),
@@ -92,9 +93,9 @@ impl Adapter {
         if has_any { Ok(()) } else { listed }
     }
 
-    /// Has the kernel ignore the attributes that it is about to be given, if writes to the file need leave.
+    /// Has the kernel ignore the attributes that it is about to be given, if the file is open for writing.
     fn withhold(&self, node: Node) {
-        if self.files.is_asking(node) {
+        if self.files.is_open_for_writing(node) {
             self.files.expire_attributes(node.ino());
         }
     }
@@ -109,7 +110,7 @@ impl Filesystem for Adapter {
             | InitFlags::FUSE_PARALLEL_DIROPS
             | InitFlags::FUSE_ASYNC_DIO
             | InitFlags::FUSE_CACHE_SYMLINKS
- | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
+            | InitFlags::FUSE_DIRECT_IO_ALLOW_MMAP
             // Without this, the kernel asks for an extended attribute before every write.
             | InitFlags::FUSE_HANDLE_KILLPRIV_V2;
         self.files
@@ -143,9 +144,14 @@ impl Filesystem for Adapter {
             Ok(true) => self.files.aside(move |files| {
                 reply_attributes(reply, files.give_leave(node.ino()).and_then(|()| files.vfs.stat(node)))
             }),
+            Ok(false) if handle.is_none() && self.files.needs_counting(node) => {
+                self.files.aside(move |files| reply_attributes(reply, files.count_blocks(node)))
+            }
             Ok(false) => {
-                self.withhold(node);
-                reply_attributes(reply, self.vfs.stat(node));
+                if self.files.is_asking(node) {
+                    self.files.expire_attributes(node.ino());
+                }
+                reply_attributes(reply, self.vfs.stat(node).map(|stat| self.files.hand_out(stat)));
             }
             Err(lost) => reply.error(lost),
         }
@@ -182,7 +188,7 @@ impl Filesystem for Adapter {
             &Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged },
         );
         size.filter(|_| changed.is_ok()).inspect(|&size| self.files.note_size(node.ino(), size));
-        reply_attributes(reply, changed);
+        reply_attributes(reply, changed.map(|stat| self.files.hand_out(stat)));
         if self.files.is_asking(node) {
             self.files.expire_attributes_soon(node.ino());
         }
@@ -314,7 +320,9 @@ impl Filesystem for Adapter {
         match node.writable().and_then(|_| self.vfs.check_writable()).and_then(|()| self.vfs.stat(node)) {
             Ok(stat) => {
                 let (handle, flags) = self.files.open(node.ino(), stat.inode.size);
-                self.withhold(node);
+                if stat.inode.size == 0 || self.files.is_asking(node) {
+                    self.files.expire_attributes(node.ino());
+                }
                 reply.opened(handle, flags);
             }
             Err(error) => reply.error(errno(error)),

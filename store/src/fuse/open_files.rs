@@ -24,10 +24,13 @@ use super::written::Written;
 use crate::Result;
 use crate::engine::{Kernel, Need, Origin, Stale};
 use crate::format::ids::Ino;
-use crate::vfs::{Node, Vfs};
+use crate::vfs::{Node, Stat, Vfs};
 
 /// The least that must be free for a cached write of unknown length to be let through.
 const MIN_WRITE_BYTES: u64 = 128 << 10;
+
+/// Once this much of a file has arrived from the kernel's cache, the kernel's count of its blocks is renewed at once.
+const UNCOUNTED_BYTES: u64 = 128 << 10;
 
 /// The most that the kernel is taken to cache of one mount's writes. Linux limits a FUSE mount to
 /// 1% of its threshold for dirty pages. This is twice that, since the limit is not exact.
@@ -62,6 +65,10 @@ struct File {
     written: Written,
     /// The bytes that have arrived since the last write was given leave.
     burst_bytes: u64,
+    /// Set while the kernel trusts its count of the file's blocks, to the bytes that have arrived since it was given that.
+    uncounted_bytes: Option<u64>,
+    /// Whether its cached appends have been fetched since the last tick.
+    is_counted: bool,
 }
 
 #[derive(Default)]
@@ -145,6 +152,8 @@ impl OpenFiles {
             writers: 0,
             written: Written::new(size),
             burst_bytes: 0,
+            uncounted_bytes: Some(0),
+            is_counted: false,
         });
         file.writers += 1;
         if has_lost {
@@ -193,6 +202,47 @@ impl OpenFiles {
             && state.cached_writers > 0
             && node.is_live()
             && state.files.contains_key(&node.ino())
+    }
+
+    /// Notes that the kernel is about to be given a file's attributes, and to trust them.
+    ///
+    /// The kernel counts no blocks for the writes that it caches, and `tar` takes a file without any for
+    /// one big hole. So a file that is open for writing has a block, and its count is renewed at each tick.
+    pub(super) fn hand_out(&self, mut stat: Stat) -> Stat {
+        let mut state = self.state.lock();
+        if let Some(file) = state.files.get_mut(&stat.node.ino()).filter(|_| stat.node.is_live()) {
+            file.uncounted_bytes = Some(0);
+            stat.inode.allocated_bytes = stat.inode.allocated_bytes.max(1);
+        }
+        stat
+    }
+
+    /// Whether a `stat` should fetch the file's cached appends first. It says so once between two ticks.
+    pub(super) fn needs_counting(&self, node: Node) -> bool {
+        let mut state = self.state.lock();
+        let is_cached = node.is_live() && state.cached_writers > 0;
+        let file = state.files.get_mut(&node.ino()).filter(|_| is_cached);
+        file.is_some_and(|file| !std::mem::replace(&mut file.is_counted, true))
+    }
+
+    /// A file's attributes, once the kernel has passed on what it has cached beyond the file's end.
+    /// It must not be called while a request is being answered. The kernel does not keep the answer.
+    pub(super) fn count_blocks(&self, node: Node) -> Result<Stat> {
+        let end = self.vfs.stat(node)?.inode.size;
+        let _ = self.kernel.get().map(|kernel| kernel.inval_inode(INodeNo(node.0), end as i64, 0));
+        self.vfs.stat(node)
+    }
+
+    /// Has the kernel ask again for the block counts of the files that may have been written.
+    pub(crate) fn tick(&self) {
+        let mut state = self.state.lock();
+        state.files.values_mut().for_each(|file| file.is_counted = false);
+        let trusted =
+            state.files.iter_mut().filter_map(|(ino, file)| file.uncounted_bytes.take().map(|_| *ino));
+        let trusted: Vec<_> = trusted.collect();
+        drop(state);
+        trusted.into_iter().for_each(|ino| self.expire_attributes(ino));
+        self.vfs.tick();
     }
 
     /// Has the kernel distrust attributes that it is about to be given, and that it would not ignore.
@@ -281,9 +331,14 @@ impl OpenFiles {
     }
 
     pub(super) fn note_written(&self, ino: Ino, offset: u64, length: u64) {
-        if let Some(file) = self.state.lock().files.get_mut(&ino) {
-            file.written.add(offset..offset + length);
-            file.burst_bytes += length;
+        let mut state = self.state.lock();
+        let Some(file) = state.files.get_mut(&ino) else { return };
+        file.written.add(offset..offset + length);
+        file.burst_bytes += length;
+        file.uncounted_bytes = file.uncounted_bytes.map(|bytes| bytes + length);
+        if file.uncounted_bytes.take_if(|bytes| *bytes >= UNCOUNTED_BYTES).is_some() {
+            drop(state);
+            self.expire_attributes(ino);
         }
     }
 

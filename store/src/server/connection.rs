@@ -150,7 +150,10 @@ impl Connection<'_> {
                 let commit =
                     || shared.engine.commit(std::slice::from_ref(&mount.files.vfs.handle.head), Cut::Any);
                 let loss = mount.outcome.get().cloned().unwrap_or_else(|| mount.loss(commit()));
-                Ok(Reply::Unmounted { loss, is_last: self.alive.take_if(|alive| alive.end_if_last(self.stream)).is_some() })
+                Ok(Reply::Unmounted {
+                    loss,
+                    is_last: self.alive.take_if(|alive| alive.end_if_last(self.stream)).is_some(),
+                })
             }
             Request::AwaitEnd => {
                 let mount = self.selected.take().ok_or_else(out_of_order)?;

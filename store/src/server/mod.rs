@@ -141,7 +141,7 @@ fn commit(shared: &Shared) {
     let mut busy_at = None;
     while !shared.is_ending() {
         shared.engine.await_tick();
-        shared.mounts.all().iter().for_each(|mount| mount.files.vfs.tick());
+        shared.mounts.all().iter().for_each(|mount| mount.files.tick());
         if shared.engine.tick() {
             busy_at = Some(Instant::now());
         } else if busy_at.take_if(|at| at.elapsed() > IDLE_TIME).is_some() {
