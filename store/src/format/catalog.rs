@@ -83,7 +83,7 @@ wire_struct! {
         pub cipher: Cipher,
         /// Whether the cipher was asked for as `on`.
         pub is_default: bool,
-        /// The encryption root. If that is gone or has another key, the dataset stands in for it.
+        /// The encryption root. If that is gone or has another key, the dataset counts as its own root.
         pub root: ObjectId,
     }
 }
@@ -153,7 +153,8 @@ wire_struct! {
         pub dead: DeadList,
         /// The bytes that destroying it alone would free.
         pub unique_bytes: u64,
-        /// Whether it is one that `recrypt` follows a head by. It is neither listed nor sent.
+        /// True for a snapshot that `recrypt` has taken to catch up with the dataset. It is
+        /// neither listed nor sent.
         pub is_hidden: bool,
     }
 }
@@ -229,7 +230,7 @@ wire_struct! {
     pub(crate) struct Dead {
         /// How many references with this birth and address the list holds.
         pub count: u32,
-        /// The charge of one of them.
+        /// The space that one of those references is charged.
         pub usage: Usage,
         pub placement: Placement,
     }
@@ -241,7 +242,7 @@ impl Dead {
         Key::new(list.0, birth.0, address.0)
     }
 
-    /// The charge of all of them.
+    /// The space that all of its references are charged.
     pub(crate) fn total(&self) -> Usage {
         let times = |bytes: u64| bytes.saturating_mul(self.count.into());
         Usage {
@@ -259,7 +260,7 @@ wire_struct! {
         /// Records and nodes.
         pub blocks: u64,
         pub allocated_bytes: u64,
-        /// The charge of those that a node points to.
+        /// The space that is charged for the blocks whose parent node has arrived.
         pub adopted: Usage,
     }
     valid = |r| r.blocks < 1 << 60;
@@ -272,11 +273,12 @@ wire_struct! {
         pub id: ObjectId,
         /// Its target, if it can be resumed.
         pub dataset: Option<ObjectId>,
-        /// Whether that dataset exists only to bear the name.
+        /// True if the target is an empty dataset that was made only to hold the name.
         pub is_placeholder: bool,
-        /// The snapshot that it builds on. What was born by then is not the receive's.
+        /// The snapshot that the stream is an increment from. Blocks born by then belong to
+        /// that, not to the receive.
         pub base: Option<ObjectId>,
-        /// Where its first stream began.
+        /// The position at which the first stream of this receive began.
         pub start: Position,
         pub received: Received,
     }

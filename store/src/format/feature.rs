@@ -1,6 +1,7 @@
 //! Named additions to the formats, which let them grow without a new version.
 //!
-//! This build implements one, [`LOSSES`], which stands among those that it takes to write a pool.
+//! This build implements one, [`LOSSES`]. A build must know it to write a pool that uses
+//! it, but not to read one.
 
 use std::fmt;
 
@@ -33,7 +34,7 @@ wire_struct! {
 }
 
 impl Features {
-    /// Their names. This build implements no feature of a frame or of a stream.
+    /// The names of all these features, since this build implements no feature of a frame or of a stream.
     pub(crate) fn unknown(&self) -> Vec<String> {
         self.all.iter().map(|feature| feature.name.clone()).collect()
     }
@@ -43,7 +44,8 @@ impl Features {
         self.check_beyond(&[])
     }
 
-    /// The same for a root's list of the features that it takes to write the pool.
+    /// Fails unless this build implements them all, for a root's list of the features
+    /// that a writer must know.
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
         self.check_beyond(&[LOSSES])
     }
@@ -55,7 +57,8 @@ impl Features {
     }
 }
 
-/// Why something intact is beyond this build. Its text follows a subject, such as "the pool".
+/// Why this build cannot use something intact that a newer one wrote. Its text follows a
+/// subject, such as "the pool".
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Newer {
     Version { found: u32, supported: u32 },

@@ -18,7 +18,7 @@ pub(crate) enum Rejected {
     /// It fails its CRC.
     Damaged,
     Newer(Newer),
-    /// It is as it was written, and that breaks the format.
+    /// It passes its CRC, so it is not torn, but its contents break the format.
     Malformed,
 }
 

@@ -28,13 +28,13 @@ wire_struct! {
     /// A block with no good copy.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct DamagedBlock {
-        /// That of the datasets that may have it. `None` for the pool's own blocks.
+        /// The lineage of the datasets that may have the block. `None` for the pool's own blocks.
         pub lineage: Option<Guid>,
         /// A record's key, or the first that a node covers.
         pub key: Key,
         pub address: Address,
         pub checksum: Checksum,
-        /// Whether its checksum holds, so that it may take a key to see the damage.
+        /// True if the block's checksum is right, so that it may take a key to see the damage.
         pub has_checksum: bool,
     }
 }

@@ -94,7 +94,7 @@ impl Txg {
         Self(self.0 + 1)
     }
 
-    /// The txg of an optional snapshot: every reference is born after "none".
+    /// The txg of a snapshot. For `None` it is a txg that every reference is born after.
     pub(crate) fn of(snapshot: Option<ObjectId>) -> Self {
         Self(snapshot.map_or(0, |id| id.0))
     }

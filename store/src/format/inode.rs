@@ -86,7 +86,8 @@ impl Timestamp {
         Self::read(ClockId::Realtime)
     }
 
-    /// By the clock that the kernel stamps files with. It lags a little, and on a mount both stamp.
+    /// The present time by the coarse clock that the kernel stamps files with. On a mount both the kernel and
+    /// cenote stamp files, so a finer clock could make a file's times go backwards.
     pub(crate) fn for_files() -> Self {
         Self::read(ClockId::RealtimeCoarse)
     }
@@ -126,11 +127,11 @@ impl From<Timestamp> for SystemTime {
 }
 
 wire_struct! {
-    /// The directory entry that names an inode, so that its path can be found.
+    /// A pointer from an inode back to a directory entry that names it, so that its path can be found.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Link {
         pub directory: Ino,
-        /// The entry's index.
+        /// The index of the directory entry within that directory.
         pub index: u64,
     }
 }
@@ -159,7 +160,7 @@ wire_struct! {
         pub links: u32,
         /// `None` for the root, and for a file that has no name.
         pub first_link: Option<Link>,
-        /// Bytes; for a directory, entries.
+        /// The length in bytes, or for a directory the number of its entries.
         pub size: u64,
         /// The space that its records take.
         pub allocated_bytes: u64,

@@ -13,7 +13,7 @@ wire_struct! {
     pub(crate) struct Label {
         pub pool: Guid,
         pub member: Guid,
-        /// The pool's, so that it can be named when too few members are here to open it.
+        /// The pool's name, so that messages can give it when too few members are here to open the pool.
         pub name: String,
         pub geometry: Geometry,
     }

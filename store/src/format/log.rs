@@ -30,7 +30,7 @@ wire_struct! {
     pub(crate) struct Log {
         /// Random, so that nothing an earlier log left in the same place can pass for a frame.
         pub guid: Guid,
-        /// Free space that other writers must leave, for what the mount has accepted and not committed.
+        /// The free space that writers must leave after a crash, so that the log can be replayed.
         pub promised_bytes: u64,
         pub area: Vec<Extent>,
     }
@@ -52,7 +52,7 @@ wire_struct! {
 }
 
 impl Link {
-    /// The associated data of one of the frame's `parts` payloads.
+    /// The associated data of payload number `part`, in a frame that has `parts` payloads.
     pub(crate) fn associated(&self, part: usize, parts: usize) -> Vec<u8> {
         [&MAGIC[..], &self.encode(), &[part as u8, parts as u8]].concat()
     }

@@ -7,9 +7,9 @@ use super::layout::MAX_MEMBERS;
 use super::wire::wire_struct;
 
 const NOTES_MAGIC: &[u8; 8] = b"CENOTE\0N";
-/// A full set of members, and the replacement of one.
+/// The table has room for a full set of members, and for the replacement of one.
 pub(crate) const MAX_ENTRIES: usize = MAX_MEMBERS + 1;
-/// So long that a path for every entry still fits in the notes.
+/// The longest path that is noted. At this length, a path for every member still fits in the notes.
 pub(crate) const MAX_NOTED_PATH_BYTES: usize = 900;
 
 wire_struct! {
@@ -20,7 +20,7 @@ wire_struct! {
         pub column: u32,
         /// A block device's size, which the pool must not outgrow while it is away.
         pub fixed_length: Option<u64>,
-        /// The root that last made it stale, or current.
+        /// The generation of the root that last made the member stale, or current.
         pub since: Generation,
         /// Set while it is stale: it may lack the blocks born in this txg or later.
         /// Otherwise it is current, and was given all that the root reaches.
@@ -31,7 +31,7 @@ wire_struct! {
 }
 
 impl MemberEntry {
-    /// That of a member which is there from the start.
+    /// The entry of a member that the pool is created with.
     pub(crate) fn founding(member: Guid, column: u32, fixed_length: Option<u64>) -> Self {
         Self { member, column, fixed_length, since: Generation(0), lacks_from: None, replaces: None }
     }
@@ -49,7 +49,7 @@ pub(super) fn is_valid_table(entries: &[MemberEntry]) -> bool {
 }
 
 wire_struct! {
-    /// How often a member has let the pool down.
+    /// How many errors a member has had.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     #[non_exhaustive]
     pub struct ErrorCounts {
@@ -81,7 +81,7 @@ wire_struct! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Note {
         pub member: Guid,
-        /// Where it was last seen, or nothing.
+        /// The path at which the member was last seen, or empty.
         pub path: Box<[u8]>,
         pub errors: ErrorCounts,
     }
@@ -93,7 +93,7 @@ wire_struct! {
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Notes {
         pub pool: Guid,
-        /// Of the members' copies, the highest counts.
+        /// Each member has a copy of the notes, and the one with the highest revision is used.
         pub revision: Generation,
         pub members: Vec<Note>,
     }

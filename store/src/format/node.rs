@@ -37,7 +37,7 @@ impl Key {
         Self { index, ..self }
     }
 
-    /// The least key that is greater. [`Self::MAX`], which no item has, is its own.
+    /// The next key in order. [`Self::MAX`], which no item has, is its own successor.
     pub(crate) fn successor(self) -> Self {
         match (self.index.checked_add(1), self.kind.checked_add(1), self.object.checked_add(1)) {
             (Some(index), ..) => self.at(index),

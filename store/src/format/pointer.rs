@@ -134,8 +134,8 @@ wire_struct! {
     valid = |p| p.portable.payload_bytes <= p.local.placement.bytes;
 }
 
-/// What tells one block's contents from all others. The tag is part of it, so a hit in a cache is as
-/// authentic as a read, and so is the codec, since equal stored bytes may expand differently.
+/// What tells one block's contents from all others. It includes the tag, so a hit in a cache is as authentic
+/// as a read. It includes the codec, since equal stored bytes may expand differently.
 pub(crate) type Identity = (Checksum, [u8; 16], u8, u32);
 
 impl Pointer {
@@ -147,7 +147,7 @@ impl Pointer {
         self.local.birth
     }
 
-    /// What this reference is charged.
+    /// The space that a dataset is charged for this reference.
     pub(crate) fn usage(&self) -> Usage {
         let placement = &self.local.placement;
         let saved = self.portable.logical_bytes - self.portable.payload_bytes;

@@ -46,7 +46,7 @@ wire_enum! {
 }
 
 wire_struct! {
-    /// The job, under the dataset that it was asked of.
+    /// A `recrypt` job. The catalog keeps it under the dataset that the command named.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Recrypt {
         /// The options of its command, or `None` once it is abandoned.
@@ -60,15 +60,17 @@ wire_struct! {
     /// How far the job has come with one of its datasets.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Rebuild {
-        /// The dataset that has the job.
+        /// The dataset that the command named, under which the job is kept.
         pub top: ObjectId,
-        /// The dataset, without parent, in which it is rebuilt.
+        /// The shadow: the dataset without a parent in which this one is rebuilt.
         pub shadow: Option<ObjectId>,
-        /// The last of its snapshots that the shadow has passed; at first, its origin.
+        /// The last of the dataset's snapshots that has been converted. At first it is the
+        /// dataset's origin, if any.
         pub done: Option<ObjectId>,
-        /// Before this key, the shadow is like the snapshot after that one.
+        /// Where the conversion of the next snapshot goes on. The items before this key are converted.
         pub resume: Key,
-        /// Whether some directory entry of the shadow is not at the first index for its name.
+        /// True once names have collided in the shadow, so that a directory entry may
+        /// not be at its name's hash.
         pub has_collisions: bool,
     }
 }

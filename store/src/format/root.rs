@@ -11,7 +11,7 @@ use super::wire::{Wire, wire_struct};
 
 const ROOT_MAGIC: &[u8; 8] = b"CENOTE\0R";
 const MARKER_MAGIC: &[u8; 8] = b"CENOTE\0W";
-/// How many of the roots before it a root can recognise.
+/// How many earlier roots a root keeps the fingerprints of, to recognise its ancestors.
 const ANCESTORS: usize = 32;
 
 wire_struct! {
@@ -23,18 +23,19 @@ wire_struct! {
         /// The fingerprints of the roots before it, latest first.
         pub ancestors: Vec<[u8; 4]>,
         pub members: Vec<MemberEntry>,
-        /// The first txg that no committed reference or object bears.
+        /// The next txg: every committed reference and object has an earlier one.
         pub txg: Txg,
         /// The cap on each member's length, in bytes.
         pub size: Option<u64>,
         pub space: SpaceRoot,
-        /// Set when a damaged node was removed, so that the blocks beneath it
-        /// could be neither freed nor discounted.
+        /// Set when a damaged node was removed. The blocks beneath it could not be found, so they are still
+        /// allocated and still charged to their dataset.
         pub needs_recount: bool,
         pub catalog: Option<Pointer>,
         pub dead_lists: Option<Pointer>,
         pub sharing: SharingRoot,
-        /// Those that it takes to write the pool. Those that it takes to read it are in the frame.
+        /// The features that a build must know to write the pool. Those that it needs to
+        /// read it are in the frame.
         pub write_features: Features,
     }
     valid = |r| r.ancestors.len() <= ANCESTORS && is_valid_table(&r.members);
@@ -62,7 +63,7 @@ impl Root {
         self.members.iter().find(|entry| entry.member == member)
     }
 
-    /// Whether it has `member` for current.
+    /// Whether this root lists `member` as current.
     pub(crate) fn counts_on(&self, member: Guid) -> bool {
         self.entry(member).is_some_and(MemberEntry::is_current)
     }

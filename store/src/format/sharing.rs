@@ -6,7 +6,7 @@ use super::pointer::{Placement, Pointer, Portable};
 use super::wire::{Decoded, Wire, ensure, wire_struct};
 
 wire_struct! {
-    /// What the root record holds of it.
+    /// The root record's pointers to the two trees, and its sums over them.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub(crate) struct SharingRoot {
         pub counts: Option<Pointer>,
@@ -86,7 +86,7 @@ impl Wire for Handle {
 }
 
 wire_struct! {
-    /// Says which record a block holds, to whoever has that record and the key.
+    /// Proof, to whoever has a record and the key, that a block holds that record.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Voucher {
         pub portable: Portable,
@@ -114,7 +114,7 @@ wire_struct! {
         /// When the block was written, or earlier.
         pub written: Txg,
         pub placement: Placement,
-        /// Where the reference hung that a range copy was made from.
+        /// The key, in its dataset's tree, of the record that a range copy was made from.
         pub source: Option<Key>,
         pub listing: Option<Listing>,
     }
@@ -141,8 +141,8 @@ impl Count {
     }
 }
 
-/// References that are gone, and that there was no room to take off their counts:
-/// the address of each, ascending. They are stored as differences, a byte or so each.
+/// An item of the backlog: the addresses of references that were dropped when there was no room to lower
+/// their counts. They ascend, and are stored as differences of a byte or so each.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Releases(pub Vec<Address>);
 
@@ -170,17 +170,17 @@ impl Wire for Releases {
 }
 
 wire_struct! {
-    /// What a stream says of a record that is counted at the sender.
+    /// What a stream says about a record that has a reference count in the sender's pool.
     #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Hint {
         pub fingerprint: Option<Fingerprinted>,
-        /// Where the base snapshot may have the same block.
+        /// A key at which the base snapshot may have the same block.
         pub source: Option<Key>,
     }
 }
 
 wire_struct! {
-    /// The part of a [`Listing`] that takes the key to make.
+    /// The part of a [`Listing`] that only the holder of the key can compute.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Fingerprinted {
         pub handle: Handle,

@@ -11,7 +11,7 @@ pub(crate) const MAX_SLOTS: usize = 8;
 pub(crate) const MAX_LABEL_BYTES: usize = 255;
 /// How many retired slots a set remembers.
 pub(crate) const MAX_RETIRED: usize = 256;
-/// How many sets of one key may wait for an unlock.
+/// How many slot sets of one key may wait for an unlock to verify them.
 pub(crate) const MAX_WAITING: usize = 256;
 const BACKUP_MAGIC: &[u8; 8] = b"CENOTE\0K";
 pub(crate) const KDF_MEMORY_KIB: RangeInclusive<u32> = 8 << 10..=4 << 20;
@@ -35,7 +35,7 @@ wire_enum! {
 }
 
 impl KeyFormat {
-    /// Those that `keyformat` may be set to.
+    /// The formats that `keyformat` may be set to.
     pub(crate) const ALL: [Self; 3] = [Self::Passphrase, Self::Hex, Self::Raw];
 
     pub(crate) fn name(self) -> &'static str {
@@ -97,7 +97,8 @@ wire_struct! {
     /// The master key under AES-256-GCM, with the key id and header as associated data.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Slot {
-        /// This and the number are outside the wrapping, so that a merge can change them without the secret.
+        /// The id and the number are not authenticated by the wrapping, so that a merge can change
+        /// them without the secret.
         pub id: SlotId,
         pub number: u32,
         pub header: SlotHeader,
@@ -109,7 +110,7 @@ wire_struct! {
 }
 
 impl Slot {
-    /// Whether two slots are one wrapping, whatever their ids and numbers.
+    /// Whether two slots hold the same wrapped key, whatever their ids and numbers.
     pub(crate) fn is_same(&self, other: &Self) -> bool {
         (self.tag, self.wrapped, self.nonce) == (other.tag, other.wrapped, other.nonce)
             && self.header == other.header
@@ -148,7 +149,7 @@ impl SlotSet {
 }
 
 wire_struct! {
-    /// What `backup-key` saves: a pool's own set, and those that wait.
+    /// What `backup-key` saves: the pool's own slot set, and the sets that wait to be verified.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Backup {
         pub sets: Vec<SlotSet>,

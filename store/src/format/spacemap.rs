@@ -84,7 +84,7 @@ impl Totals {
 }
 
 wire_struct! {
-    /// Selects and checks a page.
+    /// What a parent knows of a page: which of its slots is in use, its checksum and its totals.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Summary {
         pub slot: u32,

@@ -26,7 +26,7 @@ pub(crate) fn preamble() -> Vec<u8> {
 /// What precedes the body of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Header {
-    /// The body is a record's stored bytes if so, and else a [`Message`].
+    /// True if the body is a record's stored bytes, and false if it is a [`Message`].
     pub is_record: bool,
     pub body_bytes: u32,
     pub body_crc: u32,
@@ -78,7 +78,7 @@ wire_struct! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Base {
         pub guid: Guid,
-        /// In the sender's pool.
+        /// The snapshot's txg in the sender's pool.
         pub txg: Txg,
         /// Whether it belongs to another dataset, so that the increment can start a clone.
         pub is_origin: bool,
@@ -92,11 +92,11 @@ wire_struct! {
         /// The snapshot's full name in the sender's pool.
         pub source: String,
         pub guid: Guid,
-        /// In the sender's pool.
+        /// The snapshot's txg in the sender's pool.
         pub txg: Txg,
         pub base: Option<Base>,
         pub has_properties: bool,
-        /// The records and nodes that are behind it.
+        /// How many records and nodes come before this point.
         pub blocks: u64,
     }
     valid = |p| p.source.len() <= 1024 && p.blocks < 1 << 60;
@@ -125,7 +125,8 @@ wire_struct! {
         pub cipher: Cipher,
         pub is_default: bool,
         pub slots: SlotSet,
-        /// The sets that wait in the sender's pool. The newest secret may be in these alone.
+        /// The slot sets that wait to be verified in the sender's pool. The newest
+        /// secret may be in these alone.
         pub waiting: Vec<SlotSet>,
     }
     valid = |s| s.waiting.len() <= MAX_WAITING && s.waiting.iter().all(|set| set.key == s.slots.key);
@@ -142,7 +143,7 @@ wire_struct! {
 }
 
 wire_struct! {
-    /// What opens a snapshot.
+    /// The message that starts a snapshot.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Begin {
         pub position: Position,
@@ -175,11 +176,11 @@ wire_struct! {
 }
 
 wire_struct! {
-    /// What closes a snapshot.
+    /// The message that ends a snapshot.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct End {
         pub root: Portable,
-        /// The root's level and first key, by which one that was not sent is found in the base.
+        /// The level and first key of the tree's root. A root that was not sent is found in the base by them.
         pub level: u32,
         pub first: Key,
         pub mac: [u8; 32],
@@ -197,7 +198,7 @@ wire_enum! {
         2 => End { end: End },
         /// Describes the record in the next frame.
         3 => Shared { hint: Hint },
-        /// Names what it takes to read the rest of the stream.
+        /// Names the features that a receiver must know to read the rest of the stream.
         4 => Requires { features: Features },
     }
 }
