@@ -56,7 +56,7 @@ impl Bytes for &mut [u8] {
     }
 }
 
-/// One stored piece of a block, for those who ask where it is.
+/// One stored piece of a block, for callers that report where a block lies.
 pub(crate) struct Located {
     pub member: PathBuf,
     pub offset: u64,
@@ -173,7 +173,7 @@ fn write_column(
 }
 
 impl MemberSet {
-    /// The source to read an offset of a column from. A mirror's take turns, 64 MiB at a time.
+    /// The member to read an offset of a column from. A mirror's members take turns, 64 MiB at a time.
     fn source(&self, column: u32, offset: u64) -> Option<&Arc<Member>> {
         let mut sources = self.sources().filter(|(entry, _)| entry.column == column);
         let turn = (offset >> 26).checked_rem(sources.clone().count() as u64)?;
@@ -194,8 +194,8 @@ impl Vdev {
         self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, bulk_bytes))
     }
 
-    /// Overwrites space that the host has already. Asking it for that again would put a
-    /// commit of its own journal into the next flush.
+    /// Overwrites space that the host has already allocated. Preallocating it again would make the next flush
+    /// wait for a commit of the host's own journal.
     pub(super) fn rewrite_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
         self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, usize::MAX))
     }
@@ -210,7 +210,8 @@ impl Vdev {
         let zeros = vec![0; extents.iter().map(|extent| extent.units as usize * UNIT).sum()];
         Stripes::new(self.geometry(), extents)?.encode(&zeros, |pieces| {
             self.write_pieces(pieces)?;
-            // Should this fail, a stale member is cleared all the same before it is current again.
+            // A failure here is ignored, because a resilver zeroes a stale member's free space
+            // before it is current again.
             for (entry, member) in self.member_set().present().filter(|(entry, _)| !entry.is_current()) {
                 let _ = write_column(&*member.device, entry.column, pieces, usize::MAX)
                     .and_then(|()| member.device.flush());

@@ -37,8 +37,8 @@ impl FileDevice {
         Self::from_file(host::open(path)?, path)
     }
 
-    /// Opens for writing, and creates the file, durably, if it is missing.
-    /// Plain datasets hold their files' permissions in name only, so it is private.
+    /// Opens for writing, and creates the file, durably, if it is missing. Only its owner may read a new
+    /// file, because whoever can read the pool can read every plain file in it, whatever that file's mode.
     pub(crate) fn create(path: &Path) -> io::Result<Self> {
         let file = host::open_with(File::options().write(true).create(true).mode(0o600), path)?;
         let directory = path.parent().filter(|parent| !parent.as_os_str().is_empty());

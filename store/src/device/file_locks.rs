@@ -35,7 +35,8 @@ fn request(kind: i32, numbers: Range<u64>) -> libc::flock {
 /// One inode that locks are taken on.
 struct LockedFile {
     file: Arc<File>,
-    /// An alias that is open only for reading takes shared locks instead, which still show.
+    /// The lock type that stands for an exclusive lock. An alias that is open only for reading cannot take
+    /// one, and takes a shared lock instead, which other processes still see.
     exclusive_kind: i32,
 }
 

@@ -16,7 +16,8 @@ use crate::{Error, Result};
 #[derive(Default)]
 pub(super) struct HeldLocks {
     locks: BTreeMap<u64, Lock>,
-    /// Set when such a member was already locked by another process.
+    /// Set when a member that was opened later could not be given these locks, because
+    /// another process has them.
     has_gap: bool,
 }
 

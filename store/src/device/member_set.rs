@@ -1,4 +1,4 @@
-//! The members that a handle has open, and the entries that the newest root gives them.
+//! The member set: the members that a handle has open, and what the newest root says of each.
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
@@ -45,9 +45,9 @@ pub(crate) struct Member {
     pub device: Arc<dyn Device>,
     /// Set once this handle has given up on it, and before any root says so.
     pub(super) has_failed: AtomicBool,
-    /// Set while this handle brings it up to date. It is written, and not yet trusted.
+    /// Set while this handle resilvers the member, which then takes writes but is not trusted for reads.
     pub(super) is_joining: AtomicBool,
-    /// Those that are not in the notes yet.
+    /// The errors that are not yet counted in the notes.
     pub(super) errors: Mutex<ErrorCounts>,
 }
 
@@ -91,9 +91,9 @@ impl Member {
 /// One state of the membership. It is replaced, never changed.
 #[derive(Default)]
 pub(crate) struct MemberSet {
-    /// That of the root which the entries came from.
+    /// The generation of the root that `entries` came from.
     pub(super) generation: Generation,
-    /// Empty until a root has been read.
+    /// The root's member entries, each with its member if that is open. Empty until a root has been read.
     pub entries: Vec<(MemberEntry, Option<Arc<Member>>)>,
     /// In the order of their guids, which is the order that locks are taken in.
     pub open: Vec<Arc<Member>>,
@@ -120,12 +120,12 @@ impl MemberSet {
         self.entries.iter().filter_map(|(entry, member)| Some((entry, member.as_ref()?)))
     }
 
-    /// The members that hold everything, and are read.
+    /// The members that reads go to: those that are current and have not failed.
     pub(crate) fn sources(&self) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
         self.present().filter(|(entry, member)| entry.is_current() && !member.has_failed())
     }
 
-    /// The members that are written.
+    /// The members that writes go to: the sources, and those that are being resilvered.
     pub(super) fn targets(&self) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
         self.present()
             .filter(|(entry, member)| (entry.is_current() || member.is_joining()) && !member.has_failed())
@@ -137,7 +137,7 @@ impl MemberSet {
         self.sources().chain(rest).filter(move |(entry, _)| entry.column == column).map(|(_, member)| member)
     }
 
-    /// Whether its sources, less `without`, still hold all of the pool.
+    /// Whether the current members, less `without`, still hold all of the pool.
     pub(crate) fn suffices(&self, layout: Layout, without: Option<Guid>) -> bool {
         let kept = self.sources().filter(|(entry, _)| Some(entry.member) != without);
         kept.fold(0u64, |columns, (entry, _)| columns | 1 << entry.column).count_ones()

@@ -16,11 +16,12 @@ use crate::format::root::Root;
 use crate::format::{UNIT, bytes_in};
 use crate::{Error, Result};
 
-/// The stale members that this handle is bringing up to date. They are written for as long as it lives.
+/// The stale members that this handle is resilvering. Every write goes to them too, for as
+/// long as this value lives.
 pub(crate) struct Joining(Vec<Arc<Member>>);
 
 impl Joining {
-    /// Those that have taken every write so far.
+    /// The joining members on which no write has failed.
     pub(crate) fn members(&self) -> impl Iterator<Item = &Arc<Member>> {
         self.0.iter().filter(|member| !member.has_failed())
     }
@@ -53,7 +54,8 @@ fn wipe(member: &Member) -> std::io::Result<()> {
 }
 
 impl Vdev {
-    /// Empties the members, and backs their fixed areas. They are no pool until [`Self::write_labels`].
+    /// Empties the members, and preallocates their fixed areas. They are not a pool
+    /// until [`Self::write_labels`].
     pub(crate) fn format(&self) -> Result<()> {
         self.mutate(|_, member| member.device.resize(0).and_then(|()| wipe(member)))?;
         self.flush()
@@ -78,7 +80,7 @@ impl Vdev {
         self.member_set().present().try_for_each(|(_, member)| self.judge(member, wipe(member)))
     }
 
-    /// Empties a device and labels it, durably. It is no member until a root gives it an entry.
+    /// Empties a device and labels it, durably. It is not a member until a root lists it.
     ///
     /// The caller holds the pool's write lock, which covers the device once it is [welcomed](Self::welcome).
     pub(crate) fn format_member(&self, member: &Member) -> Result<()> {
@@ -93,7 +95,8 @@ impl Vdev {
         labelled.map_err(|source| member.error(source)).inspect_err(|_| drop(lock(Lock::Released)))
     }
 
-    /// Opens a member that has an entry, or is about to be given one.
+    /// Adds a device to the open members, and extends this handle's locks to it. The root must
+    /// list it, or be about to.
     pub(crate) fn welcome(&self, member: Arc<Member>) {
         let mut held = self.held.lock();
         held.extend_to(&*member.device);
@@ -103,8 +106,8 @@ impl Vdev {
         *member_set = Arc::new(MemberSet::new(member_set.generation, &member_set.table(), open));
     }
 
-    /// Takes the entries from a root, unless it has those of a later one. A writer
-    /// `is_sure` that there is none. Members that have no entry are closed.
+    /// Takes over the member entries of `root`, unless this handle has those of a later root. A writer
+    /// `is_sure` that no later root exists. Members that the root does not list are closed.
     pub(crate) fn adopt(&self, root: &Root, is_sure: bool) {
         let _held = self.held.lock();
         let mut member_set = self.member_set.write();
@@ -120,8 +123,8 @@ impl Vdev {
         *member_set = Arc::new(MemberSet::new(root.generation, &root.members, open));
     }
 
-    /// Opens the members that another process has made current since this handle last
-    /// looked, where that process found them. True if there were any.
+    /// Opens the members that another process has made current since this handle last looked, at the paths
+    /// that it left in the notes. True if there were any.
     pub(crate) fn follow(&self, root: &Root) -> bool {
         let member_set = self.member_set();
         let is_known = |new: &MemberEntry| {
@@ -131,7 +134,8 @@ impl Vdev {
         };
         let news: Vec<_> =
             root.members.iter().filter(|entry| entry.is_current() && !is_known(entry)).collect();
-        // Only the user says which files a pool is opened from: a copy's notes lead to the original.
+        // When a pool is first opened, only the user's paths count: in a copy of a pool, the
+        // notes lead to the original.
         if member_set.entries.is_empty() || root.generation < member_set.generation || news.is_empty() {
             return false;
         }
@@ -187,8 +191,9 @@ impl Vdev {
         has_marked
     }
 
-    /// Marks as stale through and through, as far as the pool can do without them, the members
-    /// that are `behind` their entry's word or are too short. True if there were any.
+    /// Marks members as lacking every block, if they are too short or are `behind`: listed as
+    /// current although their own ring has missed commits. One that the pool cannot do without is
+    /// left alone. True if any was marked.
     pub(crate) fn mark_unsound(&self, root: &mut Root, behind: &[Guid]) -> bool {
         let (member_set, end, mut has_marked) = (self.member_set(), root.space.end, false);
         for entry in root.members.iter_mut().filter(|entry| entry.is_current()) {
@@ -205,8 +210,8 @@ impl Vdev {
         has_marked
     }
 
-    /// Starts writing to the stale members that are here. Each is first given `root`, which
-    /// says that it is stale, as its only one: its own would name blocks that are about to change.
+    /// Starts writing to the stale members that are here. First their rings are overwritten with `root`,
+    /// which lists them as stale, because their own older roots name blocks that are about to change.
     pub(crate) fn enlist(&self, root: &Root) -> Result<Joining> {
         let (unit, mut joining) = (root.to_unit().ok_or(Error::PoolFull)?, Joining(Vec::new()));
         let member_set = self.member_set();
@@ -231,8 +236,8 @@ impl Vdev {
         })
     }
 
-    /// Strips a member that `root` no longer lists in `column` of its labels and of the `secrets`.
-    /// It gets that root too, which sends any process that has it open to the other members.
+    /// Erases the labels and the `secrets` of a member that `root` has dropped from `column`. The member is
+    /// also given that root, so that any process which has it open turns to the other members.
     pub(crate) fn dismiss(
         &self,
         member: &Member,

@@ -19,7 +19,7 @@ impl Vdev {
         self.member_set().sources().count()
     }
 
-    /// Cuts `bytes` into the pieces that they are in one of an area's `parity + 1` parts.
+    /// Cuts `bytes` into the pieces in which one of an area's `parity + 1` replicas stores them.
     fn mirrored_pieces<B: Bytes>(
         &self,
         area: &[Extent],
@@ -147,7 +147,7 @@ impl Vdev {
     pub(crate) fn copy_mirrored(&self, area: &[Extent]) -> Result<()> {
         let mut unit = vec![0; UNIT];
         for at in 0..self.mirrored_units(area) {
-            // What nobody can read, the log's reader will miss in the same way.
+            // If no copy can be read, there is nothing to pass on, and a replay would fail at the same place.
             if (0..self.mirrored_copies()).all(|copy| self.read_mirrored(area, at, copy, &mut unit).is_err())
             {
                 unit.fill(0);

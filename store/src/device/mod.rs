@@ -80,7 +80,7 @@ pub(crate) trait Device: Send + Sync {
         write_zeros(self, range)
     }
 
-    /// Opens another device of its kind.
+    /// Opens the device at another path, as the same kind of device as this one.
     fn open_peer(&self, _path: &Path) -> Option<Arc<dyn Device>> {
         None
     }

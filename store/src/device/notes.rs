@@ -46,8 +46,8 @@ impl Vdev {
         newest.unwrap_or(Notes { pool, ..Notes::default() })
     }
 
-    /// Stores the errors that this handle has met and, once for a writer, where it found the members.
-    /// Nothing depends on it, so it waits for nobody and reports nothing.
+    /// Stores the errors that this handle has met. A writer also stores the members' paths, once. Nothing
+    /// depends on the notes, so this waits for no lock and reports no failure.
     pub(crate) fn update_notes(&self, is_writer: bool) {
         let has_errors = self.member_set().present().any(|(_, member)| !member.errors.lock().is_zero());
         let has_paths = is_writer && self.is_redundant() && !*self.noting.lock();
@@ -90,7 +90,7 @@ impl Vdev {
     }
 }
 
-/// A reader commits nothing, so this is when its repairs and its counts are made to last.
+/// A reader never commits, so its repairs are flushed and its error counts stored when it closes the pool.
 impl Drop for Vdev {
     fn drop(&mut self) {
         self.update_notes(false);

@@ -110,8 +110,8 @@ impl Shape {
         });
     }
 
-    /// The shards that [`Self::rebuild`] leaves unread when `lost` are: those, and the
-    /// parity that it has no need of. `None` if too many are lost.
+    /// The shards that [`Self::rebuild`] does not read: the `lost` ones, and the parity that it does not
+    /// need. `None` if too many are lost.
     pub(super) fn unused(self, mut lost: Mask) -> Option<Mask> {
         for shard in (0..self.parity_shards()).rev() {
             lost |= Mask::from(lost.count_ones() < self.layout.parity) << shard;

@@ -77,9 +77,9 @@ impl Vdev {
         self.healed_bytes.swap(0, Relaxed)
     }
 
-    /// Fills `buffer`, which has the block's padded length, with a version of the block that
-    /// `is_good` accepts. Between members, it heals what damage it meets on the way, so the
-    /// caller must keep the block from reuse and from erasure.
+    /// Fills `buffer`, which has the block's padded length, with a version of the block that `is_good`
+    /// accepts. In a pool with several members it also repairs the damage that it meets, so the caller must
+    /// keep the block from being reused or erased.
     pub(crate) fn read_block(
         &self,
         placement: &Placement,
@@ -130,8 +130,8 @@ impl Vdev {
         Err(first_error.unwrap_or_else(|| Fault::Malformed("extents").into()))
     }
 
-    /// Supposes ever more columns to be wrong, until rebuilding them yields a good block.
-    /// A stale member is just one more that may be wrong.
+    /// Tries larger and larger sets of columns as the bad ones, until rebuilding a set from parity yields a
+    /// good block. A stale member needs no special case, since its column is just one that may be bad.
     fn solve(&self, copy: Stripes<'_>, buffer: &mut [u8], is_good: IsGood<'_>) -> bool {
         let (member_set, mut stored, mut parity) =
             (self.member_set(), vec![0; buffer.len()], vec![0; copy.parity_bytes()]);
@@ -209,7 +209,8 @@ impl Vdev {
         repair: &mut Repair,
     ) -> Result<()> {
         if member.is_joining() {
-            // What a read of it returned might be in the host's cache alone.
+            // A read could be answered from the host's cache while the disk lacks the bytes, so this
+            // writes without comparing.
             return self.rewrite(member, offset, good);
         }
         let Some(fault) = member.compare(offset, good, scratch) else { return Ok(()) };
@@ -225,7 +226,7 @@ impl Vdev {
         good: &[u8],
         repair: &mut Repair,
     ) -> Result<()> {
-        // A write past the end would hide that all before it is gone too.
+        // A write past the end of a truncated member would lengthen it, and so hide the truncation.
         if member.device.is_writable() && self.check_features().is_ok() && fault != Fault::Truncated {
             self.rewrite(member, offset, good)?;
             repair.repaired_bytes += if member.has_failed() { 0 } else { good.len() as u64 };

@@ -23,23 +23,23 @@ use crate::format::members::MemberEntry;
 use crate::{Error, Result};
 
 pub(crate) struct Vdev {
-    /// One member's. The others' differ only in `member`.
+    /// The label of one member. The other members' labels differ only in `member`.
     label: Label,
     pub(super) member_set: RwLock<Arc<MemberSet>>,
     pub(super) held: Mutex<HeldLocks>,
     /// Set once a write or flush has failed on a member that the pool cannot do without.
     /// A retried flush can succeed although the data is gone, so nothing is written after that.
     failed: AtomicBool,
-    /// Held during a flush. The host reports a lost write to only one of two that overlap.
+    /// Held during a flush, because the host reports a lost write to only one of two flushes that overlap.
     flushing: Mutex<()>,
-    /// Whether the root in use is sure to own the blocks that it names, so that a reader may rewrite them.
+    /// True if readers may repair blocks. It is false for a root so old that its blocks may have been reused.
     pub(super) may_heal: AtomicBool,
     /// Set while the newest root says that it takes a newer build to write the pool.
     barred_by: Mutex<Option<Newer>>,
     pub(super) healed_bytes: AtomicU64,
     /// Held while the notes are rewritten. True once this handle has brought their paths up to date.
     pub(super) noting: Mutex<bool>,
-    /// Files that were opened as members, and have no entry.
+    /// Files that were given as members, but that the root does not list.
     pub(super) strangers: Mutex<Vec<PathBuf>>,
 }
 
@@ -62,7 +62,8 @@ impl Vdev {
         }
     }
 
-    /// Recognises members of one pool by their labels. They have no entries until a root is adopted.
+    /// Recognises members of one pool by their labels. Their columns and states are unknown
+    /// until a root is adopted.
     pub(crate) fn open(devices: Vec<Arc<dyn Device>>) -> Result<Self> {
         let mut found: Vec<(Label, Arc<Member>)> = Vec::new();
         for device in devices {
@@ -106,7 +107,7 @@ impl Vdev {
         self.member_set.read().entries.len() > 1
     }
 
-    /// Takes in what the newest root requires of a writer.
+    /// Notes which features the newest root requires of a writer.
     pub(crate) fn require(&self, write_features: &Features) {
         *self.barred_by.lock() = write_features.check_for_writing().err();
     }
@@ -128,8 +129,8 @@ impl Vdev {
         self.check_writable().is_ok()
     }
 
-    /// Takes in how a change to a member went. Running out of space spoils nothing that
-    /// was there. After any other failure the pool goes on without the member, if it can.
+    /// Handles the outcome of a write to a member. Running out of space harms nothing that is stored. After
+    /// any other failure the pool goes on without the member, if it can.
     pub(super) fn judge(&self, member: &Member, outcome: io::Result<()>) -> Result<()> {
         match outcome {
             Ok(()) => Ok(()),
@@ -153,14 +154,14 @@ impl Vdev {
 
     /// Stops using a member, unless the pool depends on it.
     pub(super) fn do_without(&self, member: &Member) -> bool {
-        // Exclusive, or two threads could each give up on one of the last two.
+        // The lock is exclusive, or two threads could each give up on one of the last two members.
         let member_set = self.member_set.write();
         let can = member_set.suffices(self.geometry().layout, Some(member.guid));
         member.has_failed.fetch_or(can, Relaxed);
         can
     }
 
-    /// Runs a call that changes a device, on every member that is written.
+    /// Runs a call that changes a device, on every member that takes writes.
     pub(super) fn mutate(&self, call: impl Fn(&MemberEntry, &Member) -> io::Result<()>) -> Result<()> {
         self.check_usable()?;
         self.member_set().targets().try_for_each(|(entry, member)| self.judge(member, call(entry, member)))
@@ -205,7 +206,8 @@ impl Vdev {
         self.mutate(|_, member| member.device.preallocate(range.clone()))
     }
 
-    /// Leaves nothing of what addresses of one region held. Unless they must stay preallocated, the host may take them.
+    /// Zeroes addresses of one region. Unless they must stay preallocated, the host
+    /// may take their space back.
     pub(crate) fn zero(&self, addresses: Range<Address>, stays_allocated: bool) -> Result<()> {
         self.mutate(|entry, member| match self.geometry().bytes_of(entry.column, &addresses) {
             Some(range) if stays_allocated => write_zeros(&*member.device, range),
@@ -261,7 +263,7 @@ impl Vdev {
         self.geometry().end_within(lengths.chain(size).min().unwrap_or(u64::MAX))
     }
 
-    /// The members that are written, each with the number of them that take their space from the same disk.
+    /// The members that take writes, each with the number of members that share its disk on the host.
     fn sharing_disks(member_set: &MemberSet) -> impl Iterator<Item = (&Member, u64)> {
         member_set.targets().map(|(_, member)| {
             let disk = member.device.host_disk();
