@@ -21,12 +21,12 @@ const MIN_HOLE_UNITS: usize = 8;
 
 #[cfg(test)]
 thread_local! {
-    /// Sabotage that the simulator must notice: nothing is kept pending.
+    /// A fault for tests to switch on, which the simulator must detect: freed space is reused at once.
     pub(crate) static REUSES_EARLY: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-/// How much of the reserve a write may take. Whatever fills a pool leaves
-/// enough to remove files, and that leaves enough to destroy snapshots.
+/// How much of the reserve a write may take. A pool that is full for new data still has room to remove files,
+/// and one that is full for that still has room to destroy snapshots.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Priority {
     /// File contents: none.
@@ -98,7 +98,8 @@ impl Allocator {
         if units > 0 {
             let on_host = self.pages.vdev.host_limit();
             let spare = self.room_below(on_host, Priority::Data).saturating_sub(units);
-            // What the host lacks is set aside too. The reserve has its space on the host already.
+            // Space that the host has no room for is set aside too. The reserve is
+            // preallocated, so it needs none.
             self.set_aside = self.room(Priority::Data) - spare;
         }
     }
@@ -415,9 +416,9 @@ impl Allocator {
 
 /// Makes `run` pending as of `generation`.
 ///
-/// A page has two batches, which is exact while no reader holds a root back.
-/// When both are taken, the younger absorbs the run and waits as long as it
-/// must, so the older one still drains.
+/// A page has two batches of pending units, which is enough for one per generation while no reader pins an
+/// old root. When both are taken, the run joins the younger batch and delays its release. The older batch is
+/// never delayed, so space keeps coming back.
 pub(super) fn defer(bitmap: &mut Bitmap, run: Range<u32>, generation: Generation) {
     let position = |wanted| bitmap.batches.iter().position(|batch| *batch == wanted);
     let younger = usize::from(bitmap.batches[1] > bitmap.batches[0]);

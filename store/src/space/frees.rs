@@ -18,7 +18,7 @@ pub(crate) struct Free {
     pub birth: Txg,
     /// The txg of the last root that reaches it.
     pub last_txg: Txg,
-    /// The generation of the first root that does not.
+    /// The generation of the first root that does not reach it.
     pub generation: Generation,
     /// Whether it held a node of one of the pool's own trees.
     pub is_pool_metadata: bool,

@@ -23,8 +23,8 @@ pub(super) struct Pages {
     bitmaps: BTreeMap<u64, Box<Bitmap>>,
     indexes: BTreeMap<PageId, Vec<Summary>>,
     dirty: BTreeSet<PageId>,
-    /// Pages that have moved on to their next slot since the last commit. They
-    /// stay there however often they are saved: the other two slots are spoken for.
+    /// Pages that have moved on to their next slot since the last commit. They stay there however often they
+    /// are saved, because the other two slots belong to the newest root and its fallback.
     rotated: BTreeSet<PageId>,
 }
 
@@ -142,7 +142,8 @@ impl Pages {
 
         let top = PageId::top(region + 1);
         if region > 0 {
-            // The pages about to grow must be loaded while their stored length is right.
+            // An index page's length follows from the number of regions, so it must be
+            // loaded before that changes.
             self.summary(PageId::region(region - 1))?;
             if top != self.top() {
                 self.indexes.insert(top, vec![self.root.top]);

@@ -119,8 +119,8 @@ impl Allocator {
         self.pages.recount(page.number)
     }
 
-    /// Zeroes, on the members that are joining, all that a freshly opened map does not have
-    /// in use, and has the host set aside there what it has on the others.
+    /// On the members that are being resilvered, zeroes all space that is not in use, and preallocates what
+    /// is preallocated on the other members. The map must be freshly opened.
     pub(crate) fn clear_joining(&mut self) -> Result<()> {
         let (vdev, all) = (self.pages.vdev.clone(), Address(0)..self.pages.root.end);
         let geometry = vdev.geometry();
@@ -150,7 +150,7 @@ impl Allocator {
             for run in runs {
                 let run = self.pages.addresses(region, run);
                 let split = reserve.clamp(run.start, run.end);
-                // The host must go on backing the reserve.
+                // The reserve must stay preallocated on the host.
                 for (part, stays_allocated) in [(run.start..split, true), (split..run.end.min(end), false)] {
                     if !part.is_empty() {
                         bytes += bytes_in(part.end.0 - part.start.0);
