@@ -38,8 +38,8 @@ enum Entry {
 }
 
 impl Entry {
-    /// Entries are dealt with in this order. A node's first key is exact, so
-    /// one that sorts before the other tree's next entry is not in that tree.
+    /// The order in which the two trees' nodes and items are compared. A parent holds each node's exact first
+    /// key, so a node that sorts before everything left in the other tree cannot be in that tree.
     fn rank(&self) -> (Key, Reverse<Option<u32>>) {
         match self {
             Self::Node(_, place) => (place.first, Reverse(place.level)),

@@ -16,8 +16,8 @@ use crate::format::node::Key;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Lost {
     Fail,
-    /// Drops it if the range covers it, and otherwise leaves it: its other keys
-    /// must go on reading as damaged, not as absent.
+    /// Drops the node if the range covers all of it. Otherwise the node stays, because its other keys must go
+    /// on reading as damaged, not as absent.
     Pass,
 }
 
@@ -191,7 +191,8 @@ impl Nodes {
         if node.weight <= self.limits.node_bytes || node.len() < 2 {
             return None;
         }
-        // Appends leave full nodes behind them. Otherwise the halves weigh alike.
+        // After an append the left node stays full, since more appends are likely. Otherwise the
+        // halves are of equal weight.
         let (mut from, mut weight) = (node.len() - 1, node.weight_at(node.len() - 1));
         while at < node.len() - 1 && from > 1 && 2 * weight < node.weight {
             from -= 1;
@@ -235,7 +236,8 @@ impl Nodes {
         match &node.children[at].link {
             Link::Dirty(child) if child.len() > 0 => {
                 node.children[at].key = child.first_key();
-                // What is left of the range is about to empty this child or its neighbour.
+                // Merging would be wasted if the rest of the range is about to empty
+                // this child or its neighbour.
                 if node.place_of(at, place).end >= range.end {
                     self.merge(node, at, place);
                 }

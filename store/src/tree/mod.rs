@@ -66,7 +66,7 @@ pub(crate) struct Changes {
     pub released: Vec<Pointer>,
     /// How many of `released` [`Tree::take_short_lived`] has looked at.
     long_lived: usize,
-    /// Whether an unreadable node was released, and its references with it, unseen.
+    /// True if an unreadable node was released. The references in it are then missing from `released`.
     pub dropped_unseen: bool,
 }
 
@@ -74,7 +74,7 @@ pub(crate) struct Tree {
     nodes: Nodes,
     root: Option<Link>,
     edits: u64,
-    /// The keys that have been set or removed singly, while somebody is watching.
+    /// The keys that have been set or removed singly, while a caller is collecting them for a journal.
     watched: Option<Vec<Key>>,
 }
 
@@ -213,7 +213,7 @@ impl Tree {
         &self.nodes.changes
     }
 
-    /// Takes the references that were born in `first` or later and are lost already out of the changes.
+    /// Removes and returns the released references that were born in `first` or later.
     pub(crate) fn take_short_lived(&mut self, first: Txg) -> Vec<Pointer> {
         let Changes { born, released, long_lived, .. } = &mut self.nodes.changes;
         let lost: Vec<_> = released.extract_if(*long_lived.., |pointer| pointer.birth() >= first).collect();

@@ -125,10 +125,10 @@ impl Node {
 /// Where a node stands in its tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Place {
-    /// `None` for a root, whose level and first key only it knows.
+    /// `None` for a root, which has no parent to say what its level and first key must be.
     pub level: Option<u32>,
     pub first: Key,
-    /// Every key beneath it is less.
+    /// Every key beneath the node is less than this.
     pub end: Key,
 }
 
@@ -159,7 +159,7 @@ pub(crate) struct NodeReader {
 }
 
 impl NodeReader {
-    /// Without a seal nothing is authenticated, and every value but a pointer reads as empty.
+    /// Without a seal the reader authenticates nothing, and every value but a pointer reads as empty.
     pub(crate) fn new(vdev: Arc<Vdev>, seal: Option<Seal>) -> Self {
         Self { vdev, seal }
     }

@@ -11,7 +11,7 @@ use crate::{Error, Result};
 pub(crate) enum Flow {
     Descend,
     Skip,
-    /// End the walk. No node above this one is left.
+    /// End the walk, without calling [`Visitor::leave`] for the nodes above this one.
     Stop,
 }
 
