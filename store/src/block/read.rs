@@ -24,7 +24,8 @@ pub(crate) fn read_block(vdev: &Vdev, local: &Local) -> Result<Vec<u8>> {
     read_with(local, |bytes| vdev.read_block(&local.placement, bytes, &|it| matches_checksum(local, it)))
 }
 
-/// As [`read_block`], for a block that is erased whatever readers pin. Healing one could bring it back.
+/// As [`read_block`], but it repairs nothing. It is for key slots, which are erased even while a reader pins
+/// them, so that a repair could bring an erased one back.
 pub(crate) fn read_erasable_block(vdev: &Vdev, local: &Local) -> Result<Vec<u8>> {
     read_with(local, |bytes| {
         vdev.find_block(&local.placement, bytes, &|it| matches_checksum(local, it)).map(drop)

@@ -79,7 +79,7 @@ impl Contents {
     }
 }
 
-/// One transaction's way to the disk. Worker threads share it.
+/// Allocates and writes the blocks of one transaction. Worker threads share it.
 pub(crate) struct BlockWriter {
     vdev: Arc<Vdev>,
     allocator: Mutex<Allocator>,
@@ -107,8 +107,8 @@ impl BlockWriter {
         self.vdev.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
     }
 
-    /// Gives a block of its own to each record that `is_wanted`, unless it is all zeros.
-    /// They lie in `buffer` each at the next unit boundary, and it is overwritten.
+    /// Stores each record that `is_wanted` in a block of its own, unless it is all zeros. The records lie in
+    /// `buffer`, each at the next unit boundary, and `buffer` is overwritten.
     pub(crate) fn store_records(
         &self,
         encoding: &Encoding,
@@ -276,7 +276,7 @@ fn pack(
         if start != to {
             buffer.copy_within(start..start + size, to);
         }
-        // Whatever lies here is cleartext, and the padding goes to disk too.
+        // The padding goes to disk too, and may hold leftover cleartext.
         buffer[to + size..to + padded(size)].fill(0);
         to += padded(size);
         Some(portable)
