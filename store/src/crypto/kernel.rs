@@ -47,7 +47,8 @@ impl Loaded {
         KeyRing::from_special_id(id, false).map_err(failure)
     }
 
-    /// The ring, if a key that is put there would last no longer than was asked.
+    /// The keyring to load a key into. It fails if the key would last longer there
+    /// than the user has asked for.
     fn ring_to_load(self) -> Result<KeyRing> {
         let ring = self.ring()?;
         // A process without a session keyring is given `_uid_ses.UID`, which all logins of the user share.

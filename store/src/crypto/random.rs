@@ -8,7 +8,7 @@ thread_local! {
     pub(crate) static SEEDED: std::cell::RefCell<Option<fastrand::Rng>> = const { std::cell::RefCell::new(None) };
 }
 
-/// Fills `bytes`. There is no safe way on without randomness, so failure panics.
+/// Fills `bytes`. Nothing can safely go on without randomness, so a failure panics.
 pub(crate) fn fill(bytes: &mut [u8]) {
     #[cfg(test)]
     if SEEDED.with_borrow_mut(|rng| rng.as_mut().map(|rng| rng.fill(bytes))).is_some() {

@@ -15,7 +15,8 @@ use crate::format::ids::{Checksum, Salt};
 use crate::format::pointer::Portable;
 use crate::format::{Cipher, Wire};
 
-/// Starts the message of a root MAC. Replicas keep their MACs, so it is no pool's or stream's version.
+/// The first byte of a root MAC's message. It is apart from the pool's and the stream's format versions,
+/// because a replica keeps the MAC that it was sent.
 const ROOT_MAC_KIND: u8 = 1;
 const BLOCKS_PER_SALT: usize = 1 << 24;
 const CACHED_SUBKEYS: usize = 256;
@@ -23,7 +24,7 @@ const CACHED_SUBKEYS: usize = 256;
 /// A payload to seal or open in place, with its pointer's portable half.
 pub(crate) struct Envelope<'a> {
     pub portable: &'a mut Portable,
-    /// A node's shape. Empty for a record, which keeps the two apart.
+    /// The associated data: a node's shape, or nothing for a record, so that neither can pass for the other.
     pub associated: &'a [u8],
     pub payload: &'a mut [u8],
 }
@@ -46,7 +47,7 @@ pub(crate) struct Seal(Option<Arc<Keyed>>);
 struct Keyed {
     master: Arc<MasterKey>,
     cipher: Cipher,
-    /// The salt that new blocks get, and how many have got it.
+    /// The salt that new blocks are sealed under, and how many blocks have used it.
     writing: Mutex<(Salt, usize)>,
     subkeys: Mutex<HashMap<Salt, Arc<Aead>>>,
 }

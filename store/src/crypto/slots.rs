@@ -75,7 +75,7 @@ pub(crate) fn unwrap(key: KeyId, slot: &Slot, secret: &Secret) -> Result<Option<
     Ok((cipher.open(&mut [message])[0] && master.id() == key).then_some(master))
 }
 
-/// A set that [`is_authentic`].
+/// Makes a slot set with a MAC under `master`, so that [`is_authentic`] accepts it.
 pub(crate) fn sign(master: &MasterKey, generation: u64, slots: Vec<Slot>, retired: Vec<SlotId>) -> SlotSet {
     let set = SlotSet { key: master.id(), generation, slots, retired, mac: [0; 32] };
     SlotSet { mac: set_mac(master, &set), ..set }

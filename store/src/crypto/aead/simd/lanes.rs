@@ -1,4 +1,4 @@
-//! Keeps the kernel's lanes full from a ragged batch.
+//! Keeps the kernel's lanes busy when the messages of a batch differ in length.
 
 use super::kernel::{self, Lane, Text};
 use super::keys::RoundKeys;

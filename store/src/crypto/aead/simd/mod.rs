@@ -33,7 +33,7 @@ impl Ccm {
         Self { keys: RoundKeys::new(isa, key) }
     }
 
-    /// Each message's chain as it stands just before the first block of data.
+    /// Each message's MAC and counter state just before its first block of data.
     fn begin(&self, batch: &[Message<'_>]) -> Vec<LogCursor> {
         let mut chains: Vec<_> = batch.iter().map(|message| self.chain(message)).collect();
         let mut unread = Vec::with_capacity(batch.len());
