@@ -1,8 +1,8 @@
 //! Deleting in a full pool.
 //!
-//! Lowering a count rewrites a leaf of each tree, and one file can touch more leaves
-//! than the reserve holds. So when room is short a release is only noted, in about a
-//! byte. The commits that follow work the notes off, each in the room that the last freed.
+//! Lowering a count rewrites a leaf of the count tree and one of the index, and one file can touch more
+//! leaves than the reserve holds. So when room is short, a dropped reference is only noted in a backlog, in
+//! about a byte. Later commits apply the backlog, each in the room that the one before it freed.
 
 use super::table::{Lookup, Table};
 use crate::Result;
@@ -14,11 +14,11 @@ use crate::format::{Malformed, padded};
 use crate::space::Priority;
 
 pub(super) struct Backlog {
-    /// The number of items in the count tree.
+    /// The number of backlog items in the count tree.
     items: u32,
     postponed: Vec<Address>,
     node_bytes: usize,
-    /// The room that was last found. Asking the host costs more than a release.
+    /// The free space at the last look. It is cached, because asking the host costs more than a release.
     room_bytes: u64,
 }
 

@@ -29,7 +29,8 @@ struct Search {
 }
 
 impl Search {
-    /// The first untried one of `counts` that is vouched for as this record, with a reference to it.
+    /// Takes a reference to the first block among `counts` that is untried and whose
+    /// voucher matches this record.
     fn pick(
         &mut self,
         domain: &Domain,
@@ -145,8 +146,8 @@ impl Blocks {
         })
     }
 
-    /// Lists a record that has just been written. If an equal one was listed since the
-    /// search, from this batch or by another worker, that takes its place.
+    /// Adds a record that has just been written to the index. If this batch or another worker has added an
+    /// equal one since the search, that one is shared instead.
     fn enter(
         &self,
         table: &mut Table,

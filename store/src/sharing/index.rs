@@ -1,7 +1,7 @@
-//! Finding a counted block by a hash of its contents.
+//! The dedup index, which finds a counted block by a hash of its contents.
 //!
-//! Hashes scatter, so each edit costs a leaf. To keep that low an entry is a bare
-//! key, a leaf is one unit, and edits wait in memory to be applied in order.
+//! Hashes scatter, so each edit rewrites a leaf. To keep that cheap, an index entry is a bare key, a leaf is
+//! one unit, and edits wait in memory to be applied in order.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;

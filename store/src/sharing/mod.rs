@@ -78,7 +78,7 @@ impl Blocks {
         self.writer.priority = priority;
     }
 
-    /// Holds off every worker that needs the counts.
+    /// Locks the table of counts, which makes every worker that needs it wait.
     pub(crate) fn table(&self) -> RwLockWriteGuard<'_, Table> {
         self.table.write()
     }
@@ -98,8 +98,8 @@ impl Blocks {
         }
     }
 
-    /// Makes one more reference to the record of a live one, which hangs at `source` in its tree.
-    /// The caller must keep it under the same key and cipher. A failure changes nothing.
+    /// Makes one more reference to a record. `local` is a live reference to it, at key `source` in its tree.
+    /// The caller must keep the record under the same key and cipher. A failure changes nothing.
     pub(crate) fn share(&self, local: &Local, source: Option<Key>, birth: Txg) -> Result<Local> {
         self.table().share(local, source).map(|()| Local { birth, ..local.clone() })
     }

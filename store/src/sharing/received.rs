@@ -12,9 +12,9 @@ use crate::{Error, Result};
 
 /// What is known of a record that the pool may have already.
 pub(crate) struct Kinship {
-    /// How it is listed if it does, and is to be listed if not.
+    /// The listing to look for in the index, and to add if the pool does not have the record.
     pub listing: Listing,
-    /// A live reference that may be to the same bytes, and where that hangs.
+    /// A live reference that may be to the same bytes, and its key in its tree.
     pub relative: Option<(Local, Key)>,
 }
 
@@ -29,7 +29,8 @@ impl Blocks {
         kinships: &[Option<Kinship>],
         hand_over: &mut dyn FnMut(Local),
     ) -> Result<()> {
-        // New records go out in runs, each one write. `start` is the first that has not.
+        // New records are written in runs, with one write each. `start` is the first record
+        // that is not yet written.
         let mut start = (0, 0);
         let mut write_up_to = |start: &mut (usize, usize), end: (usize, usize), then: Option<&Local>| {
             let (bytes, sizes) = (&buffer[start.1..end.1], &sizes[start.0..end.0]);

@@ -30,7 +30,7 @@ pub(crate) struct Table {
 }
 
 impl Count {
-    /// That of a record with no other reference than `local`.
+    /// The count of a record whose only reference is `local`.
     pub(crate) fn one(local: &Local, listing: Option<Listing>) -> Self {
         Self {
             references: 1,
@@ -91,7 +91,7 @@ impl Table {
         self.listed_at(handle, self.index.find(handle))
     }
 
-    /// Those of them that were listed since the last flush. It reads no node of the index.
+    /// The counts that were listed under `handle` since the last flush. It reads no node of the index.
     pub(super) fn find_recent(&self, handle: Handle) -> impl Iterator<Item = Count> {
         self.listed_at(handle, self.index.recent(handle))
     }
@@ -146,7 +146,8 @@ impl Table {
         let old = self.get(local.placement.address())?;
         let mut new = old.clone().unwrap_or_else(|| Count::one(local, None));
         ensure(new.placement == local.placement, "block count")?;
-        // The oldest reference is the likeliest to be in a replica already.
+        // The source of the oldest reference is kept, since a replica is the
+        // likeliest to have that one already.
         if new.references == 1 {
             new.source = source;
         }
@@ -175,7 +176,7 @@ impl Table {
         }
     }
 
-    /// A reference whose count is unknown is left for a recount to find missing.
+    /// If the count cannot be read, the block is not freed. A recount later finds that the reference is gone.
     pub(super) fn get_to_release(&mut self, address: Address) -> Result<Lookup> {
         match self.get(address) {
             Ok(count) if !self.is_suspended => {
@@ -226,7 +227,8 @@ impl Table {
         self.counts.flush_cost_bytes() + self.index.flush_cost_bytes(self.listed.blocks)
     }
 
-    /// Writes what must leave memory. The index's edits stay if they can, since more to a leaf cost less.
+    /// Writes out changes until the table is within its memory budget. The index's edits stay in memory if
+    /// they can, since applying many to a leaf at once costs less.
     pub(super) fn spill(&mut self, writer: &BlockWriter, birth: Txg) -> Result<()> {
         self.backlog.forget_room();
         if self.index.is_over_budget() {
