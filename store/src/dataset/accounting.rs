@@ -57,7 +57,7 @@ pub(crate) fn update(txn: &mut Txn, id: ObjectId, change: impl FnOnce(&mut Datas
     save(txn, id, &dataset)
 }
 
-/// Replaces one child's charge in `parent`, and so on upwards.
+/// Replaces the space that one child is charged in `parent`, and does the same in each ancestor.
 pub(crate) fn recharge(
     txn: &mut Txn,
     parent: Option<ObjectId>,
@@ -114,8 +114,8 @@ impl Allowance {
     }
 }
 
-/// What each `quota` along a lineage leaves. What is reserved on the way up counts
-/// as used above, so it is the first dataset's to spend.
+/// What each `quota` along a lineage leaves to the first dataset. Unused reservations between that dataset
+/// and the quota already count as used, but the dataset may spend them, so they are added back.
 pub(crate) fn quota_allowances(lineage: &[(ObjectId, Dataset)]) -> impl Iterator<Item = Allowance> {
     let mut reserved = 0u64;
     lineage.iter().filter_map(move |(id, dataset)| {
@@ -125,7 +125,7 @@ pub(crate) fn quota_allowances(lineage: &[(ObjectId, Dataset)]) -> impl Iterator
     })
 }
 
-/// The tightest of them.
+/// The tightest `quota` along a lineage.
 pub(crate) fn quota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allowance> {
     quota_allowances(lineage).min_by_key(|allowance| allowance.bytes)
 }

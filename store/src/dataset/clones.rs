@@ -44,7 +44,8 @@ pub(crate) fn promote(txn: &mut Txn, name: &DatasetName) -> Result<()> {
     [clone_id, source_id].into_iter().try_for_each(|id| rebuild::check_idle(catalog, id))?;
     let mut source = catalog.dataset(source_id)?;
 
-    // What the pivot has dropped on the clone's side is now what counts as its own.
+    // The promoted origin's successor is now on the clone's side, so its unique bytes
+    // come from that dead list.
     let first = catalog.snapshots(clone_id, None).next().transpose()?;
     let after = first.map_or(Ok(clone.dead), |id| catalog.snapshot(id).map(|first| first.dead))?;
     pivot.unique_bytes =

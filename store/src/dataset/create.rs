@@ -28,8 +28,8 @@ pub struct DatasetOptions {
     pub settings: Vec<Setting>,
 }
 
-/// The keys that creating a dataset takes. They are obtained beforehand, so
-/// that nobody waits on a prompt.
+/// The keys that are needed to create a dataset. The caller obtains them first, so that no
+/// prompt holds up other writers.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct CreatePlan {
@@ -63,7 +63,8 @@ fn value_of(settings: &[Setting], native: Native) -> Option<&str> {
 }
 
 impl KeyChoice {
-    /// What `settings` leave open is as in the `old` slot, or else the default.
+    /// The choice that `settings` make. What they do not mention is as in the `old`
+    /// slot, or else the default.
     pub(crate) fn new(settings: &[Setting], old: Option<&SlotHeader>) -> Result<Self> {
         let value = |native| value_of(settings, native);
         let (format, location) = match value(Native::KeySource).and_then(|source| source.split_once(',')) {
@@ -115,7 +116,7 @@ impl KeyChoice {
 }
 
 impl Choice {
-    /// What `settings` come to under a parent that is encrypted as given.
+    /// How a dataset with `settings` is encrypted, under a parent that is encrypted as given.
     pub(crate) fn new(parent: Option<Encryption>, settings: &[Setting]) -> Result<Self> {
         settings::check_distinct(settings)?;
         let key_setting = settings
@@ -232,7 +233,7 @@ pub(crate) fn create(
         match (Choice::new(above.as_ref().and_then(|above| above.encryption), settings)?, new_key) {
             (Choice::Plain, None) => None,
             (Choice::Inherit(encryption), None) => {
-                // The parent may stand in for an encryption root that is gone.
+                // If the parent's encryption root is gone, the parent counts as the root.
                 let root = parent
                     .zip(above.as_ref())
                     .map(|(id, above)| Catalog(&txn.catalog).encryption_root(id, above))

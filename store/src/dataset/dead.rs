@@ -25,13 +25,13 @@ pub(crate) fn add(lists: &mut Tree, list: ListId, pointer: &Pointer) -> Result<(
     add_entry(lists, Dead::key(list, pointer.birth(), dead.placement.address()), dead)
 }
 
-/// Stores an entry, adding to the count of one that is there.
+/// Adds to a dead list. If the list has this key already, the counts are added up.
 pub(crate) fn add_entry(lists: &mut Tree, key: Key, mut dead: Dead) -> Result<()> {
     dead.count = dead.count.saturating_add(lists.get_as::<Dead>(key)?.map_or(0, |old| old.count));
     lists.put(key, &dead)
 }
 
-/// The charge of the references in `range`.
+/// The space that the references in `range` are charged.
 pub(crate) fn total(lists: &Tree, range: Range<Key>) -> Result<Usage> {
     lists.range(range).try_fold(Usage::default(), |sum, item| Ok(sum + item?.value.decode::<Dead>()?.total()))
 }

@@ -178,7 +178,8 @@ impl Doomed {
         Self { snapshots, bookmarks, ..Self::default() }.close(catalog, options)
     }
 
-    /// Adds the clones of doomed snapshots, and theirs, or refuses; and refuses holds.
+    /// Adds the clones of doomed snapshots, and their clones in turn, if `options` allow that, and refuses
+    /// otherwise. It also refuses if a doomed snapshot is held.
     fn close(mut self, catalog: Catalog<'_>, options: &DestroyOptions) -> Result<Self> {
         let mut due: Vec<ObjectId> = self.datasets.values().copied().collect();
         for id in self.snapshots.clone() {

@@ -1,4 +1,4 @@
-//! What the inherited properties come to for a dataset.
+//! The effective values of a dataset's inherited properties.
 
 use super::catalog::Catalog;
 use super::property::{Access, Native};

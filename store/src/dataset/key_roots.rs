@@ -19,7 +19,8 @@ fn users(catalog: Catalog<'_>, root: ObjectId) -> Result<Vec<ObjectId>> {
     Ok(users)
 }
 
-/// Gives a dataset `new` as its encryption root in the place of `old`. If it is `new`, it takes the `keylocation`.
+/// Changes a dataset's encryption root from `old` to `new`. If the dataset is `new` itself, it takes over
+/// the `keylocation` of `old`.
 fn reassign(txn: &mut Txn, id: ObjectId, old: ObjectId, new: ObjectId) -> Result<()> {
     let mut dataset = Catalog(&txn.catalog).dataset(id)?;
     dataset.encryption.iter_mut().for_each(|encryption| encryption.root = new);
@@ -40,8 +41,8 @@ pub(crate) fn transfer(txn: &mut Txn, old: ObjectId, new: ObjectId) -> Result<()
     users(Catalog(&txn.catalog), old)?.into_iter().try_for_each(|id| reassign(txn, id, old, new))
 }
 
-/// Finds new roots for the datasets that outlive theirs, as a promoted clone can. Each whose
-/// parent is not among them becomes a root, and the others follow their parents.
+/// Finds new encryption roots for the datasets that outlive their root `old`, as a promoted clone can. Each
+/// one whose parent is not among them becomes a root, and the others take their parent's.
 pub(crate) fn bequeath(txn: &mut Txn, old: ObjectId) -> Result<()> {
     let mut roots = HashMap::new();
     for id in users(Catalog(&txn.catalog), old)? {

@@ -97,7 +97,8 @@ impl Unlocked {
         self.get(key).is_some() || self.loaded.is_some_and(|loaded| loaded.get(key).is_some())
     }
 
-    /// Loads the key that has taken the place of a loaded one. Should that fail, its secret is asked for.
+    /// After a `recrypt`, loads the new key into the kernel if the old one was loaded. If that fails, later
+    /// commands ask for the secret.
     pub(crate) fn pass_on_loading(&self, old: Option<Encryption>, new: Option<Encryption>) {
         if let (Some(loaded), Some(old), Some(new)) =
             (self.loaded, old, new.and_then(|new| self.get(new.key)))
@@ -177,7 +178,8 @@ pub(crate) fn locate(vdev: &Vdev, copy: &[Extent], wanted: Range<u64>) -> Vec<(P
     vdev.locate(copy).into_iter().filter_map(clip).collect()
 }
 
-/// Reads what is left of a key's sets. One that the device merely fails to read is not given up as lost.
+/// Reads a key's sets, as far as they survive. An I/O error is passed on, and does not
+/// count as the loss of a set.
 fn read_sets(vdev: &Vdev, key: KeyId, keyring: &Keyring) -> Result<Sets> {
     let read = |block| match read_slots(vdev, key, block) {
         Err(Error::Damaged(damage)) if !matches!(damage.fault, Fault::Unreadable | Fault::Truncated) => {
@@ -195,7 +197,8 @@ pub(crate) fn sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
     read_sets(catalog.0.vdev(), key, &keyring(catalog, key)?)
 }
 
-/// A key's sets, for a reader. Replaced slots are erased whatever readers pin, so these may be newer than `catalog`.
+/// A key's sets, for a reader. Replaced slots are erased even while a reader pins them, so the result may
+/// be newer than `catalog`.
 pub(crate) fn current_sets(catalog: Catalog<'_>, key: KeyId) -> Result<Sets> {
     let (vdev, mut record) = (catalog.0.vdev(), keyring(catalog, key)?);
     loop {
@@ -227,8 +230,8 @@ pub(crate) fn add(txn: &mut Txn, set: &SlotSet, trust: Trust) -> Result<()> {
     save(txn, set.key, &keyring)
 }
 
-/// Keeps a set from a stream beside those that the pool has. It displaces none of
-/// them, since any one may be the only one that is authentic and that the owner can open.
+/// Keeps a set from a stream beside the sets that the pool has. It replaces none of them, since any one of
+/// them may be the only authentic set that the owner can open.
 pub(crate) fn offer(txn: &mut Txn, set: &SlotSet) -> Result<()> {
     let mut keyring = keyring(Catalog(&txn.catalog), set.key)?;
     if !read_sets(&txn.store().vdev, set.key, &keyring)?.lacks(set) {
@@ -244,7 +247,8 @@ fn check_waiting(sets: usize) -> Result<()> {
     if sets > MAX_WAITING { Err(Error::Limit { what, limit: "256" }) } else { Ok(()) }
 }
 
-/// Makes the first of `sets` the pool's own and the others wait. All that were there are due for erasure.
+/// Stores the first of `sets` as the pool's own, and the others as waiting. The blocks of the old
+/// sets are queued for erasure.
 fn store(txn: &mut Txn, sets: &[SlotSet], trust: Trust) -> Result<()> {
     let (own, waiting) = sets.split_first().ok_or(Malformed("key slots"))?;
     check_waiting(waiting.len())?;
@@ -260,7 +264,8 @@ pub(crate) fn replace(txn: &mut Txn, sets: &[SlotSet]) -> Result<()> {
     store(txn, sets, Trust::Verified)
 }
 
-/// Puts the sets of a backup first. Whatever can still be read waits, so nothing is lost.
+/// Makes the sets of a backup the first. The pool's sets that can still be read become waiting
+/// ones, so no slot is lost.
 pub(crate) fn restore(txn: &mut Txn, backup: &[SlotSet]) -> Result<()> {
     let present = sets(Catalog(&txn.catalog), backup[0].key)?;
     let others = present.all().filter(|set| !backup.contains(set));
@@ -294,13 +299,13 @@ pub(crate) fn overwrite(vdev: &Vdev, placement: &Placement) -> Result<()> {
     vdev.erase_extents(&placement.extents)
 }
 
-/// Overwrites and frees the slots that an earlier commit has disowned. It must
-/// come first in its transaction, whose commit flushes the zeros.
+/// Overwrites and frees the slots that an earlier commit has queued for erasure. It must come first in its
+/// transaction, whose commit flushes the zeros.
 pub(crate) fn erase(txn: &mut Txn) -> Result<()> {
     if !has_erasures(Catalog(&txn.catalog))? {
         return Ok(());
     }
-    // The fallback root may still need them.
+    // The fallback root still points to those slots, so it must be retired before they are overwritten.
     txn.retire_fallback()?;
     while let Some(item) = txn.catalog.first(Kind::Erasure.of(POOL).onwards())? {
         let placement: Placement = item.value.decode()?;

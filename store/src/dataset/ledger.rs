@@ -79,7 +79,7 @@ impl Ledger {
         changes.released.iter().try_for_each(|pointer| self.lose(txn, pointer))
     }
 
-    /// Settles, and writes out the changed nodes of trees that have grown large.
+    /// Accounts for the tree's changes, and writes out the changed nodes of trees that have grown large.
     pub(crate) fn keep_up(&mut self, txn: &mut Txn, fs: &mut Fs) -> Result<()> {
         self.settle(txn, fs)?;
         if fs.tree.is_over_budget() {

@@ -263,7 +263,7 @@ impl Entry<'_> {
         }
     }
 
-    /// The source of a setting that is `levels` above the entry's dataset.
+    /// The source of a setting that is made `levels` above this dataset.
     fn source(&self, levels: usize) -> Result<Source> {
         match (levels, &self.object) {
             (0, Object::Dataset) => Ok(Source::Local),

@@ -119,7 +119,7 @@ pub(crate) fn discard(txn: &mut Txn, id: ObjectId) -> Result<()> {
 pub(crate) fn abandoned(store: &Store, catalog: Catalog<'_>) -> Result<Option<ObjectId>> {
     for found in all(catalog) {
         let (id, _) = found?;
-        // One that cannot be read is for its dataset's next user to hear of.
+        // A log that cannot be read is kept, so that whoever opens its dataset next gets the error.
         if store.users.of(id).is_empty() && is_pending(catalog, id).is_ok_and(|is_pending| !is_pending) {
             return Ok(Some(id));
         }

@@ -35,7 +35,7 @@ pub(crate) fn is_placeholder(catalog: Catalog<'_>, dataset: ObjectId) -> Result<
     Ok(of(catalog, dataset)?.is_some_and(|partial| partial.is_placeholder))
 }
 
-/// Refuses a dataset that only stands for one that is still being received.
+/// Refuses a dataset that is only a placeholder for one that is still being received.
 pub(crate) fn check_complete(catalog: Catalog<'_>, dataset: ObjectId) -> Result<()> {
     if !is_placeholder(catalog, dataset)? {
         return Ok(());

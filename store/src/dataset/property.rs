@@ -120,7 +120,8 @@ fn key_location(value: &str) -> Option<String> {
     if value.eq_ignore_ascii_case("prompt") {
         return Some("prompt".into());
     } else if value.eq_ignore_ascii_case("none") {
-        // This is what a dataset without a key shows. A file of that name is `./none`.
+        // `none` is the `keylocation` that a dataset without a key shows. A file of that name
+        // must be given as `./none`.
         return None;
     }
     let path = match value.split_once("://") {

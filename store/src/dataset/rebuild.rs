@@ -1,4 +1,4 @@
-//! The marks that a `recrypt` leaves on datasets, and what they rule out.
+//! The progress records that a `recrypt` keeps on its datasets, and the commands that those rule out.
 
 use super::catalog::Catalog;
 use crate::format::catalog::Kind;

@@ -111,7 +111,7 @@ fn take_entries(
 fn remove_dataset(txn: &mut Txn, id: ObjectId) -> Result<bool> {
     let catalog = Catalog(&txn.catalog);
     let dataset = catalog.dataset(id)?;
-    // What is older than the origin is the origin's to free.
+    // Blocks born before the origin belong to the origin, and are not freed here.
     let born_after = Txg::of(dataset.origin);
     let oldest = catalog.snapshots(id, None).next().transpose()?;
     let oldest = oldest.map(|id| catalog.snapshot(id).map(|snapshot| (id, snapshot))).transpose()?;
@@ -133,7 +133,7 @@ fn remove_dataset(txn: &mut Txn, id: ObjectId) -> Result<bool> {
 struct Freer<'a> {
     blocks: &'a Blocks,
     born_after: Txg,
-    /// Every subtree that ends by this key is freed.
+    /// Where to go on: every subtree that ends at or before this key has been freed.
     resume: Key,
     freed: usize,
     met_damage: bool,

@@ -1,9 +1,8 @@
-//! A key's slot sets, and how they become one.
+//! The slot sets that a pool has of one key, and how they are merged into one.
 //!
-//! Two pools can change the slots of one key, and send each other streams. A
-//! set therefore lists the slots that were retired from it, and sets merge by
-//! taking every slot that none of them has retired. Only the holder of the
-//! master key can tell a set from a forgery, so until then all are kept.
+//! Two pools can change the slots of one key, and send each other streams. A set therefore lists the slots
+//! that were retired from it, and a merge takes every slot that no set has retired. Only the holder of the
+//! master key can tell a set from a forgery, so all sets are kept until an unlock.
 
 use std::collections::HashSet;
 
@@ -17,17 +16,17 @@ use crate::{Damage, Error, Fault, Result};
 #[derive(Clone)]
 pub(crate) struct Sets {
     pub key: KeyId,
-    /// The pool's own, unless every copy is lost.
+    /// The pool's own set, or the damage if every copy of it is lost.
     pub own: Result<SlotSet, Damage>,
     pub trust: Trust,
-    /// Oldest first.
+    /// The sets from streams that wait to be verified, oldest first.
     pub waiting: Vec<SlotSet>,
 }
 
 /// What a secret has opened.
 pub(crate) struct Opened {
     pub master: MasterKey,
-    /// At least one.
+    /// The slots that the secret opens. There is at least one.
     pub slots: Vec<Slot>,
 }
 
@@ -63,7 +62,7 @@ impl Sets {
         self.trust == Trust::Verified
     }
 
-    /// Whether the pool's own set is done with a slot, so that an old stream cannot bring it back.
+    /// Whether the pool's own set has retired a slot, so that an old stream must not bring it back.
     fn bars(&self, slot: &Slot) -> bool {
         self.own.as_ref().is_ok_and(|own| {
             own.retired.contains(&slot.id) && !own.slots.iter().any(|kept| kept.is_same(slot))
@@ -135,8 +134,9 @@ impl Sets {
         self.merge(master, |slot| self.own.as_ref().is_ok_and(|own| own.slots.contains(slot)))
     }
 
-    /// Merges the authentic sets. A slot that `is_in_use` stays even if another pool has retired
-    /// it: its secret may be the only one that this pool's owner has.
+    /// Merges the authentic sets, and drops every slot that one of them has retired. A slot that `is_in_use`,
+    /// such as the one that the user's secret has just opened, is kept even if another pool has retired it.
+    /// Otherwise a stream could take away the only secret that this pool's owner has.
     pub(crate) fn merge(&self, master: &MasterKey, is_in_use: impl Fn(&Slot) -> bool) -> Draft {
         let mut sets = self.authentic(master);
         let mut by_age: Vec<_> = sets.all().collect();
@@ -147,7 +147,8 @@ impl Sets {
         let retired: Vec<SlotId> = retired.filter(|&id| seen.insert(id)).collect();
 
         if let (Ok(own), Trust::Restored) = (&mut sets.own, self.trust) {
-            // What was restored on purpose comes back as new, here and in every replica.
+            // A retired slot that was restored from a backup gets a new id, so that no set, here or in a
+            // replica, retires it again.
             for slot in own.slots.iter_mut().filter(|slot| seen.contains(&slot.id)) {
                 slot.id = SlotId(random());
             }
@@ -157,7 +158,8 @@ impl Sets {
         candidates()
             .filter(|slot| !seen.contains(&slot.id) || is_in_use(slot))
             .for_each(|slot| draft.take(slot));
-        // Of two copies of a slot, one that was restored outlives the one that was retired.
+        // A restored slot and its retired original differ only in id. The draft must keep
+        // the id that is not retired.
         for live in candidates().filter(|slot| !seen.contains(&slot.id)) {
             let stale = draft.slots.iter_mut().filter(|slot| slot.is_same(live) && seen.contains(&slot.id));
             stale.for_each(|slot| slot.id = live.id);
@@ -193,7 +195,8 @@ impl Draft {
         first
     }
 
-    /// The pool's own set, and then as many waiting ones as the slots beyond the eighth need.
+    /// Signs the slots as sets. The first is the pool's own, and slots beyond the
+    /// eighth go into waiting sets.
     pub(crate) fn sign(mut self, master: &MasterKey) -> Vec<SlotSet> {
         self.retired.drain(..self.retired.len().saturating_sub(MAX_RETIRED));
         let sign = |slots: &mut [Slot]| {

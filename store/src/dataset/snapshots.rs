@@ -80,8 +80,9 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     let after = next.as_ref().map_or(dataset.dead, |(_, next)| next.dead);
     let previous_txg = Txg::of(snapshot.previous);
 
-    // What the successor has dropped was this snapshot's alone if it was born
-    // since the previous one, and becomes that one's alone if born just before it.
+    // The successor's dead list holds what this snapshot has and the successor lacks. Blocks in it that were
+    // born after the previous snapshot belong to this one alone, and are freed. Those born between the two
+    // snapshots before this one now belong to the previous one alone.
     let freed = dead::total(&txn.dead_lists, dead::born_after(after.id, previous_txg))?;
     if let Some(previous_id) = snapshot.previous.filter(|_| snapshot.previous != dataset.origin) {
         let mut previous = catalog.snapshot(previous_id)?;
@@ -94,7 +95,7 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     }
     dataset.used_by_snapshots -= freed;
 
-    // The shorter list joins the longer, so no order of removal is quadratic.
+    // The shorter dead list is merged into the longer, so that no order of removal takes quadratic time.
     let kept = DeadList { total: after.total - freed, ..after };
     let (from, into) = if kept.total.allocated < snapshot.dead.total.allocated {
         (kept, snapshot.dead)

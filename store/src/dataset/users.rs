@@ -1,4 +1,4 @@
-//! What mounts and writers keep other commands from doing.
+//! Refusing commands that would disturb a dataset's mount or writer.
 
 use super::catalog::Catalog;
 use crate::format::ids::ObjectId;
@@ -25,7 +25,8 @@ pub(crate) fn check_idle(txn: &Txn, is_in_the_way: impl Fn(ObjectId, User) -> Re
     Ok(())
 }
 
-/// Refuses to replace the files of a dataset that a writer has open. A mount can follow that.
+/// Refuses to replace the files of a dataset that a writer has open. A mount is no obstacle,
+/// since it takes up the new files.
 pub(crate) fn check_no_writer(txn: &Txn, dataset: ObjectId) -> Result<()> {
     check_idle(txn, |id, user| Ok(id == dataset && user != User::Mount))
 }
