@@ -20,7 +20,7 @@ const VERSION: [u8; 4] = 2u32.to_le_bytes();
 const NO_ID: u32 = u32::MAX;
 const PERMISSION_BITS: u32 = 0o777;
 
-/// Whom an entry is for. A list has its entries in this order.
+/// Whom an ACL entry is for. A list has its entries in this order.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Tag {
     Owner = 0x01,
@@ -93,7 +93,7 @@ impl Acl {
         self.0.iter().filter(|entry| entry.tag == tag).fold(0o7, |all, entry| all & entry.permissions)
     }
 
-    /// The entries that the mode repeats, each with the position of its bits.
+    /// The three ACL entries that the mode repeats, each with the position of its bits in the mode.
     fn classes(&self) -> [(Tag, u32); 3] {
         [(Tag::Owner, 6), (if self.is_extended() { Tag::Mask } else { Tag::OwningGroup }, 3), (Tag::Other, 0)]
     }

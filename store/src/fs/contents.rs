@@ -27,7 +27,7 @@ pub(crate) fn parts(
 pub(crate) struct Hole {
     ino: Ino,
     pub whole: Range<u64>,
-    /// Each with the number of bytes that its record holds.
+    /// The records that are cleared in part: each one's key, the part, and the number of bytes that it holds.
     pub edges: Vec<(Key, Range<usize>, usize)>,
 }
 

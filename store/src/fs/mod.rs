@@ -52,12 +52,12 @@ pub(crate) struct Fs {
 }
 
 impl Attributes {
-    /// Those of something that this process makes now.
+    /// The attributes of a file that this process makes now.
     pub(crate) fn own(mode: u32) -> Self {
         Self::of(mode, rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
     }
 
-    /// Those of something that is made now for somebody.
+    /// The attributes of a file that is made now for the given user and group.
     pub(crate) fn of(mode: u32, uid: u32, gid: u32) -> Self {
         let now = Timestamp::for_files();
         Self { mode, uid, gid, accessed: now, modified: now }
@@ -149,7 +149,7 @@ impl Fs {
         Ok(())
     }
 
-    /// Stores what is kept outside the tree between commits.
+    /// Stores the counter of inode numbers, which is otherwise kept in memory.
     pub(crate) fn sync(&mut self) -> Result<()> {
         if let Some(next) = self.next_ino {
             self.tree.put(Kind::Inode.of(Ino(0)), &next)?;

@@ -22,7 +22,7 @@ impl Fs {
         }
     }
 
-    /// Names an inode, and stores it. The directory entry must be vacant.
+    /// Gives an inode the name `dirent`, and stores the inode. No file may have that name yet.
     pub(crate) fn link(&mut self, dirent: &DirEntry, ino: Ino, mut inode: Inode) -> Result<()> {
         let mut directory = self.named_inode(dirent.directory)?;
         let entry = Entry { ino, file_type: inode.file_type };
@@ -82,7 +82,8 @@ impl Fs {
         }
     }
 
-    /// Checks all that could fail once `moved` has lost its name on the way to `to`.
+    /// Checks beforehand all that could make a move fail between removing the old name of
+    /// `moved` and adding `to`.
     fn check_move(&self, moved: Entry, to: &DirEntry) -> Result<()> {
         self.inode(moved.ino)?;
         self.named_inode(to.directory)?;

@@ -23,7 +23,7 @@ pub(crate) enum Follow {
     No,
 }
 
-/// A name in a directory, whether or not anything has it.
+/// A directory and a name in it. No file need have that name.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "(Ino, Box<[u8]>)")]
 pub(crate) struct DirEntry {
@@ -92,7 +92,8 @@ impl Fs {
         })
     }
 
-    /// Follows names, the next one last, from the end of `trail`.
+    /// Walks down from the end of `trail` through the names in `due`, which is a stack
+    /// with the next name last.
     fn walk(&self, trail: &mut Trail, mut due: Vec<Box<[u8]>>, follow: Follow) -> Result<Entry> {
         let mut symlinks = 0;
         while let Some(name) = due.pop() {

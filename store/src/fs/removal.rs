@@ -31,11 +31,11 @@ impl Removal {
 }
 
 impl Fs {
-    /// The key ranges that belong to no named inode or orphan, or `None` if some
-    /// directory is unreadable and so that cannot be told.
+    /// The key ranges that belong to no named inode or orphan. `None` if a directory is unreadable, since
+    /// they cannot be known then.
     ///
-    /// A lost leaf is shared by many files. It can go only when all of them
-    /// have, and this is how that moment is found.
+    /// A damaged leaf holds items of many files, and can be dropped only once all of those are removed. It
+    /// then lies wholly within one of these ranges.
     pub(crate) fn unnamed_ranges(&self) -> Option<Vec<Range<Key>>> {
         let mut named = std::collections::BTreeSet::from([Ino::ROOT]);
         let mut due = vec![Ino::ROOT];

@@ -1,7 +1,8 @@
 //! A file system whose changed records are in memory, and which can keep a journal of its changes.
 //!
-//! A record is in memory or in the tree, never both. So the tree is whole only once every record
-//! has been stored, and the leaf that will point to one is dirty, and paid for, from the first write.
+//! A record is in memory or in the tree, never both, so the tree is complete only once every record has
+//! been stored. The first write to a record changes the leaf that will point to it, so the space for that
+//! leaf is counted from then on.
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -36,17 +37,18 @@ pub(crate) struct Staged {
     records: BTreeMap<Key, Arc<Vec<u8>>>,
     /// The space that `records` would take.
     bytes: usize,
-    /// The encoded edits that are not yet logged. `None` once it lacks one.
+    /// The encoded edits that are not yet in the intent log. `None` once an edit has been left out, after
+    /// which only a commit can make the changes durable.
     journal: Option<Vec<u8>>,
     journal_limit: usize,
     /// By how much records have grown since the journal began, and so the most that its replay holds.
     grown_bytes: usize,
 }
 
-/// Stored records that have been read ahead of a change that keeps part of each.
+/// Stored records that were read in advance, for a change that overwrites only part of each.
 pub(crate) type Preread = [(Pointer, Vec<u8>)];
 
-/// Records on their way to the pool. They may change, or go, in the meantime.
+/// Records that are being stored. The file may overwrite or drop them in the meantime.
 pub(crate) struct Batch(Vec<(Key, Arc<Vec<u8>>)>);
 
 /// Whether a record of `length` bytes is kept in its leaf, and not in a block of its own.
@@ -55,7 +57,7 @@ pub(crate) fn is_inline(number: u64, length: usize) -> bool {
 }
 
 impl Batch {
-    /// The key after its last.
+    /// The key after the batch's last record.
     pub(crate) fn end(&self) -> Key {
         self.0.last().map_or(Key::MAX, |(key, _)| key.successor())
     }
@@ -64,7 +66,7 @@ impl Batch {
         self.0.iter().map(|(_, bytes)| padded(bytes.len())).sum()
     }
 
-    /// Stores those that need a block.
+    /// Stores the records that need a block of their own.
     pub(crate) fn store(
         &self,
         blocks: &Blocks,
@@ -278,7 +280,8 @@ impl Staged {
         (!records.is_empty()).then_some(Batch(records))
     }
 
-    /// Moves a stored batch from memory to the tree. Returns the blocks of records that have changed since.
+    /// Moves a stored batch from memory to the tree. Returns the blocks of the records that have changed
+    /// since the batch was taken, which the caller must free.
     pub(crate) fn install(&mut self, batch: Batch, pointers: Vec<Option<Pointer>>) -> Result<Vec<Pointer>> {
         let (mut pointers, mut unused) = (pointers.into_iter(), Vec::new());
         for (key, bytes) in batch.0 {
