@@ -1,4 +1,4 @@
-//! Counting the references to each record, and holding the stored counts to that.
+//! Counting the references to each record, and comparing the stored counts with the result.
 
 use std::collections::BTreeMap;
 
@@ -73,7 +73,7 @@ impl Census {
 /// How the stored table differs from a census.
 #[derive(Default)]
 pub(super) struct Audit {
-    /// Each with what is stored and what is right.
+    /// The counts that are too low: each one's address, stored count and right count.
     too_low: Vec<(Address, u64, u64)>,
     too_high: u64,
     /// Whether the index or the sums disagree with the counts.
@@ -134,7 +134,8 @@ impl Correction {
     /// `audit` is `None` for a table that is damaged.
     pub(super) fn plan(store: &Store, root: &SharingRoot, audit: Option<&Audit>) -> Self {
         match audit {
-            // Its blocks may have been freed and written over since, so nothing of it is kept.
+            // While the table was suspended, its blocks may have been freed and overwritten,
+            // so nothing of it is kept.
             _ if root.is_suspended => Self::Afresh(None),
             Some(Audit { too_low, too_high: 0, is_inconsistent: false }) if too_low.is_empty() => Self::None,
             Some(Audit { is_inconsistent: false, .. }) => Self::InPlace,

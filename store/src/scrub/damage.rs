@@ -1,8 +1,8 @@
-//! The stored list of damaged blocks, and who has them now.
+//! The stored list of damaged blocks, and finding the datasets that have them now.
 //!
-//! An entry names a block and where it hangs in a tree, not a dataset. Looking
-//! it up afresh finds every snapshot and clone that shares it, under its present
-//! name, and finds nothing once the damaged file is gone.
+//! The list names each block and its key in a tree, not a dataset. Looking the key up afresh
+//! finds every snapshot and clone that shares the block, under its present name, and finds
+//! nothing once the damaged file is gone.
 
 use std::collections::BTreeSet;
 use std::ops::{Range, RangeInclusive};
@@ -90,7 +90,8 @@ impl Damaged {
         Self::new(catalog, Owner::SpaceMap, Vec::new())
     }
 
-    /// The inode numbers that the damage touches, which takes no key. One that ends at `u64::MAX` is open.
+    /// The ranges of inode numbers that the damage touches. This needs no key. A range that ends at
+    /// `u64::MAX` has no known end.
     pub fn inodes(&self) -> Vec<RangeInclusive<u64>> {
         let last = |end: Key| end.object - u64::from(end == Key::object(end.object).start && end.object > 0);
         let ranges = self.ranges.iter().filter(|_| self.dataset.is_some());
@@ -108,7 +109,8 @@ impl Damaged {
         paths.unwrap_or_else(|| self.search(fs)).into_iter().collect()
     }
 
-    /// A lost node takes its inodes' links with it, so their names must be found from above.
+    /// Finds the damaged files' paths by walking down from the root, since a lost node takes
+    /// its inodes' links with it.
     fn search(&self, fs: &Fs) -> BTreeSet<PathBuf> {
         let (mut paths, mut seen) = (BTreeSet::new(), BTreeSet::from([Ino::ROOT]));
         let mut due = vec![(PathBuf::from("/"), Ino::ROOT, FileType::Directory)];
@@ -133,7 +135,7 @@ fn stored(catalog: Catalog<'_>) -> impl Iterator<Item = Result<DamagedBlock>> {
     catalog.0.range(Kind::Damage.of(POOL).onwards()).take(MAX_LISTED).map(|item| item?.value.decode())
 }
 
-/// Keeps what an earlier scrub found with a key, which one without cannot find again.
+/// Keeps the damage that an earlier scrub found with a key, which a scrub without the key cannot find again.
 pub(super) fn carry_over(catalog: Catalog<'_>, damaged: &mut Vec<DamagedBlock>) {
     for block in stored(catalog).flatten().filter(|block| block.has_checksum) {
         if damaged.len() < MAX_LISTED && !damaged.contains(&block) {
@@ -244,7 +246,7 @@ pub(super) fn holders(store: &Store, root: &Root, blocks: &[DamagedBlock]) -> Re
     Ok(holders)
 }
 
-/// Follows only the paths that lead to where damaged blocks hung.
+/// Walks only the paths of a tree that lead to the keys of damaged blocks.
 struct Probe<'a> {
     wanted: Vec<&'a DamagedBlock>,
     hits: Vec<Range<Key>>,

@@ -61,7 +61,8 @@ fn is_of_shadow(catalog: Catalog<'_>, object: ObjectId) -> Result<bool> {
 pub(super) struct Stored<'a> {
     pub owner: Owner,
     pub root: &'a Pointer,
-    /// The snapshot that it shares blocks with. All its others are its own.
+    /// The snapshot before this tree, which it shares blocks with. No earlier tree has
+    /// any of its other blocks.
     pub previous: Option<ObjectId>,
     /// Set if it is a version of a dataset, and is accounted for as one.
     pub chained: Option<Chained<'a>>,
@@ -169,7 +170,8 @@ impl<'a> Inventory<'a> {
                 Ok(found) => {
                     found.filter(|(_, snapshot)| self.datasets.contains_key(&snapshot.dataset)).map(Ok)
                 }
-                // A gap that is known has been reported. A new one must not pass for absence.
+                // If the catalog is known to have a gap, that has been reported. Otherwise the error must not
+                // pass for a missing snapshot.
                 Err(error) => self.gap.is_none().then_some(Err(error)),
             }
         })

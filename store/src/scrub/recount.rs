@@ -53,14 +53,16 @@ pub(super) fn recount(engine: &Engine) -> Result<bool> {
     }
     if !survey.is_complete || !survey.findings.problems.is_empty() {
         if lists.is_none() {
-            // Lost lists would stop the very destroy that lets a recount go ahead.
+            // Damaged dead lists are dropped, or they would stop the destroy that
+            // removes the last damaged node.
             (txn.dead_lists, txn.root.needs_recount) = (store.pool_tree(None), true);
             txn.commit()?;
         }
         return Ok(false);
     }
 
-    // A table that is swept away is still read, to keep its fingerprints.
+    // The sweep frees the old table's blocks. A pin keeps them readable, so that its
+    // fingerprints can be carried over.
     let pin = correction.reads_old_table().then(|| store.view()).transpose()?;
     txn.blocks.allocator().sweep(&survey.reachable)?;
     correction.begin(&txn)?;
@@ -75,7 +77,7 @@ pub(super) fn recount(engine: &Engine) -> Result<bool> {
         }
         txn.catalog.remove_range(Key::object(id.0))?;
     }
-    // Entries that the queue had yet to take off now name free space.
+    // Dead-list entries that the reclaim queue had yet to remove now point to free space.
     let mut lists = lists.unwrap_or_default();
     let mut right = std::collections::BTreeSet::new();
     inventory.for_each_tree(|tree| {

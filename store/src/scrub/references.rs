@@ -25,7 +25,7 @@ pub(super) fn check(inventory: &Inventory<'_>, findings: &mut Findings) -> Resul
     Ok(())
 }
 
-/// Every record must be in its indexes, and in its chain.
+/// Checks that every dataset and snapshot is in its indexes, and in its chain of snapshots.
 fn check_records(inventory: &Inventory<'_>, findings: &mut Findings) -> Result<()> {
     let catalog = inventory.catalog;
     let mut expect = |holds: bool, owner, problem: &str| {

@@ -1,8 +1,7 @@
-//! Bringing stale members up to date: a scrub of what was born since they fell behind.
+//! Bringing stale members up to date, by a scrub of the blocks that were born since they fell behind.
 //!
-//! The vdev gives a joining member its part of every block that is verified.
-//! Passes run as a reader until little is new. The last holds the write lock, and
-//! takes in what is overwritten in place.
+//! The vdev writes a joining member's part of every block that is verified. Passes run as a reader until
+//! little is new. The last pass holds the write lock, and also copies what is overwritten in place.
 
 use super::inventory::Inventory;
 use super::scan::{Found, Scan, Verifier};
@@ -109,8 +108,8 @@ impl Resilver<'_> {
     }
 }
 
-/// Makes the members current that have taken every write. Unless the copy `is_whole`,
-/// a member that was to be replaced stays: it may yet yield what it could not today.
+/// Marks as current the joining members on which no write has failed. Unless the copy `is_whole`, a member
+/// that was to be replaced stays in the pool, since a later read of it may recover the lost blocks.
 fn promote(root: &mut Root, joining: &Joining, is_whole: bool) {
     for entry in root.members.iter_mut().filter(|entry| joining.members().any(|it| it.guid == entry.member)) {
         (entry.since, entry.lacks_from) = (root.generation, None);

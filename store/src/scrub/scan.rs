@@ -21,7 +21,8 @@ use crate::{Damage, Error, Fault, Progress, Result};
 
 /// Records are read this much at a time.
 const BATCH_BYTES: usize = 2 << 20;
-/// The most damaged blocks that are listed: in all, and for one file, which so cannot crowd out the rest.
+/// The most damaged blocks that are listed in all, and for one file, so that one file
+/// cannot crowd out the rest.
 pub(super) const MAX_LISTED: usize = 1024;
 const MAX_LISTED_PER_FILE: usize = 64;
 
@@ -84,8 +85,8 @@ impl Found {
 #[derive(Clone)]
 pub(super) struct Verifier {
     pub vdev: Arc<Vdev>,
-    /// Cleared where a write would do harm: it would hide that a file is
-    /// truncated, or land on what a lost root has put there since.
+    /// False where a repair would do harm: it would hide that a file is truncated, or overwrite blocks that a
+    /// newer, lost root has put there.
     pub may_repair: bool,
 }
 
@@ -149,8 +150,8 @@ pub(super) struct Scan<'a> {
     verifier: Verifier,
     progress: &'a Progress,
     found: &'a mut Found,
-    /// Going by what has been seen, and not by birth, still finds a shared block
-    /// when the first tree that has it has lost the node above it.
+    /// The blocks that have been verified. Skipping blocks by their birth instead would miss a shared block
+    /// if the first tree that has it has lost the node above it.
     seen: Reachable,
     born_from: Txg,
     batch: Batch,
@@ -175,7 +176,8 @@ impl<'a> Scan<'a> {
         Self { born_from: txg, ..self }
     }
 
-    /// Verifies what no earlier tree had. With a seal, that takes in its MAC, tags and codecs.
+    /// Verifies the blocks that no earlier tree had. With a seal, it also verifies the
+    /// tree's MAC, tags and codecs.
     pub(super) fn tree(&mut self, tree: &Stored<'_>, seal: Option<Seal>) -> Result<()> {
         self.submit()?;
         (self.batch.lineage, self.batch.seal) = (tree.lineage(), seal.clone());

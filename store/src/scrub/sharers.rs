@@ -1,4 +1,4 @@
-//! Finding every place where a damaged record hangs.
+//! Finding every reference to a damaged record.
 //!
 //! A scrub reads a shared block once, under the first file that has it. The other files are damaged too.
 
@@ -57,7 +57,7 @@ impl Visitor for Search<'_> {
         Ok(())
     }
 
-    /// The scan has listed it.
+    /// The scan has already listed a node that cannot be read.
     fn lost(&mut self, _: &Pointer, _: &Place, _: Error) -> Result<()> {
         Ok(())
     }

@@ -48,7 +48,7 @@ impl Findings {
     }
 }
 
-/// Stands for a set of references, whatever their order.
+/// A hash of a set of references that does not depend on their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Digest {
     total: Usage,
@@ -63,7 +63,7 @@ impl Digest {
         self.total += dead.total();
     }
 
-    /// Those of the lists that the dead-list tree holds.
+    /// The digest of each list in the dead-list tree.
     pub(super) fn of_stored(dead_lists: &Tree) -> Result<BTreeMap<ListId, Self>> {
         let mut lists = BTreeMap::<ListId, Self>::new();
         for item in dead_lists.range(Key::MIN..Key::MAX) {
