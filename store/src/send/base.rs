@@ -24,7 +24,7 @@ impl Node {
         Ok((pointer.as_deref().ok_or(Malformed("branch entry"))?.clone(), place))
     }
 
-    /// The last entry that is not after `key`.
+    /// The position of the node's last key that is not after `key`.
     fn entry_for(&self, key: Key) -> usize {
         self.entries.partition_point(|(first, _)| *first <= key).saturating_sub(1)
     }
@@ -68,7 +68,8 @@ impl BaseTree {
         Ok(pointer.as_deref().filter(|_| *found == key).cloned())
     }
 
-    /// The node that has `level` and starts at `first`, and a key that all beneath it are less than.
+    /// The pointer to the node that has `level` and starts at `first`, and a key above
+    /// all that are beneath it.
     pub(super) fn node(&mut self, level: u32, first: Key) -> Result<Option<(Pointer, Key)>> {
         let above = self.descend(level.saturating_add(1), first)?;
         let at = above.entry_for(first);
@@ -81,7 +82,7 @@ impl BaseTree {
         }
     }
 
-    /// The greatest key of the node whose keys are all less than `end`, and whose successor starts there.
+    /// The greatest key of the node that comes just before the one that starts at `end`.
     pub(super) fn last_before(&mut self, end: Key) -> Result<Key> {
         let leaf = self.descend(0, predecessor(end))?;
         Ok(leaf.entries[leaf.entries.len() - 1].0)

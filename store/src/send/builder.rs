@@ -24,7 +24,7 @@ const MAX_PIECES: usize = 1 << 15;
 
 pub(super) struct Builder {
     pub pieces: Vec<Piece>,
-    /// How many pieces, from the bottom, have stayed since they were last saved.
+    /// How many pieces at the bottom of the stack are unchanged since it was last saved.
     pub unchanged: usize,
     pub received: Received,
     pub base: Option<BaseTree>,
@@ -123,7 +123,8 @@ impl Builder {
         Ok(())
     }
 
-    /// A waiting block as the entry at `key` of a node that has `level`, and the last key beneath it.
+    /// The pointer to a block on the stack, and the last key beneath that block. It checks that the block
+    /// fits at `key` in a node that has `level`.
     fn sent(&self, piece: usize, level: u32, key: Key, portable: &Portable) -> Result<(Pointer, Key)> {
         match &self.pieces[piece] {
             Piece::Record { local } if level == 0 && local.placement.bytes == portable.payload_bytes => {
@@ -139,7 +140,8 @@ impl Builder {
         }
     }
 
-    /// As [`Self::sent`], for a block of the base. The key is only a bound if that is less than `next`.
+    /// As [`Self::sent`], for a block of the base. The second value may be an upper bound instead of the
+    /// exact last key, if that bound is less than `next`.
     fn unsent(&mut self, level: u32, key: Key, next: Option<Key>) -> Result<(Pointer, Key)> {
         let base = self.base.as_mut().ok_or_else(not_in_base)?;
         if level == 0 {

@@ -36,7 +36,7 @@ pub(super) struct Records {
 pub(super) enum Event {
     Records(Records),
     Message(Box<Message>),
-    /// The input has ended, and so had its last stream.
+    /// The input has ended after a complete stream.
     Finished,
     /// Nothing has come for a while.
     Stalled,

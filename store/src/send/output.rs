@@ -72,11 +72,11 @@ impl Visitor for Framer<'_> {
         if pointer.birth() <= self.base || self.skips() {
             return Ok(());
         }
-        // Without its count, the record only arrives unshared.
+        // If its count cannot be read, the record is still sent, and merely arrives unshared.
         if let Ok(Some(count)) = self.counts.get(pointer.local.placement.address()) {
             self.message(&Message::Shared { hint: count.into() })?;
         }
-        // Read as a plain and uncompressed record, it comes back as it is stored.
+        // Reading the record as if it were plain and uncompressed yields its stored bytes.
         let mut pointer = Box::new(pointer.clone());
         pointer.portable.codec = Codec::None;
         (self.emit)(Frame::Record(pointer))

@@ -246,7 +246,8 @@ impl Plan {
         if self.has_properties {
             add_properties(catalog, id, true, &mut properties)?;
         }
-        // They go last, since a quota that fits the dataset now may not fit its past.
+        // Properties go with the last snapshot, since a quota that fits the dataset now may not
+        // fit its earlier snapshots.
         if self.has_properties && id == leg.last {
             add_properties(catalog, snapshot.dataset, false, &mut properties)?;
             for (name, limit) in [
@@ -300,13 +301,13 @@ impl Plan {
 }
 
 impl Step {
-    /// References that were born by this txg are the receiver's already.
+    /// The receiver already has the references that were born by this txg.
     pub(super) fn base_txg(&self) -> Txg {
         self.begin.position.base.map_or(Txg(0), |base| base.txg)
     }
 }
 
-/// One that lacks the snapshot to start from goes with its whole history, from `origin` on.
+/// A descendant that lacks the snapshot to start from is sent with its whole history, from `origin` on.
 fn descendant(
     catalog: Catalog<'_>,
     top: &SnapshotName,

@@ -19,7 +19,7 @@ use crate::{Error, Result};
 pub(super) struct Arrived {
     pub root: Pointer,
     pub mac: [u8; 32],
-    /// The charge of its references that the base does not have.
+    /// The space that is charged for the references that the base does not have.
     pub born: Usage,
 }
 

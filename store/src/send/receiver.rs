@@ -86,7 +86,8 @@ impl Receiver<'_> {
             let txn = self.begin().inspect_err(|_| {
                 input.put_back(Event::Message(Message::Begin { begin: incoming.begin.clone() }.into()))
             })?;
-            // Running a package again after a cut takes up where that left off.
+            // Snapshots that have already arrived are skipped, so a stream of several can
+            // be run again after a cut.
             if incoming.begin.is_package && incoming.is_present(Catalog(&txn.catalog))? {
                 drop(txn);
                 skip(input)?;
@@ -112,7 +113,7 @@ fn skip(input: &Input<'_>) -> Result<()> {
     }
 }
 
-/// A transaction in which the target has been found fit.
+/// A transaction in which the target has been checked.
 struct Open {
     txn: Txn,
     target: Target,

@@ -215,7 +215,8 @@ impl<'a> Incoming<'a> {
         if !self.has_same_blocks(dataset) {
             return Err(self.refusal("one side has been re-encrypted since they were the same; receive a full stream under a new name"));
         }
-        // Even with force: an old stream that is run again must not take later snapshots with it.
+        // This is refused even with force, so that running an old stream again cannot
+        // destroy later snapshots.
         if catalog.snapshot_called(id, self.name.short())?.is_some() {
             return Err(self.refusal(format!(
                 "destination snapshot '{}' already exists; send a later one, or rename it",
