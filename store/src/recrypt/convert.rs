@@ -1,7 +1,8 @@
 //! Applying the difference between two versions of a dataset to its shadow.
 //!
-//! Names hash differently under the new key, so entries and extended attributes
-//! move, and so do the links that point at entries. Every other item keeps its key.
+//! Directory entries and extended attributes are stored at a keyed hash of their names, so they move under
+//! the new key. An inode's links, which point back to its directory entries by that hash, must be rewritten
+//! to match. Every other item keeps its key.
 
 use std::mem::take;
 
@@ -30,7 +31,7 @@ const BATCH_COST: u64 = (BATCH_RECORDS as u64) << 17;
 /// The work that a transaction may still do, in bytes.
 pub(super) struct Budget {
     left: u64,
-    /// Once no more than this is left, it gives way to a writer that waits.
+    /// Once no more than this much work is left, the transaction ends early if another writer is waiting.
     polite_below: u64,
 }
 
@@ -39,7 +40,8 @@ impl Budget {
         Self { left: u64::MAX, polite_below: 0 }
     }
 
-    /// 256 MiB with the usual limits. An eighth of it is done whoever waits, so that the job gets on.
+    /// 256 MiB with the usual limits. An eighth of it is done even if a writer is waiting, so
+    /// that the job makes progress.
     pub(super) fn of_one_commit(store: &Store) -> Self {
         let left = (store.limits.dirty_bytes * store.limits.node_bytes.div_ceil(1024)) as u64;
         Self { left, polite_below: left - left / 8 }
@@ -174,10 +176,11 @@ struct Shadow<'a> {
     txn: &'a mut Txn,
     fs: Fs,
     ledger: Ledger,
-    /// The version that it is to become.
+    /// The version of the dataset that the shadow is to become.
     source: Fs,
     has_collisions: bool,
-    /// Those of the directory at hand. They wait to be sorted, so that each leaf is touched once.
+    /// The changes to the current directory's entries. They wait to be sorted, so that
+    /// each leaf is touched once.
     entries: Vec<EntryChange>,
     /// The last inode whose links were rewritten.
     relinked: Option<Ino>,
@@ -191,14 +194,16 @@ impl Shadow<'_> {
         }
         let item = |value| Item { key, value };
         if is(Kind::Entry) {
-            // What the source has under a name is final, whichever indexes the name has had.
+            // A name can move to another index between two versions, so it is looked up in
+            // the new version by name.
             let named =
                 |value: Option<Value>| value.map(|value| Named::<Entry>::decode(&item(value))).transpose();
             let (old, new) = (named(old)?, named(new)?);
             if let Some((old, new)) = old.as_ref().zip(new.as_ref())
                 && old.name != new.name
             {
-                // A rename to a name with the same hash leaves the source's link as it was.
+                // A rename to a name with the same hash leaves the source's link unchanged, but the
+                // shadow's link must change.
                 self.retranslate(new.value.ino)?;
             }
             if let Some(Named { name, .. }) = old
@@ -241,7 +246,8 @@ impl Shadow<'_> {
 
     fn put_inode(&mut self, ino: Ino, mut inode: Inode) -> Result<()> {
         inode.first_link = inode.first_link.map(|link| self.translate(link)).transpose()?;
-        // This follows the shadow's own records, which may come before their inode.
+        // The allocated bytes are those of the shadow's own records, which may have been
+        // stored before their inode.
         inode.allocated_bytes = match self.fs.tree.get_as::<Inode>(Kind::Inode.of(ino))? {
             Some(present) => present.allocated_bytes,
             None => {
@@ -252,12 +258,14 @@ impl Shadow<'_> {
         self.fs.put_inode(ino, &inode)
     }
 
-    /// Where the entry that a link of the source names is, or will be, in the shadow.
+    /// Turns a link of the source into the link to the same directory entry in the shadow.
     ///
-    /// That is nearly always the first index for its name, which takes no reading.
+    /// Unless names have collided, that entry is at the first index for its name, so the
+    /// shadow need not be read.
     fn translate(&mut self, Link { directory, index }: Link) -> Result<Link> {
         let key = Kind::Entry.of(directory).at(index);
-        // An entry can have been lost to damage. Its index would give away the hash of its name.
+        // The directory entry may have been lost to damage. Keeping its old index would give
+        // away the hash of its name.
         let Some(value) = self.source.tree.get(key)? else { return Ok(Link { directory, index: 0 }) };
         let (entry, names) = (Named::<Entry>::decode(&Item { key, value })?, self.fs.directory(directory));
         let index = match self.has_collisions {
@@ -295,7 +303,8 @@ impl Shadow<'_> {
             match entry {
                 None => drop(names.remove(&mut self.fs.tree, &name)?),
                 Some(entry) if names.set(&mut self.fs.tree, &name, &entry)? == names.bucket(&name) => {}
-                // Its inode may have been given a link that took the first index for granted.
+                // The name has collided with another, and its inode may already have a link to the
+                // first index for the name.
                 Some(Entry { ino, .. }) => {
                     self.has_collisions = true;
                     self.retranslate(ino)?;

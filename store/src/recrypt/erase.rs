@@ -14,14 +14,14 @@ use crate::{Error, Result};
 /// What one commit zeroes, give or take a region.
 const BYTES_PER_STEP: u64 = 256 << 20;
 
-/// What a step of erasing has come to.
+/// The outcome of one step of erasing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Erased {
-    /// There is more, once the transaction is committed.
+    /// More is left to erase after this transaction is committed.
     Partly,
-    /// Nothing, since a reader may still reach the old blocks.
+    /// Nothing was erased, since a reader may still reach the old blocks.
     Blocked,
-    /// The job is gone, once the transaction is committed.
+    /// The job is finished once this transaction is committed.
     Wholly,
 }
 
@@ -44,7 +44,8 @@ pub(crate) fn abandon(txn: &mut Txn, top: ObjectId) -> Result<()> {
     }
 }
 
-/// Destroys the shadows and hidden snapshots of a job that is past converting, and takes its marks off.
+/// Destroys the shadows and hidden snapshots of a job that is past converting, and
+/// removes its progress records.
 pub(crate) fn discard(txn: &mut Txn, top: ObjectId) -> Result<()> {
     let is_marked = |member: &Member| member.mark.as_ref().is_some_and(|mark| mark.top == top);
     let marked: Vec<_> =

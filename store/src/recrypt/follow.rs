@@ -19,7 +19,7 @@ use crate::format::recrypt::{Goal, Rebuild, Recrypt, Stage};
 use crate::txn::Txn;
 use crate::{Error, Progress, Result};
 
-/// A head that is written faster than it is converted is switched all the same after this many rounds.
+/// A dataset that is written faster than it is converted is switched all the same after this many rounds.
 const MAX_ROUNDS: u32 = 32;
 
 /// A running job.
@@ -31,7 +31,8 @@ pub(crate) struct Follower<'a> {
     unlocked: &'a Unlocked,
     threads: usize,
     progress: &'a Progress,
-    /// How often the heads have been given hidden snapshots, and how far ahead they were the last time.
+    /// How many rounds of hidden snapshots have been taken, and how many bytes were
+    /// left to convert at the last.
     rounds: u32,
     lead: u64,
 }
@@ -89,7 +90,8 @@ impl<'a> Follower<'a> {
         Ok(())
     }
 
-    /// The members, each with a mark. Those that have been made since the last transaction get theirs.
+    /// The job's datasets. Those that have been created since the last transaction are
+    /// given a progress record.
     fn muster(&self, txn: &mut Txn) -> Result<Vec<Member>> {
         let catalog = Catalog(&txn.catalog);
         let members = members::find(catalog, self.top)?;
@@ -162,7 +164,7 @@ impl<'a> Follower<'a> {
         txn.catalog.put(Kind::Rebuild.of(id), &mark).map(|()| mark)
     }
 
-    /// Takes a member's shadow towards `new`. Returns the shadow once it is there.
+    /// Converts more of a dataset's version `new` into its shadow. Returns the shadow once that is complete.
     fn convert(
         &self,
         txn: &mut Txn,
@@ -179,7 +181,7 @@ impl<'a> Follower<'a> {
         let record = &lineage[0].1;
         let old = mark.done.map(|done| catalog.snapshot(done)).transpose()?.map(|snapshot| snapshot.version);
         if let Some(origin) = record.origin.filter(|_| mark.done == record.origin) {
-            // A clone starts with its origin's entries, wherever those are.
+            // A clone starts with its origin's directory entries, and so with any collisions among them.
             mark.has_collisions |= mark_of(catalog, catalog.snapshot(origin)?.dataset)?.has_collisions;
         }
         let resealer = Resealer {
@@ -238,7 +240,8 @@ impl<'a> Follower<'a> {
         let leads = members.iter().map(|member| lead_of(Catalog(&txn.catalog), member.id));
         let leads = leads.collect::<Result<Vec<_>>>()?;
         let lead = leads.iter().fold(0u64, |sum, &lead| sum.saturating_add(lead));
-        // Under a steady load the lead stops shrinking at what is written during one round.
+        // Under a steady load, what is left to convert stops shrinking at the amount that is
+        // written during one round.
         let small = limits.dirty_bytes as u64;
         if lead <= small || (lead <= 8 * small && lead > self.lead / 4 * 3) || self.rounds == MAX_ROUNDS {
             return Ok(true);
@@ -253,7 +256,7 @@ impl<'a> Follower<'a> {
         Ok(false)
     }
 
-    /// Notes that the switch has had to wait, so that the heads are followed anew.
+    /// Notes that the switch has been put off, so that the rounds of catching up begin again.
     pub(crate) fn postpone(&mut self) {
         (self.rounds, self.lead) = (self.rounds.min(1), u64::MAX);
     }

@@ -1,4 +1,4 @@
-//! The datasets that a `recrypt` takes in: one, and the descendants that inherit its encryption.
+//! The members of a `recrypt`: the dataset that it names, and the descendants that inherit its encryption.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -16,7 +16,7 @@ pub(crate) struct Member {
     pub id: ObjectId,
     pub name: DatasetName,
     pub record: Dataset,
-    /// Its mark, once a job has taken it in.
+    /// The member's progress record, once the job has begun on it.
     pub mark: Option<Rebuild>,
 }
 
@@ -96,7 +96,7 @@ fn own_bytes(record: &Dataset) -> u64 {
     (record.used_by_dataset + record.used_by_snapshots).allocated
 }
 
-/// What the members are charged, and what their shadows are so far.
+/// The space that the members take, and the space that their shadows take so far.
 pub(super) fn charges(catalog: Catalog<'_>, members: &[Member]) -> Result<(u64, u64)> {
     members.iter().try_fold((0u64, 0u64), |(all, done), member| {
         let shadow = member.mark.as_ref().and_then(|mark| mark.shadow).map(|id| catalog.dataset(id));
@@ -105,7 +105,8 @@ pub(super) fn charges(catalog: Catalog<'_>, members: &[Member]) -> Result<(u64, 
     })
 }
 
-/// The part of their charge that is for further references to shared records. It reads every node.
+/// How much of the members' space is charged for second and later references to shared
+/// records. It reads every node.
 pub(super) fn shared_bytes(catalog: Catalog<'_>, counts: &Table, members: &[Member]) -> Result<u64> {
     let reader = NodeReader::new(catalog.0.vdev().clone(), None);
     let (mut seen, mut bytes) = (HashSet::new(), 0);

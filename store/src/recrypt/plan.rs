@@ -1,4 +1,4 @@
-//! What a `recrypt` comes to, and whether it can be done.
+//! Working out what a `recrypt` has to do, and whether it can be done.
 
 use super::members::{self, Member};
 use crate::dataset::catalog::Catalog;
@@ -24,7 +24,7 @@ pub struct RecryptOptions {
     pub settings: Vec<Setting>,
 }
 
-/// What a `recrypt` takes. Keys are obtained beforehand, so that nobody waits on a prompt.
+/// The keys that a `recrypt` needs. The caller obtains them first, so that no prompt holds up other writers.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RecryptPlan {
@@ -38,7 +38,7 @@ pub struct RecryptPlan {
     pub new_key: Option<KeyRequest>,
     /// Whether nothing was said about that secret, so that the present one will do.
     pub may_keep_secret: bool,
-    /// How many slots of the old key have no successor.
+    /// How many slots of the old key will have no counterpart under the new one.
     pub lost_slots: usize,
     /// Whether it goes on with a job that was cut short, whose new secret it needs again.
     pub is_resumed: bool,
@@ -46,7 +46,7 @@ pub struct RecryptPlan {
 
 /// What there is to do.
 pub(crate) enum Course {
-    /// The key of a `goal` that has a `choice` is yet to be made.
+    /// Begin converting. If there is a `choice`, the new key in `goal` is yet to be made.
     Start {
         goal: Goal,
         choice: Option<KeyChoice>,
@@ -54,7 +54,7 @@ pub(crate) enum Course {
     Resume {
         goal: Goal,
     },
-    /// Only the old blocks are left.
+    /// The conversion is over, and only the old blocks are left to erase.
     Erase,
 }
 
@@ -65,7 +65,7 @@ pub(crate) struct Plan {
 }
 
 impl RecryptOptions {
-    /// As they would stand in a command.
+    /// The options as they would be typed.
     pub(crate) fn spell(&self) -> String {
         let settings: String = self.settings.iter().map(|setting| format!("-o {setting} ")).collect();
         format!("{}{settings}", if self.inherit { "-i " } else { "" })
@@ -152,9 +152,10 @@ fn choose(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Resul
     Ok((goal(Some(encryption), Rekey::Fresh, choice.location.clone()), Some(choice)))
 }
 
-/// The course of a command that finds `job` converting.
+/// What a command is to do when it finds that `job` was cut short while converting.
 fn resume(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions, job: Recrypt) -> Result<Course> {
-    // Whoever can write the pool can edit the job, so only the command can ask for cleartext.
+    // Whoever can write the pool can edit the stored job, so decrypting must be asked
+    // for by the command itself.
     let is_meant = match options.is_empty() {
         true => job.goal.encryption.is_some(),
         false => choose(catalog, top, options)?.0.is_like(&job.goal),

@@ -1,7 +1,7 @@
-//! Having datasets change places with their shadows.
+//! Swapping the contents of datasets and their shadows.
 //!
-//! A dataset keeps its id, and with it its name, children, properties and mounts. Its
-//! snapshots cannot keep theirs, since an id is later than the birth of all that it holds.
+//! A dataset keeps its id, and with it its name, children, properties and mounts. Its snapshots get new ids,
+//! because a snapshot's id is a txg that must be later than the birth of every block in it.
 
 use std::mem::swap;
 
@@ -39,7 +39,7 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
     };
     let job = rebuild::job(catalog, top)?.ok_or(Malformed("recrypt state"))?;
     for &(id, shadow, encryption) in pairs {
-        // The area holds frames under the old key.
+        // The intent log holds frames under the old key.
         log::discard(txn, id)?;
         let moved = swap_snapshots(txn, id, shadow)?;
         move_bookmarks(txn, id, &moved)?;
@@ -77,8 +77,8 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
     txn.catalog.put(Kind::Recrypt.of(top), &Recrypt { stage: Stage::Discarding, ..job })
 }
 
-/// Gives a dataset its shadow's snapshots, with the names, properties and holds of its own, and the shadow those.
-/// Returns the old and the new id of each, in order.
+/// Swaps the snapshots of a dataset and its shadow. The converted ones take over the names, properties and
+/// holds of the originals. Returns the old and the new id of each, in order.
 fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(ObjectId, ObjectId)>> {
     let mut moved = Vec::new();
     for old_id in Catalog(&txn.catalog).snapshots(id, None).collect::<Result<Vec<_>>>()? {
@@ -111,8 +111,8 @@ fn move_named<T: Wire>(txn: &mut Txn, kind: Kind, from: ObjectId, to: ObjectId) 
     Ok(())
 }
 
-/// Keeps each bookmark in its place among the snapshots. One whose snapshot is gone
-/// can serve no increment any more, since no replica of the new lineage can have that.
+/// Keeps each bookmark in its place among the snapshots. A bookmark whose snapshot is gone can no longer be
+/// the base of an increment, since no replica under the new key can have that snapshot.
 fn move_bookmarks(txn: &mut Txn, id: ObjectId, moved: &[(ObjectId, ObjectId)]) -> Result<()> {
     let bookmarks = snapshots::bookmarks(id);
     for bookmark in bookmarks.all(&txn.catalog).collect::<Result<Vec<_>>>()? {

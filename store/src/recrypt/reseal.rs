@@ -55,10 +55,10 @@ impl Resealer {
         }
     }
 
-    /// Stores every new record under the new key, and points its change at that.
+    /// Stores every new record under the new key, and points its change at the new block.
     ///
-    /// Shared records are deduplicated, so the index of the new key finds what an earlier
-    /// reference has stored, in whichever batch or commit, for just as long as that exists.
+    /// Shared records go through the dedup index of the new key. A later reference to the same record, in any
+    /// batch or commit, thus finds the block that the first one stored, for as long as that block exists.
     pub(super) fn run(&self, blocks: &Blocks, birth: Txg, mut changes: Vec<Change>) -> Result<Vec<Change>> {
         let mut due: Vec<&mut Change> =
             changes.iter_mut().filter(|change| change.class().is_some()).collect();
