@@ -18,7 +18,8 @@ use crate::block::{Contents, read_block};
 use crate::crypto::{Envelope, Seal};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
-use crate::dataset::head::Head;
+use crate::dataset::inherited::Reduction;
+use crate::dataset::ledger::{Ledger, open_fs};
 use crate::format::catalog::Kind;
 use crate::format::geometry::{label_offsets, root_offsets};
 use crate::format::label::Label;
@@ -92,8 +93,9 @@ fn forge_trees(world: &mut World) -> Result<()> {
         }
         5..9 => {
             let seal = world.pool.unlocked.seal(Catalog(&txn.catalog), id, &dataset)?;
-            let mut head = Head::open(txn, id, seal, Priority::Destroy)?;
-            return forge_item(rng, &mut head.fs.tree).and_then(|()| head.commit());
+            let mut fs = open_fs(txn.store(), &dataset.version, seal, Reduction::NONE)?;
+            forge_item(rng, &mut fs.tree)?;
+            Ledger::open(Catalog(&txn.catalog), id)?.store(&mut txn, &mut fs)?;
         }
         9 => txn.catalog.put(Kind::Dataset.of(id), &mutated(rng, &dataset))?,
         10 => {

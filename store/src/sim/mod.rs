@@ -12,6 +12,7 @@ mod keys;
 mod members;
 mod memory;
 mod model;
+mod mount;
 mod mounted;
 mod operation;
 mod predict;
@@ -20,6 +21,8 @@ mod replication;
 mod shelf;
 mod tests;
 mod world;
+
+pub(crate) use mount::mount;
 
 /// The error is a broken guarantee.
 type Verdict<T> = Result<T, Box<dyn std::error::Error>>;

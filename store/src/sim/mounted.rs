@@ -3,31 +3,25 @@
 //! After a crash the files must be as they were after some operation, no earlier than the last `fsync`.
 
 use std::collections::BTreeMap;
-use std::io::Read;
 
 use fastrand::Rng;
 
 use super::Verdict;
 use super::disk::{Call, Disk, Failure};
 use super::image::Image;
-use super::model::{ROOT, open_reader, secret};
+use super::model::{ROOT, secret};
+use super::mount::{Seen, check, contents, create, has_orphans, mount, read_files};
 use super::tests::{number_from_env, run_seed, seeds};
 use super::world::World;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::lease::Unsealed;
 use crate::dataset::log;
-use crate::format::ids::Ino;
-use crate::format::inode::FileType;
-use crate::live::{Budget, Changes, Creation, Live, Node, Origin, Rename, Seek, Subject};
-use crate::txn::Token;
+use crate::engine::{Budget, Origin, Seek};
+use crate::vfs::{Changes, Node, Rename, Vfs};
 use crate::{DatasetName, DatasetOptions, Error, Pool, Result};
 
 const STEPS: usize = 120;
 const NAMES: [&str; 4] = ["a", "b", "c", "d"];
 const RECORD: u64 = 4096;
-
-/// What a reader should find.
-type Seen = BTreeMap<String, Vec<u8>>;
 
 /// The files by node, some of them open and nameless, and their names.
 #[derive(Clone, Default)]
@@ -61,29 +55,11 @@ struct Tally {
 struct Run<'a> {
     world: World,
     name: DatasetName,
-    live: Live,
+    vfs: Vfs,
     files: Files,
     /// The states since the last one that was made durable.
     legal: Vec<Seen>,
     tally: &'a mut Tally,
-}
-
-fn read_files(pool: &Pool, name: &DatasetName) -> Verdict<Seen> {
-    let (reader, mut seen) = (open_reader(pool, &name.clone().into())?, Seen::new());
-    for entry in reader.read_dir("/")? {
-        let name = entry?.name.to_string_lossy().into_owned();
-        reader.open(&name)?.read_to_end(seen.entry(name).or_default())?;
-    }
-    Ok(seen)
-}
-
-fn has_orphans(pool: &Pool, name: &DatasetName) -> Verdict<bool> {
-    Ok(pool.read(&name.clone().into())?.fs.orphans(Ino::ROOT).next().is_some())
-}
-
-fn check(pool: &Pool) -> Verdict<()> {
-    let report = pool.check()?;
-    if report.is_clean() { Ok(()) } else { Err(format!("the check found {report:?}").into()) }
 }
 
 impl<'a> Run<'a> {
@@ -101,37 +77,22 @@ impl<'a> Run<'a> {
             ..Default::default()
         };
         world.pool.create_dataset(&name, &options, (settings.len() > 1).then(secret).as_ref())?;
-        read_files(&world.pool, &name)?;
-        let dataset = world.pool.inspect(|catalog, _| {
-            let id = catalog.find(&name)?;
-            let dataset = catalog.dataset(id)?;
-            Ok(Unsealed::new(id, &dataset, world.pool.unlocked.seal(catalog, id, &dataset)?))
-        })?;
-        let budget = Budget(128 << (10 + world.rng.u32(..4)));
-        let subject = Subject { dataset, snapshot: None, is_read_only: false, budget, threads: 1 };
-        let live = Live::open(world.pool.store.clone(), subject, Token::random())?;
+        world.pool.engine.serve_within(Budget(128 << (10 + world.rng.u32(..4))));
+        let vfs = mount(&world.pool, &name)?;
         world.disk.take_points();
-        Ok(Self { world, name, live, files: Files::default(), legal: vec![Seen::new()], tally })
+        Ok(Self { world, name, vfs, files: Files::default(), legal: vec![Seen::new()], tally })
     }
 
     /// Performs a random operation on the mount and, if that succeeds, on `files`. True if all is then durable.
     fn operate(&mut self, files: &mut Files) -> Result<bool> {
-        let (rng, live, root) = (&mut self.world.rng, &self.live, Node::ROOT);
+        let (rng, vfs, root) = (&mut self.world.rng, &self.vfs, Node::ROOT);
         let pick = |rng: &mut Rng| rng.choice(files.contents.keys()).map(|&node| Node(node));
         let span = |rng: &mut Rng| if rng.bool() { RECORD * rng.u64(..6) } else { rng.u64(..6 * RECORD) };
         let (name, other) = (NAMES[rng.usize(..4)], NAMES[rng.usize(..4)]);
         let (offset, length) = (span(rng), span(rng).max(1));
         match (rng.u32(..24), pick(rng), pick(rng)) {
             (0..3, ..) | (_, None, _) if !files.names.contains_key(name) => {
-                let new = Creation {
-                    file_type: FileType::File,
-                    mode: 0o644,
-                    uid: 0,
-                    gid: 0,
-                    device: (0, 0),
-                    target: &[],
-                };
-                let node = live.create(root, Some(name.as_bytes()), &new)?.node;
+                let node = create(vfs, name)?;
                 files.contents.insert(node.0, Vec::new());
                 files.names.insert(name, node.0);
             }
@@ -140,20 +101,20 @@ impl<'a> Run<'a> {
                 if rng.bool() {
                     rng.fill(&mut bytes);
                 }
-                live.write(node, offset, &bytes, Origin::Cache)?;
+                vfs.write(node, offset, &bytes, Origin::Cache, None)?;
                 files.write(node, offset, &bytes);
             }
             (9, Some(node), _) => {
-                live.set_attributes(node, &Changes { size: Some(offset), ..Default::default() })?;
+                vfs.set_attributes(node, &Changes { size: Some(offset), ..Default::default() })?;
                 files.contents.entry(node.0).or_default().resize(offset as usize, 0);
             }
             (10, Some(node), _) => {
-                live.zero(node, offset, length, false)?;
+                vfs.zero(node, offset, length, false)?;
                 files.write(node, offset, &vec![0; length as usize]);
             }
             (11..14, Some(from), Some(to)) if from != to => {
                 let (start, at) = (offset / RECORD / 2 * RECORD, RECORD * rng.u64(..4));
-                let shared = live.share((from, start), (to, at), length)?;
+                let shared = vfs.share((from, start), (to, at), length)?;
                 if shared > 0 {
                     let bytes = files.contents[&from.0][start as usize..][..shared as usize].to_vec();
                     files.write(to, at, &bytes);
@@ -161,16 +122,16 @@ impl<'a> Run<'a> {
                 self.tally.shared_bytes += shared;
             }
             (14, ..) if files.names.contains_key(name) => {
-                live.remove(root, name.as_bytes(), false)?;
+                vfs.remove(root, name.as_bytes(), false)?;
                 files.names.remove(name);
             }
             (15, Some(node), _) if !files.names.contains_key(name) => {
-                live.link(node, root, name.as_bytes())?;
+                vfs.link(node, root, name.as_bytes())?;
                 files.names.insert(name, node.0);
             }
             (16, ..) if files.names.contains_key(name) && files.names.get(name) != files.names.get(other) => {
                 let swaps = files.names.contains_key(other) && rng.bool();
-                live.rename(
+                vfs.rename(
                     (root, name.as_bytes()),
                     (root, other.as_bytes()),
                     if swaps { Rename::Exchange } else { Rename::Replace },
@@ -179,12 +140,12 @@ impl<'a> Run<'a> {
                 files.names.extend(replaced.filter(|_| swaps).map(|node| (name, node)));
             }
             (17, Some(node), _) if !files.names.values().any(|&named| named == node.0) => {
-                live.forget(node, u64::MAX);
+                vfs.forget(node, u64::MAX);
                 files.contents.remove(&node.0);
             }
-            (18, ..) => return live.commit_now().map(|()| true),
-            (19, ..) => drop(live.space()?),
-            _ => return live.sync().map(|()| true),
+            (18, ..) => return vfs.handle.commit().map(|()| true),
+            (19, ..) => drop(vfs.usage()?),
+            _ => return vfs.handle.sync().map(|()| true),
         }
         Ok(false)
     }
@@ -192,12 +153,9 @@ impl<'a> Run<'a> {
     /// The mount itself must show the model, with no hole where a byte is not zero.
     fn compare(&self) -> Verdict<()> {
         for (&node, expected) in &self.files.contents {
-            let mut found = Vec::new();
-            self.live.read(Node(node), 0, 1 << 20, |slices| {
-                slices.iter().for_each(|slice| found.extend_from_slice(slice))
-            })?;
-            let hole = self.live.seek(Node(node), 0, Seek::Hole).unwrap_or(0);
-            let data = self.live.seek(Node(node), hole, Seek::Data).unwrap_or(found.len() as u64);
+            let found = contents(&self.vfs, Node(node))?;
+            let hole = self.vfs.seek(Node(node), 0, Seek::Hole).unwrap_or(0);
+            let data = self.vfs.seek(Node(node), hole, Seek::Data).unwrap_or(found.len() as u64);
             if found != *expected || found[hole as usize..data as usize].iter().any(|&byte| byte != 0) {
                 return Err(format!("the mount shows other bytes or holes in file {node}").into());
             }
@@ -209,7 +167,7 @@ impl<'a> Run<'a> {
     fn judge(&mut self, image: Image, legal: &[Seen], may_recover: bool) -> Verdict<()> {
         let disk = Disk::new(image);
         let pool = Pool::open_on(disk.clone(), self.world.limits)?;
-        let seen = read_files(&pool, &self.name)?;
+        let seen = read_files(&pool, self.name.as_str())?;
         if !legal.contains(&seen) {
             return Err("after a crash, the files are in no legal state".into());
         }
@@ -221,7 +179,7 @@ impl<'a> Run<'a> {
         }
         self.tally.orphans += u64::from(has_orphans(&pool, &self.name)?);
         pool.write_to_remove(&self.name)?.commit()?;
-        if read_files(&pool, &self.name)? != seen || has_orphans(&pool, &self.name)? {
+        if read_files(&pool, self.name.as_str())? != seen || has_orphans(&pool, &self.name)? {
             return Err("recovery changed the files, or left an orphan".into());
         }
         check(&pool)?;
@@ -284,16 +242,16 @@ fn simulate(seed: u64, tally: &mut Tally, prepare: impl FnOnce(&World)) -> Verdi
     for _ in 0..STEPS {
         if !run.step()? {
             let new = Changes { mode: Some(0o700), ..Default::default() };
-            return match run.live.set_attributes(Node::ROOT, &new).and_then(|_| run.live.sync()) {
+            return match run.vfs.set_attributes(Node::ROOT, &new).and_then(|_| run.vfs.handle.sync()) {
                 Err(Error::Aborted | Error::Host { .. }) => Ok(()),
                 outcome => Err(format!("an fsync after a failed write or flush gave {outcome:?}").into()),
             };
         }
     }
-    run.live.close()?;
+    run.vfs.close()?;
     run.crash(true)?;
-    let Run { world, name, live, .. } = run;
-    drop(live);
+    let Run { world, name, vfs, .. } = run;
+    drop(vfs);
     if has_orphans(&world.pool, &name)?
         || world.pool.inspect(|catalog, _| Ok(log::all(catalog).next().is_some()))?
     {

@@ -48,7 +48,7 @@ impl Logged {
     }
 
     fn fill(&self, lengths: &[usize]) -> LogCursor {
-        let mut cursor = self.chain();
+        let mut cursor = self.cursor();
         for (number, &length) in lengths.iter().enumerate() {
             assert!(cursor.append(&Seal::PLAIN, edits(number, length)).unwrap());
         }
@@ -71,7 +71,7 @@ impl Logged {
 
     /// How many frames are read, and what ends them.
     fn read(&self) -> (usize, Next) {
-        let mut cursor = self.chain();
+        let mut cursor = self.cursor();
         let outcomes = std::iter::repeat_with(|| cursor.next(&Seal::PLAIN).unwrap());
         outcomes.enumerate().find(|(_, next)| !matches!(next, Next::Edits(_))).unwrap()
     }
@@ -89,7 +89,7 @@ fn damage_to_any_part_of_a_frame_is_told_from_a_torn_end() {
             let logged = Logged::with(&[500, 130_000, 500]);
             logged.spoil(frame, 1, spoil);
             assert_eq!(logged.read(), (frame, end));
-            assert!(!logged.chain().is_at_end().unwrap());
+            assert!(!logged.cursor().is_at_end().unwrap());
         }
     }
 }
@@ -133,13 +133,13 @@ fn a_log_without_stamps_is_replayed_and_verified() {
 #[test]
 fn a_chain_that_a_commit_has_retired_is_not_damaged() {
     let logged = Logged::with(&[500; 3]);
-    let mut reader = logged.chain();
+    let mut reader = logged.cursor();
     let mut txn = Txn::begin(logged.pool.store.lock().unwrap(), Priority::Grow, Freed::Stays).unwrap();
     let mut record = Catalog(&txn.catalog).dataset(ObjectId::ROOT).unwrap();
     record.version.root.local.birth = txn.txg();
     crate::dataset::accounting::save(&mut txn, ObjectId::ROOT, &record).unwrap();
     txn.commit().unwrap();
-    assert!(logged.chain().is_at_end().unwrap());
+    assert!(logged.cursor().is_at_end().unwrap());
 
     // The next chain's first frame is half written, and the old chain's later frames are still there.
     logged.spoil(0, 1, |unit| unit[..100].fill(7));
@@ -149,7 +149,7 @@ fn a_chain_that_a_commit_has_retired_is_not_damaged() {
 #[test]
 fn a_reader_that_races_the_writer_meets_no_damage() {
     let logged = Logged::with(&[]);
-    let mut reader = logged.chain();
+    let mut reader = logged.cursor();
     std::thread::scope(|scope| {
         scope.spawn(|| logged.fill(&[500; 200]));
         for number in 0..200 {

@@ -115,7 +115,7 @@ fn wrong_counts_are_found_by_check_and_mended_by_a_recount() {
         fixture.cook(cook);
         let problems = fixture.pool.check().unwrap().problems;
         assert!(problems.iter().any(|problem| problem.contains(expected)), "{expected}: {problems:#?}");
-        assert!(recount(&fixture.pool.store).unwrap());
+        assert!(recount(&fixture.pool.engine).unwrap());
         fixture.assert_sound();
         assert!(fixture.sharing().listed.blocks >= 42);
         fixture.assert_empties();

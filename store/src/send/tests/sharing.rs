@@ -1,12 +1,7 @@
 //! What is shared at the sender is shared at the receiver.
 
 use super::*;
-use crate::dataset::catalog::Catalog;
-use crate::dataset::head::Head;
-use crate::format::inode::Kind;
-use crate::fs::Follow;
-use crate::space::Priority;
-use crate::tree::Value;
+use crate::vfs::Node;
 
 const LENGTH: usize = 50 * 8192;
 
@@ -24,19 +19,10 @@ impl Site {
     /// Makes `to` a file of [`LENGTH`] that shares the records of `from`.
     fn reflink(&self, name: &str, from: &str, to: &str) {
         self.edit(name, |writer| writer.create(to)?.set_len(LENGTH as u64));
-        let txn = self.pool.begin(Priority::Grow).unwrap();
-        let catalog = Catalog(&txn.catalog);
-        let id = catalog.find(&name.parse().unwrap()).unwrap();
-        let seal = self.pool.unlocked.seal(catalog, id, &catalog.dataset(id).unwrap()).unwrap();
-        let mut head = Head::open(txn, id, seal, Priority::Grow).unwrap();
-        let [from, to] = [from, to].map(|path| head.fs.resolve(path.as_ref(), Follow::Yes).unwrap().ino);
-        let items: Vec<_> = head.fs.tree.range(Kind::Record.of(from).onwards()).flatten().collect();
-        for item in items {
-            let shared =
-                Value::Record(head.txn.share(item.value.pointer().unwrap(), item.key).unwrap().into());
-            head.change(|fs| fs.tree.insert(Kind::Record.of(to).at(item.key.index), shared)).unwrap();
-        }
-        head.commit().unwrap();
+        let vfs = crate::sim::mount(&self.pool, &name.parse().unwrap()).unwrap();
+        let node = |path: &str| vfs.lookup(Node::ROOT, path.trim_start_matches('/').as_bytes()).unwrap().node;
+        assert_eq!(vfs.share((node(from), 0), (node(to), 0), LENGTH as u64).unwrap(), LENGTH as u64);
+        vfs.close().unwrap();
     }
 }
 
