@@ -50,7 +50,9 @@ fn links_and_entries_agree(seed: u64) {
         fs::write(&first, vec![file + 1; rng.usize(..300_000)]).unwrap();
         (0..5).for_each(|_| drop(fs::hard_link(&first, tree.join(path(&mut rng)))));
     }
-    let pool = Pool::create(directory.path().join("pool"), &name, &PoolOptions::default(), None).unwrap();
+    let mut pool = Pool::create(directory.path().join("pool"), &name, &PoolOptions::default(), None).unwrap();
+    // The mask that makes hashes collide is this thread's alone, so no worker may hash a name.
+    pool.set_threads(1);
     let (mut writer, progress) = (pool.write(&name).unwrap(), Progress::default());
     let mut fail = |notice: Notice| panic!("{notice:?}");
     let mut copy = Copier { recursive: true, no_clobber: false, progress: &progress, report: &mut fail };
