@@ -41,9 +41,9 @@ impl Header {
 /// The CRC-32 of the fields of every header so far. Each header ends with it,
 /// so a frame that is dropped, repeated or moved is noticed.
 #[derive(Default)]
-pub(crate) struct LogCursor(crc32fast::Hasher);
+pub(crate) struct Chain(crc32fast::Hasher);
 
-impl LogCursor {
+impl Chain {
     fn extend(&mut self, fields: &[u8]) -> [u8; 4] {
         self.0.update(fields);
         self.0.clone().finalize().to_le_bytes()

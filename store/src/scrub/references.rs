@@ -16,7 +16,7 @@ pub(super) fn check(inventory: &Inventory<'_>, findings: &mut Findings) -> Resul
     check_records(inventory, findings)?;
     for item in inventory.catalog.0.range(Key::MIN..Key::MAX) {
         let item = item?;
-        if !is_preallocated(inventory, &item).unwrap_or(false) {
+        if !is_backed(inventory, &item).unwrap_or(false) {
             let Key { object, kind, index } = item.key;
             findings.problem(Owner::Catalog, format!("item ({object}, {kind}, {index}) matches no record"));
         }
@@ -71,7 +71,7 @@ fn check_records(inventory: &Inventory<'_>, findings: &mut Findings) -> Result<(
 }
 
 /// Whether an item belongs to an object that exists and, if it is part of an index, says what the record says.
-fn is_preallocated(inventory: &Inventory<'_>, item: &Item) -> Result<bool> {
+fn is_backed(inventory: &Inventory<'_>, item: &Item) -> Result<bool> {
     let (catalog, object, target) = (inventory.catalog, ObjectId(item.key.object), ObjectId(item.key.index));
     Ok(if is_of(item, Kind::Child) {
         let Named { name, value, .. } = Named::<ObjectId>::decode(item)?;

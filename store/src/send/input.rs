@@ -15,7 +15,7 @@ use crate::block::Buffer;
 use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;
-use crate::format::stream::{FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, LogCursor, MAGIC, Message, VERSION};
+use crate::format::stream::{FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, Chain, MAGIC, Message, VERSION};
 use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 
@@ -195,7 +195,7 @@ impl Decoder {
         }
         while !self.is_at_end()? {
             self.preamble()?;
-            let mut chain = LogCursor::default();
+            let mut chain = Chain::default();
             while self.frame(&mut chain)? {}
         }
         self.send(Event::Finished)
@@ -228,7 +228,7 @@ impl Decoder {
     }
 
     /// Decodes a frame. False if it was the last of its stream.
-    fn frame(&mut self, chain: &mut LogCursor) -> Result<bool> {
+    fn frame(&mut self, chain: &mut Chain) -> Result<bool> {
         let start = self.offset;
         let damaged = || {
             refusal(format!(

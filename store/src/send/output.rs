@@ -13,7 +13,7 @@ use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
 use crate::format::stream::{
-    self, End, HEADER_BYTES, Header, LogCursor, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
+    self, End, HEADER_BYTES, Header, Chain, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
 };
 use crate::format::{Wire, padded};
 use crate::sharing::Table;
@@ -184,7 +184,7 @@ struct Output<'a> {
     vdev: Arc<Vdev>,
     stream: &'a mut dyn Write,
     progress: &'a Progress,
-    chain: LogCursor,
+    chain: Chain,
     batch: Vec<Frame>,
     batch_bytes: usize,
     pipeline: Pipeline<Loaded>,
@@ -254,7 +254,7 @@ pub(crate) fn write(
         vdev: vdev.clone(),
         stream,
         progress,
-        chain: LogCursor::default(),
+        chain: Chain::default(),
         batch: Vec::new(),
         batch_bytes: 0,
         pipeline: Pipeline::new(threads),

@@ -55,14 +55,14 @@ impl Candidate<'_> {
 /// The root that the pool goes on from, if there is any.
 pub(super) fn elect<'a>(candidates: &[Candidate<'a>]) -> Result<Option<&'a Root>> {
     let is_standing = |it: &&Candidate<'_>| !candidates.iter().any(|other| it.is_superseded_by(other));
-    let mut root_status: Vec<_> = candidates.iter().filter(is_standing).collect();
-    if root_status.is_empty() {
-        root_status.extend(candidates);
+    let mut standing: Vec<_> = candidates.iter().filter(is_standing).collect();
+    if standing.is_empty() {
+        standing.extend(candidates);
     }
-    let Some(winner) = root_status.iter().max_by_key(|it| (it.root.generation, it.joined().is_some())) else {
+    let Some(winner) = standing.iter().max_by_key(|it| (it.root.generation, it.joined().is_some())) else {
         return Ok(None);
     };
-    match root_status.iter().find(|it| it.has_diverged_from(winner)) {
+    match standing.iter().find(|it| it.has_diverged_from(winner)) {
         Some(loser) => {
             Err(Error::Diverged { newer: winner.member.path().into(), older: loser.member.path().into() })
         }

@@ -29,7 +29,7 @@ const SERVERS: u64 = WRITER + (1 << 59);
 const ENDING_SERVERS: u64 = SERVERS + (1 << 58);
 /// A running job locks this plus the id of its saved state.
 const CLAIMS: u64 = WRITER + (1 << 60);
-/// Release 0.1.0 runs a process for each mount, which locks a byte from here on. Such a process
+/// The first release (commit b7eba19) runs a process for each mount, which locks a byte from here on. Such a process
 /// expects to be asked before its dataset is changed, so nothing is written beside one.
 const OLD_MOUNTS: Range<u64> = (1 << 62) + (1 << 61)..i64::MAX as u64;
 

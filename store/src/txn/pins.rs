@@ -21,7 +21,7 @@ use crate::format::root::Root;
 use crate::space::Free;
 use crate::tree::Tree;
 
-/// Release 0.1.0 pins a generation here, and knows no other pins. Every reader locks generation 0,
+/// The first release (commit b7eba19) pins a generation here, and knows no other pins. Every reader locks generation 0,
 /// which no root has, so that a writer of that release reuses nothing.
 const OLD_PINS: u64 = 1 << 62;
 const RANGE_LENGTH: u64 = 1 << 56;
@@ -84,7 +84,7 @@ fn tree_address(catalog: &Tree, object: ObjectId) -> Result<Option<u64>> {
 
 /// What the pool's readers may still read.
 pub(super) struct Pins {
-    /// Readers of release 0.1.0 may read this generation and any later one.
+    /// Readers of the first release may read this generation and any later one.
     old_generation: Option<Generation>,
     txgs: Vec<Txg>,
     narrow_txgs: Vec<Txg>,

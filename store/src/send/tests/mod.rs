@@ -16,7 +16,7 @@ use crate::device::memory::MemoryDevice;
 use crate::format::Wire;
 use crate::format::geometry::Geometry;
 use crate::format::layout::Layout;
-use crate::format::stream::{self, HEADER_BYTES, Header, LogCursor, Message, PREAMBLE_BYTES};
+use crate::format::stream::{self, HEADER_BYTES, Header, Chain, Message, PREAMBLE_BYTES};
 use crate::tree::Limits;
 use crate::{
     DatasetOptions, DestroyOptions, Entry, FileType, Name, Outgoing, Pool, PoolOptions, Progress,
@@ -68,7 +68,7 @@ fn written(outgoing: &Outgoing) -> Vec<u8> {
 
 /// Each frame of a valid stream: whether it is a record, and its body.
 fn frames(stream: &[u8]) -> Vec<(bool, Vec<u8>)> {
-    let (mut rest, mut chain, mut frames) = (&stream[PREAMBLE_BYTES..], LogCursor::default(), Vec::new());
+    let (mut rest, mut chain, mut frames) = (&stream[PREAMBLE_BYTES..], Chain::default(), Vec::new());
     while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
         let header = chain.decode(header).unwrap();
         let body;
@@ -80,7 +80,7 @@ fn frames(stream: &[u8]) -> Vec<(bool, Vec<u8>)> {
 
 /// A stream of any frames, with valid checksums.
 fn framed(frames: &[(bool, Vec<u8>)]) -> Vec<u8> {
-    let (mut stream, mut chain) = (stream::preamble(), LogCursor::default());
+    let (mut stream, mut chain) = (stream::preamble(), Chain::default());
     for (is_record, body) in frames {
         stream.extend(chain.encode(Header::of(*is_record, body)));
         stream.extend(body);

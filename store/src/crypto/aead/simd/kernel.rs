@@ -28,7 +28,7 @@ const REVERSED: Block = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
 
 /// One message's state between blocks.
 #[repr(C)]
-pub(super) struct LogCursor {
+pub(super) struct Chain {
     pub mac: Block,
     /// For the next block of data.
     pub keystream: Block,
@@ -89,14 +89,14 @@ unsafe impl Text for Open<'_> {
 
 /// A message's progress through one run of blocks.
 pub(super) struct Lane<'a, T> {
-    chain: &'a mut LogCursor,
+    chain: &'a mut Chain,
     text: T,
     /// Never more than the text holds.
     blocks_left: usize,
 }
 
 impl<'a, T: Text> Lane<'a, T> {
-    pub(super) fn new(chain: &'a mut LogCursor, mut text: T) -> Self {
+    pub(super) fn new(chain: &'a mut Chain, mut text: T) -> Self {
         let blocks_left = text.blocks().len();
         Self { chain, text, blocks_left }
     }
@@ -147,7 +147,7 @@ pub(super) fn advance<T: Text>(keys: &RoundKeys, lanes: &mut [Lane<'_, T>], max_
 /// Where each slot reads and writes.
 ///
 /// To be valid, each `text` has `blocks` blocks ahead of it with the access that its
-/// [`Text`] grants, and each `chain` is a writable [`LogCursor`]. Slots past `lanes` repeat
+/// [`Text`] grants, and each `chain` is a writable [`Chain`]. Slots past `lanes` repeat
 /// the last lane: a vector is loaded whole before it is stored, so a repeated slot only
 /// writes the same bytes again.
 struct Slots {
@@ -157,9 +157,9 @@ struct Slots {
     blocks: usize,
 }
 
-const MAC: usize = offset_of!(LogCursor, mac) / size_of::<Block>();
-const KEYSTREAM: usize = offset_of!(LogCursor, keystream) / size_of::<Block>();
-const COUNTER: usize = offset_of!(LogCursor, counter) / size_of::<Block>();
+const MAC: usize = offset_of!(Chain, mac) / size_of::<Block>();
+const KEYSTREAM: usize = offset_of!(Chain, keystream) / size_of::<Block>();
+const COUNTER: usize = offset_of!(Chain, counter) / size_of::<Block>();
 
 /// Compiles [`steps`] with the features of one width, for each number of vectors.
 macro_rules! entry_point {
@@ -196,7 +196,7 @@ macro_rules! unrolled {
     )*};
 }
 
-/// [`LogCursor`]s in registers.
+/// [`Chain`]s in registers.
 struct Chains<V, const N: usize> {
     mac: [V; N],
     keystream: [V; N],

@@ -13,7 +13,7 @@ mod vector;
 use subtle::ConstantTimeEq;
 
 pub(in crate::crypto) use self::isa::Isa;
-use self::kernel::{Absorb, Lane, LogCursor, Open, Seal};
+use self::kernel::{Absorb, Lane, Chain, Open, Seal};
 use self::keys::RoundKeys;
 use super::{Engine, Message};
 
@@ -34,7 +34,7 @@ impl Ccm {
     }
 
     /// Each message's MAC and counter state just before its first block of data.
-    fn begin(&self, batch: &[Message<'_>]) -> Vec<LogCursor> {
+    fn begin(&self, batch: &[Message<'_>]) -> Vec<Chain> {
         let mut chains: Vec<_> = batch.iter().map(|message| self.chain(message)).collect();
         let mut unread = Vec::with_capacity(batch.len());
         for (chain, message) in chains.iter_mut().zip(batch) {
@@ -52,11 +52,11 @@ impl Ccm {
         chains
     }
 
-    fn chain(&self, message: &Message<'_>) -> LogCursor {
+    fn chain(&self, message: &Message<'_>) -> Chain {
         let aad_flag = if message.aad.is_empty() { 0 } else { FLAG_HAS_AAD };
         let first = format_block(aad_flag | FLAG_TAG_BYTES, &message.nonce, message.data.len());
         let counter = format_block(0, &message.nonce, 1);
-        LogCursor {
+        Chain {
             mac: self.keys.encrypt(first),
             keystream: self.keys.encrypt(counter),
             counter: u128::from_be_bytes(counter).to_le_bytes(),
@@ -64,14 +64,14 @@ impl Ccm {
     }
 
     /// Adds up to one block to the MAC, padded with zeros. No bytes make no block.
-    fn absorb(&self, chain: &mut LogCursor, bytes: &[u8]) {
+    fn absorb(&self, chain: &mut Chain, bytes: &[u8]) {
         if !bytes.is_empty() {
             xor(&mut chain.mac, bytes);
             chain.mac = self.keys.encrypt(chain.mac);
         }
     }
 
-    fn tag(&self, chain: &LogCursor, nonce: &[u8; 12]) -> Block {
+    fn tag(&self, chain: &Chain, nonce: &[u8; 12]) -> Block {
         let mut tag = self.keys.encrypt(format_block(0, nonce, 0));
         xor(&mut tag, &chain.mac);
         tag
@@ -101,7 +101,7 @@ impl Engine for Ccm {
             &self.keys,
             runs.map(|(chain, message)| Lane::new(chain, Open(message.data.as_chunks_mut().0))),
         );
-        let verify = |(chain, message): (&mut LogCursor, &mut Message<'_>)| {
+        let verify = |(chain, message): (&mut Chain, &mut Message<'_>)| {
             let (_, tail) = message.data.as_chunks_mut::<16>();
             xor(tail, &chain.keystream);
             self.absorb(chain, tail);
