@@ -100,19 +100,18 @@ impl Engine {
                 false
             }
         });
-        let mut group: Vec<_> =
-            heads.iter().map(|head| Member { head, log: head.log.lock(), is_entered: false }).collect();
-        let is_due = |member: &Member<'_>| {
-            member.head.state().is_ok_and(|state| state.is_changed()) || member.log.is_due()
-        };
-        if !group.iter().any(is_due)
+        let is_changed = |head: &Head| head.state().is_ok_and(|state| state.is_changed());
+        if !heads.iter().any(|head| is_changed(head) || head.log.lock().is_due())
             && self.losses.lock().is_empty()
             && !(slot.is_some() && self.has_leaked.load(SeqCst))
         {
             *slot = None;
             return Ok(());
         }
+        // This may wait for a job that needs the logs, so they are locked only afterwards.
         let txn = self.open(slot)?;
+        let mut group: Vec<_> =
+            heads.iter().map(|head| Member { head, log: head.log.lock(), is_entered: false }).collect();
         let entered = self.enter_group(txn, &mut group, cut);
         let outcome = entered.and_then(|left_out| self.conclude(txn, &mut group).map(|()| left_out));
         drop(group);
