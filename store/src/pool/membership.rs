@@ -22,7 +22,7 @@ use crate::device::{Device, Member, read_label};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::layout::MAX_MEMBERS;
 use crate::format::members::MemberEntry;
-use crate::scrub::{Resilver, Resilvered};
+use crate::scrub::{Resilver, Resilvered, heal_logs};
 use crate::space::Priority;
 use crate::txn::{Txn, has_history};
 use crate::{Error, Progress, Result, format_size};
@@ -289,6 +289,7 @@ impl Pool {
     pub(crate) fn remove_member(&self, guid: Guid) -> Result<()> {
         let mut txn = self.begin(Priority::Destroy)?;
         let vdev = &self.store.vdev;
+        heal_logs(&self.engine, &txn)?;
         let ((at, entry), member_set) = (self.entry_of(&txn, guid)?, vdev.member_set());
         let path = member_set.name_of(guid, &vdev.notes());
         let is_peer = |other: &MemberEntry| other.column == entry.column && other.member != guid;

@@ -4,7 +4,17 @@ use super::scan::{Found, Verifier};
 use crate::Result;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::log;
+use crate::engine::Engine;
 use crate::format::ids::ObjectId;
+use crate::txn::Txn;
+
+/// Gives every current member the good copy of each frame. A member that has failed just before a crash
+/// lacks frames without being marked as stale, so this must come before any copy is trusted alone.
+pub(crate) fn heal_logs(engine: &Engine, txn: &Txn) -> Result<()> {
+    let verifier = Verifier { vdev: engine.store.vdev.clone(), may_repair: true };
+    engine.with_logs_idle(|| verify(Catalog(&txn.catalog), &verifier, &mut Found::default()))?;
+    engine.store.vdev.flush()
+}
 
 /// Verifies every copy of every frame, and rewrites the bad copies of frames that have a good one.
 /// Returns the datasets whose logs are damaged beyond repair.

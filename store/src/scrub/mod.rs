@@ -19,6 +19,7 @@ pub use check::CheckReport;
 pub(crate) use check::check;
 pub(crate) use damage::health;
 pub use damage::{Damaged, Health, Loss, ScrubSummary};
+pub(crate) use logs::heal_logs;
 pub(crate) use recount::recount_if_due;
 pub(crate) use resilver::{Resilver, Resilvered};
 pub(crate) use run::Scrub;

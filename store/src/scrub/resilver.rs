@@ -4,6 +4,7 @@
 //! little is new. The last pass holds the write lock, and also copies what is overwritten in place.
 
 use super::inventory::Inventory;
+use super::logs::heal_logs;
 use super::scan::{Found, Scan, Verifier};
 use crate::dataset::catalog::Catalog;
 use crate::device::Joining;
@@ -58,6 +59,7 @@ impl Resilver<'_> {
 
         let mut txn = self.engine.begin(Priority::Destroy, Freed::GoesBack)?;
         self.copy_blocks(txn.base(), from, &mut found)?;
+        heal_logs(self.engine, &txn)?;
         // A mount appends to its log without the write lock. Its later frames reach the joining members too.
         self.engine.with_logs_idle(|| self.copy_the_rest(txn.base(), &mut found))?;
         vdev.flush()?;
