@@ -84,13 +84,16 @@ pub(crate) struct BlockWriter {
     vdev: Arc<Vdev>,
     allocator: Mutex<Allocator>,
     pub priority: Priority,
+    /// Whether its records were promised their space. Metadata that nothing has accounted
+    /// for may have taken that since, so they may have the first quarter of the reserve.
+    pub has_promised_records: bool,
     /// No committed root reaches a block that was born at or after this.
     first_txg: Txg,
 }
 
 impl BlockWriter {
     pub(crate) fn new(vdev: Arc<Vdev>, allocator: Allocator, priority: Priority, first_txg: Txg) -> Self {
-        Self { vdev, allocator: Mutex::new(allocator), priority, first_txg }
+        Self { vdev, allocator: Mutex::new(allocator), priority, has_promised_records: false, first_txg }
     }
 
     pub(crate) fn allocator(&self) -> MutexGuard<'_, Allocator> {
@@ -208,7 +211,14 @@ impl BlockWriter {
         let allocated = {
             let mut allocator = self.allocator();
             sizes.iter().try_for_each(|&size| {
-                allocator.allocate(units_for(size), stream, priority).map(|copy| copies.push(copy))
+                let copy = match allocator.allocate(units_for(size), stream, priority) {
+                    Err(Error::PoolFull) if priority == Priority::Data && self.has_promised_records => {
+                        let mut retry = |stream| allocator.allocate(units_for(size), stream, Priority::Grow);
+                        retry(stream).or_else(|_| retry(Stream::Reserve))
+                    }
+                    copy => copy,
+                };
+                copy.map(|copy| copies.push(copy))
             })
         };
         let extents: Vec<Extent> = copies.iter().flatten().copied().collect();

@@ -40,7 +40,8 @@ impl Engine {
         if let Some(txn) = slot {
             return Ok(txn);
         }
-        let txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
+        let mut txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
+        txn.promise_records();
         self.account
             .renew(txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(self.kept_for_replay(&txn)?));
         Ok(slot.insert(txn))

@@ -74,6 +74,10 @@ impl Blocks {
         Self { writer, table: RwLock::new(table) }
     }
 
+    pub(crate) fn promise_records(&mut self) {
+        self.writer.has_promised_records = true;
+    }
+
     pub(crate) fn set_priority(&mut self, priority: Priority) {
         self.writer.priority = priority;
     }

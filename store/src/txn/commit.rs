@@ -224,6 +224,11 @@ impl Txn {
         Arc::get_mut(&mut self.blocks).expect("no worker has started yet").set_priority(priority);
     }
 
+    /// Notes that an account has promised space to every record that it will store.
+    pub(crate) fn promise_records(&mut self) {
+        Arc::get_mut(&mut self.blocks).expect("no worker has started yet").promise_records();
+    }
+
     pub(crate) fn store(&self) -> &Arc<Store> {
         self.lock.store()
     }
