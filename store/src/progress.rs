@@ -4,6 +4,21 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 
 use crate::{Error, Result};
 
+#[cfg(test)]
+thread_local! {
+    /// What the simulator runs between two steps of a job on this thread.
+    pub(crate) static BETWEEN_STEPS: std::cell::Cell<Option<Box<dyn FnMut()>>> = const { std::cell::Cell::new(None) };
+}
+
+/// Lets the simulator's other actors take steps. The jobs that they start are not interrupted in turn.
+#[cfg(test)]
+pub(crate) fn between_steps() {
+    if let Some(mut others) = BETWEEN_STEPS.take() {
+        others();
+        BETWEEN_STEPS.set(Some(others));
+    }
+}
+
 /// Counters that a job advances, and a flag that asks it to stop.
 #[derive(Debug, Default)]
 pub struct Progress {
@@ -63,6 +78,8 @@ impl Progress {
     }
 
     pub(crate) fn check_cancelled(&self) -> Result<()> {
+        #[cfg(test)]
+        between_steps();
         if self.cancelled.load(Relaxed) { Err(Error::Interrupted) } else { Ok(()) }
     }
 }

@@ -79,6 +79,13 @@ impl Engine {
         self.store.lock()
     }
 
+    /// Whether a change or a commit could have to wait for a job that is under way.
+    #[cfg(test)]
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.txn.try_write().is_none_or(|slot| slot.is_none() && self.store.is_locked())
+            || self.writable_heads().iter().any(|head| head.gate.is_locked())
+    }
+
     /// Runs `work` while no dataset appends to its log.
     pub(crate) fn with_logs_idle<T>(&self, work: impl FnOnce() -> T) -> T {
         let heads = self.writable_heads();
@@ -89,6 +96,8 @@ impl Engine {
     /// Starts a transaction of a command's own, once the deferred clean-up has been done.
     pub(crate) fn begin(&self, priority: Priority, freed: Freed) -> Result<Txn> {
         loop {
+            #[cfg(test)]
+            crate::progress::between_steps();
             let mut txn = Txn::begin(self.lock()?, priority, freed)?;
             let for_replay = self.kept_for_replay(&txn)?;
             let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);

@@ -3,21 +3,26 @@
 //! Everything follows from one seed. `docs/testing.md` says how to replay a
 //! seed, run a soak and add an operation.
 
+mod actors;
 mod crash;
 mod disk;
 mod files;
 mod hostile;
 mod image;
+mod joining;
 mod keys;
+mod losses;
 mod members;
 mod memory;
 mod model;
 mod mount;
 mod mounted;
 mod operation;
+mod panics;
 mod predict;
 mod recrypt;
 mod replication;
+mod rig;
 mod shelf;
 mod tests;
 mod world;

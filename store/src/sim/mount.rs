@@ -2,10 +2,11 @@
 
 use std::collections::BTreeMap;
 use std::io::Read;
+use std::sync::Arc;
 
 use super::Verdict;
 use super::model::open_reader;
-use crate::engine::Access;
+use crate::engine::{Access, Kernel, Stale};
 use crate::format::ids::Ino;
 use crate::format::inode::FileType;
 use crate::txn::User;
@@ -15,11 +16,22 @@ use crate::{DatasetName, Pool, Result};
 /// The contents of the files in a dataset's top directory, by name.
 pub(super) type Seen = BTreeMap<String, Vec<u8>>;
 
+/// A kernel that caches nothing.
+struct NoCache;
+
+impl Kernel for NoCache {
+    fn invalidate(&self, _: Stale) {}
+
+    fn stop_caching(&self) {}
+}
+
 /// Opens a dataset as a server does for a mount, and unlocks it if need be.
 pub(crate) fn mount(pool: &Pool, name: &DatasetName) -> Result<Vfs> {
     open_reader(pool, &name.clone().into())?;
     let dataset = pool.inspect(|catalog, _| pool.unsealed(catalog, catalog.find(name)?))?;
-    Vfs::new(pool.engine.open_dataset(dataset, Access::Write, User::Mount)?, false)
+    let vfs = Vfs::new(pool.engine.open_dataset(dataset, Access::Write, User::Mount)?, false)?;
+    vfs.handle.head.set_kernel(Some(Arc::new(NoCache)));
+    Ok(vfs)
 }
 
 /// Makes an empty file in the top directory.
@@ -41,6 +53,25 @@ pub(super) fn contents(vfs: &Vfs, node: Node) -> Result<Vec<u8>> {
     let mut found = Vec::new();
     vfs.read(node, 0, 1 << 30, |slices| slices.iter().for_each(|slice| found.extend_from_slice(slice)))?;
     Ok(found)
+}
+
+/// Looks a file up in the top directory, and holds it while `call` runs.
+pub(super) fn with_file<T>(vfs: &Vfs, name: &str, call: impl FnOnce(Node) -> Result<T>) -> Result<T> {
+    let node = vfs.lookup(Node::ROOT, name.as_bytes())?.node;
+    let outcome = call(node);
+    vfs.forget(node, 1);
+    outcome
+}
+
+/// The files that a mount shows.
+pub(super) fn read_mount(vfs: &Vfs) -> Result<Seen> {
+    let mut nodes = Vec::new();
+    // The first two entries are `.` and `..`.
+    vfs.list(Node::ROOT, 2, false, |_, name, stat| {
+        nodes.push((String::from_utf8_lossy(name).into_owned(), stat.node));
+        true
+    })?;
+    nodes.into_iter().map(|(name, node)| Ok((name, contents(vfs, node)?))).collect()
 }
 
 /// The files of a dataset or snapshot as a reader finds them, which includes what a log holds.

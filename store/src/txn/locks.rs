@@ -187,6 +187,12 @@ impl Store {
         Ok(self.vdev.locks(|locks| locks.lowest_lock(WRITER..WRITER + 1))?.is_some())
     }
 
+    /// Whether a thread of this handle has the write lock.
+    #[cfg(test)]
+    pub(crate) fn is_locked(&self) -> bool {
+        self.locks.writing.is_locked()
+    }
+
     /// Whether a thread of this handle is waiting for the write lock. In a server, a mount may be.
     pub(crate) fn is_thread_waiting(&self) -> bool {
         self.locks.queued.load(Relaxed) > 0

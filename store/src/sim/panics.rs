@@ -1,0 +1,76 @@
+//! A panic in the middle of a change must cost only its own dataset's uncommitted changes.
+
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+
+use fastrand::Rng;
+
+use super::Verdict;
+use super::mount::{Seen, check, create, mount, read_files};
+use super::rig::{RECORD, Rig, noise, random_settings};
+use super::tests::{run_seed, seeds};
+use crate::engine::Origin;
+use crate::format::ids::Ino;
+use crate::fs::DirEntry;
+use crate::vfs::Vfs;
+use crate::{Error, Progress, ScrubOptions};
+
+/// Makes a file of noise, and adds it to `files`.
+fn put(vfs: &Vfs, files: &mut Seen, name: &str, rng: &mut Rng) -> Verdict<()> {
+    let bytes = noise(rng, 2 * RECORD);
+    vfs.write(create(vfs, name)?, 0, &bytes, Origin::Program, None)?;
+    files.insert(name.into(), bytes);
+    Ok(())
+}
+
+/// The bits of `seed` choose what each dataset has in the shared transaction and in its log.
+fn panic_in_a_change(seed: u64) -> Verdict<()> {
+    let rng = &mut Rng::with_seed(seed);
+    let (rig, mut files) = (Rig::new(rng, None)?, [Seen::new(), Seen::new()]);
+    let open = |name: &str, rng: &mut Rng| -> Verdict<Vfs> {
+        rig.create(name, random_settings(rng))?;
+        Ok(mount(&rig.pool, &name.parse()?)?)
+    };
+    let (victim, other) = (open("tank/victim", rng)?, open("tank/other", rng)?);
+    for name in ["committed", "logged"].iter().take(1 + (seed & 1) as usize) {
+        put(&victim, &mut files[0], name, rng)?;
+        victim.handle.sync()?;
+    }
+    put(&victim, &mut Seen::new(), "unsynced", rng)?;
+    put(&other, &mut files[1], "before", rng)?;
+    for (vfs, bit) in [(&victim, 2), (&other, 4)] {
+        (seed & bit != 0).then(|| vfs.handle.store_records()).transpose()?;
+    }
+
+    // Without its other half, this leaves a file with no name that is not listed as an orphan.
+    let name = DirEntry::new(Ino::ROOT, b"committed")?;
+    let half = || {
+        victim.handle.change::<()>(|state| {
+            state.edit(|fs| fs.unlink(&name))?;
+            resume_unwind(Box::new(()))
+        })
+    };
+    assert!(catch_unwind(AssertUnwindSafe(half)).is_err());
+
+    put(&other, &mut files[1], "after", rng)?;
+    rig.pool.engine.commit_all()?;
+    rig.pool.snapshot(&["tank/other@1".parse()?], false, &[])?;
+    let after = rig.boot(rig.cut_power(rng))?;
+    assert!(read_files(&after.pool, "tank/victim")? == files[0], "half a change was committed");
+    assert!(read_files(&after.pool, "tank/other")? == files[1]);
+    assert!(matches!(victim.handle.sync(), Err(Error::Aborted)));
+    assert!(matches!(create(&victim, "later"), Err(Error::Aborted)));
+    assert!(victim.close().is_err());
+
+    let again = mount(&rig.pool, &"tank/victim".parse()?)?;
+    put(&again, &mut files[0], "later", rng)?;
+    again.close().and_then(|()| other.close())?;
+    assert!(read_files(&rig.pool, "tank/victim")? == files[0]);
+    // The blocks that the failed dataset had stored have leaked until they are recounted.
+    assert!(!rig.pool.scrub(&ScrubOptions::default(), &Progress::default())?.has_damage());
+    check(&rig.pool)
+}
+
+#[test]
+fn a_panic_commits_no_half_of_a_change_and_other_datasets_go_on() {
+    seeds(16).for_each(|seed| run_seed("sim::panics", seed, || panic_in_a_change(seed)));
+}
