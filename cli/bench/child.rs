@@ -52,6 +52,8 @@ impl Target {
 
     pub fn command(&self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Invocation {
         let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "cenote".into()));
+        // A server's log then goes with the pool.
+        command.env("CENOTE_HOME", self.file.with_extension("home"));
         command.env_remove("CENOTE_POOL").arg("-q").arg("--pool").arg(&self.file);
         command.args(self.threads.map(|threads| format!("--threads={threads}"))).args(arguments);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());

@@ -9,6 +9,7 @@ mod data;
 mod layouts;
 mod measure;
 mod mounted;
+mod mounts;
 mod oltp;
 mod recrypt;
 mod reduction;
@@ -157,6 +158,20 @@ pub enum Command {
         #[command(flatten)]
         options: Options,
     },
+    /// Measure the memory of many mounts, and what they and other commands cost each other
+    Mounts {
+        /// The number of mounts that are written to
+        #[arg(long, default_value_t = 50, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        mounts: u32,
+        /// The number of idle mounts in the large case
+        #[arg(long, default_value_t = 1000, value_name = "N", value_parser = value_parser!(u32).range(1..))]
+        many: u32,
+        /// The size of the random file
+        #[arg(long, default_value = "1.3G", value_name = "N", value_parser = size)]
+        size: u64,
+        #[command(flatten)]
+        options: Options,
+    },
     /// Measure the time and memory of commands with very many snapshots, and of send, receive and diff
     Snapshots {
         /// The number of snapshots
@@ -301,6 +316,7 @@ impl Command {
             Self::Recrypt { .. } => (Kind::Steps, "Encrypting a plain dataset".into()),
             Self::Reduction { .. } => (Kind::Steps, "Compression and dedup: space and time".into()),
             Self::Scale { .. } => (Kind::Steps, "Many files, and one large file".into()),
+            Self::Mounts { .. } => (Kind::Steps, "Many mounts of one pool".into()),
             Self::Snapshots { .. } => (Kind::Steps, "Many snapshots, and replication".into()),
         };
         Chart { kind, title }
@@ -351,6 +367,10 @@ impl Command {
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, &chart, |common| scale::run(files, size, common)))
             }
+            Self::Mounts { mounts, many, size, options } => (
+                "mounts",
+                options.measure(context, &chart, |common| mounts::run([mounts, many], size, common)),
+            ),
             Self::Snapshots { snapshots, size, options } => {
                 let benchmark = |common: &Common| {
                     let mut steps = Steps::begin(common.style);

@@ -1,59 +1,46 @@
-//! Mounts for benchmarks: each served by a child, whose CPU time counts, and unmounted however they end.
+//! Mounts for benchmarks: served by a child whose CPU time counts, and unmounted however they end.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Seek, Write};
 use std::path::{Path, PathBuf};
-use std::process::{Child, Stdio};
-use std::time::Duration;
 
-use cenote_store::MountPoint;
+use procfs::process::Process;
 
 use super::child::{Invocation, POOL, Target, write_key};
-use super::measure::{self, Sample, check_interrupt};
+use super::measure::{self, Sample};
 use super::scratch::Scratch;
 use super::{Common, DATASETS};
 
 pub struct Mounted {
     pub directory: PathBuf,
     target: Target,
-    server: Child,
 }
 
 impl Mounted {
     /// `secret` answers the prompt, if there is one.
     pub fn new(target: &Target, dataset: &str, directory: PathBuf, secret: &str) -> io::Result<Self> {
         std::fs::create_dir_all(&directory)?;
-        let mut server = target
-            .command(["mount", "--foreground", dataset])
-            .arg(&directory)
-            .stdin(Stdio::piped())
-            .spawn()?;
-        // One that needs no secret may not read it.
-        let _ = server.stdin.take().map(|mut stdin| writeln!(stdin, "{secret}"));
-        while !MountPoint::all()?.iter().any(|point| point.directory == directory) {
-            if server.try_wait()?.is_some() {
-                let mut complaint = String::new();
-                server.stderr.take().map(|mut stderr| stderr.read_to_string(&mut complaint)).transpose()?;
-                check_interrupt()?;
-                return Err(io::Error::other(complaint.trim_end()));
-            }
-            std::thread::sleep(Duration::from_millis(2));
-        }
-        // This returns once the server is answering.
-        let mounted = Self { directory, target: target.clone(), server };
-        mounted.settle().map(|()| mounted)
+        let mut answer = tempfile::tempfile_in(&directory)?;
+        writeln!(answer, "{secret}").and_then(|()| answer.rewind())?;
+        // An interrupted command may have mounted it all the same.
+        let mounted = Self { directory, target: target.clone() };
+        target.command(["mount", dataset]).arg(&mounted.directory).stdin(answer).run()?;
+        Ok(mounted)
     }
 
-    fn cpu_seconds(&self) -> io::Result<f64> {
-        let stat = std::fs::read_to_string(format!("/proc/{}/stat", self.server.id()))?;
-        let user_and_system = stat.rsplit(')').next().unwrap_or_default().split_whitespace().skip(11).take(2);
-        Ok(user_and_system.flat_map(str::parse::<f64>).sum::<f64>()
-            / rustix::param::clock_ticks_per_second() as f64)
+    /// The process that serves it.
+    pub fn server(&self) -> io::Result<Process> {
+        let id = cenote_store::Pool::open(&self.target.file)?.server_process()?;
+        let id = id.ok_or_else(|| io::Error::other("the pool's server has died"))?;
+        Process::new(id.cast_signed()).map_err(io::Error::other)
     }
 
     /// Times `work`, and counts the server's CPU time in.
     pub fn time(&self, work: impl FnOnce() -> io::Result<()>) -> io::Result<Sample> {
-        let (before, sample) = (self.cpu_seconds()?, measure::time(work)?);
-        Ok(Sample { cpu_seconds: sample.cpu_seconds + self.cpu_seconds()? - before, ..sample })
+        let server = self.server()?;
+        let ticks = || server.stat().map(|stat| stat.utime + stat.stime).map_err(io::Error::other);
+        let (before, sample) = (ticks()?, measure::time(work)?);
+        let served = (ticks()? - before) as f64 / procfs::ticks_per_second() as f64;
+        Ok(Sample { cpu_seconds: sample.cpu_seconds + served, ..sample })
     }
 
     /// Has the server finish its background work, as it does to tell the free space.
@@ -64,13 +51,8 @@ impl Mounted {
 
 impl Drop for Mounted {
     fn drop(&mut self) {
-        let _ = self
-            .target
-            .command(["unmount"])
-            .arg(&self.directory)
-            .spawn()
-            .and_then(|mut unmount| unmount.wait());
-        let _ = self.server.wait();
+        let unmount = self.target.command(["unmount"]).arg(&self.directory);
+        let _ = unmount.spawn().and_then(|mut unmount| unmount.wait());
     }
 }
 

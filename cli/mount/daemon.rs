@@ -1,14 +1,15 @@
 //! Leaving a mount's server running once the command has returned.
 //!
 //! The child does all the work, prompts included, while it still has the terminal. The parent only
-//! waits to hear that the mount is ready, or for the child to fail.
+//! waits until the child has exited or has released it: once the mount is ready or, for a
+//! mount in the foreground, once that has ended and the child still serves others.
 #![expect(unsafe_code, reason = "fork, and closing inherited descriptors, have no safe wrappers")]
 
 use std::fs::File;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::RawFd;
 
-use rustix::process::{Pid, WaitOptions};
+use rustix::process::{Pid, Signal, WaitOptions, set_parent_process_death_signal};
 
 use crate::failure::{Exit, Result};
 
@@ -50,10 +51,17 @@ pub fn fork() -> io::Result<Role> {
 }
 
 impl Child {
-    /// Returns once the mount is ready. If the child fails first, it has said why, and this exits as it did.
-    pub fn await_ready(mut self) -> Result {
-        if self.ready.read_exact(&mut [0]).is_ok() {
-            return Ok(());
+    /// Passes every request to end on to the child.
+    pub fn forward_signals(&self) -> io::Result<()> {
+        let id = self.id;
+        crate::signals::on_termination(move || _ = rustix::process::kill_process(id, Signal::INT))
+    }
+
+    /// Waits to be released, or for the child to exit. If that has failed, it has said why, and this exits as it did.
+    pub fn await_release(mut self) -> Result {
+        let mut status = [0];
+        if self.ready.read_exact(&mut status).is_ok() {
+            return if status == [0] { Ok(()) } else { std::process::exit(status[0].into()) };
         }
         let ended = rustix::process::waitpid(Some(self.id), WaitOptions::empty()).map_err(io::Error::from)?;
         std::process::exit(ended.and_then(|(_, status)| status.exit_status()).unwrap_or(Exit::Failure as i32))
@@ -61,8 +69,14 @@ impl Child {
 }
 
 impl Parent {
-    /// Lets go of the terminal, the caller's descriptors and its directory, and lets the command return.
-    pub fn release(mut self) -> io::Result<()> {
+    /// Has this process killed if its parent is, until that is released. The two then act as one.
+    pub fn share_fate(&self) -> io::Result<()> {
+        Ok(set_parent_process_death_signal(Some(Signal::KILL))?)
+    }
+
+    /// Lets go of the terminal, the caller's descriptors and its directory, and lets the command exit.
+    pub fn release(mut self, exit: Exit) -> io::Result<()> {
+        set_parent_process_death_signal(None)?;
         let null = File::options().read(true).write(true).open("/dev/null")?;
         rustix::process::setsid()?;
         std::env::set_current_dir("/")?;
@@ -74,7 +88,7 @@ impl Parent {
             unsafe { libc::close(number) };
         }
         // If the parent has been killed, the mount is no less ready.
-        let _ = self.ready.write_all(&[0]);
+        let _ = self.ready.write_all(&[exit as u8]);
         Ok(())
     }
 }

@@ -40,7 +40,7 @@ pub enum Command {
         /// Mount options, separated by commas
         #[arg(short, value_name = "OPTIONS", requires = "name")]
         options: Vec<String>,
-        /// Stay until it is unmounted or interrupted, and be the pool's server if it has none
+        /// Return only when it has been unmounted, which an interrupt does
         #[arg(long, requires = "name")]
         foreground: bool,
         /// With -H or -j, list states and lingering mounts too

@@ -3,20 +3,24 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use cenote_store::{MountOptions, Name, Servers};
+use cenote_store::{Error, Mount, MountOptions, MountPoint, Name, Servers};
 
-use super::daemon::{self, Role};
+use super::daemon::{self, Parent, Role};
 use super::logging;
 use crate::context::Context;
-use crate::failure::{About, Result};
+use crate::failure::{About, Exit, Result};
 use crate::{signals, text};
 
 /// Takes this process's mounts off their directories. Programs that are using them may go on.
 fn detach_own_mounts() {
-    Servers::in_this_process().mounts().for_each(|(point, _)| drop(point.detach(true)));
+    let mut points: Vec<_> = Servers::in_this_process().mounts().filter(|(_, is_here)| *is_here).collect();
+    // A mount that lies inside another goes first.
+    points.reverse();
+    points.iter().for_each(|(point, _)| drop(point.detach(true)));
 }
 
-/// Mounts. If the pool has no server, this process becomes it, in the background unless `foreground`.
+/// Mounts from a child process, which becomes the pool's server if that has none.
+/// In the `foreground`, the command returns only when the mount has ended.
 pub fn mount(
     context: &Context,
     name: &Name,
@@ -24,42 +28,49 @@ pub fn mount(
     options: &MountOptions,
     foreground: bool,
 ) -> Result {
-    let parent = match if foreground { None } else { Some(daemon::fork()?) } {
-        Some(Role::Parent(child)) => return child.await_ready(),
-        Some(Role::Child(parent)) => Some(parent),
-        None => None,
+    let parent = match daemon::fork()? {
+        Role::Parent(child) => {
+            foreground.then(|| child.forward_signals()).transpose()?;
+            return child.await_release();
+        }
+        Role::Child(parent) => parent,
     };
+    foreground.then(|| parent.share_fate()).transpose()?;
     drop(context.unlocked(name)?);
     // The server holds a key for as long as a mount needs it, and this handle would hold it longer.
     let pool = context.take_pool(name.dataset().pool())?;
     logging::to_file(pool.name().as_str());
     let mount = pool.mount(name, directory, options)?;
     drop(pool);
-    let mount = match parent {
-        Some(parent) => {
-            let Some(mount) = mount.leave() else { return Ok(()) };
-            signals::on_termination(detach_own_mounts)?;
-            parent.release()?;
-            mount
+    if foreground {
+        return stay_with(mount, parent, name);
+    }
+    let Some(mount) = mount.leave() else { return Ok(()) };
+    signals::on_termination(detach_own_mounts)?;
+    parent.release(Exit::Success)?;
+    // Whoever unmounts hears how that went, and so does the log.
+    mount.serve_until_exit(drop).about("commit", name)
+}
+
+/// Keeps the command waiting until its mount has ended, which a signal makes it do.
+fn stay_with(mount: Mount, parent: Parent, name: &Name) -> Result {
+    static IS_RELEASED: AtomicBool = AtomicBool::new(false);
+    let point = mount.point().clone();
+    signals::on_termination(move || {
+        if IS_RELEASED.load(SeqCst) {
+            detach_own_mounts();
+        } else if MountPoint::all().is_ok_and(|all| all.contains(&point)) {
+            drop(point.detach(true));
         }
-        None => {
-            let (point, has_detached) = (mount.point().clone(), AtomicBool::new(false));
-            signals::on_termination(move || {
-                if has_detached.swap(true, SeqCst) {
-                    return detach_own_mounts();
-                }
-                let has_others = Servers::in_this_process().mounts().any(|(other, _)| other != point);
-                drop(point.detach(true));
-                if has_others {
-                    text::say(
-                        "this process goes on serving the pool's other mounts; a second signal unmounts them",
-                    );
-                }
-            })?;
-            mount
-        }
+    })?;
+    let go_to_background = |outcome: Result<(), Error>| {
+        let exit = outcome
+            .about("commit", name)
+            .inspect_err(|failure| text::say(failure))
+            .map_or_else(|failure| failure.exit(), |()| Exit::Success);
+        IS_RELEASED.store(parent.release(exit).is_ok(), SeqCst);
     };
-    mount.serve_until_exit().about("commit", name)
+    mount.serve_until_exit(go_to_background).about("commit", name)
 }
 
 /// Serves a pool from this process until a signal comes, and then until its mounts have ended.
@@ -72,6 +83,8 @@ pub fn serve(context: &Context, pool: &str, memory_bytes: Option<u64>) -> Result
         detach_own_mounts();
         let _ = signalled.send(());
     })?;
+    // A service manager starts what depends on the server only after this.
+    let _ = sd_notify::notify(&[sd_notify::NotifyState::Ready]);
     let _ = signal.recv();
     serving.finish();
     Ok(())

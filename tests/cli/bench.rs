@@ -68,6 +68,15 @@ fn mounted_benchmarks_report_every_arm() {
     assert_eq!(labels(&files, "by")[..7], ["cp", "cp-in", "cp-in", "cp-in", "mount", "mount", "mount"]);
     assert!(files[4]["vs_off"] == 1.0 && is_positive(&files[13]["seconds"]));
     assert_eq!(labels(&rows(&sandbox, "stream --size 300K --cold"), "encryption"), ARMS.repeat(2));
+    let mounts = rows(&sandbox, "mounts --mounts 2 --many 3 --size 1M");
+    assert_eq!(
+        labels(&mounts, "step"),
+        ["mount", "unmount", "snapshot -r", "worst write", "cp-in"].map(|step| [step; 2]).concat()
+    );
+    assert!(
+        labels(&mounts, "case")[..2] == ["2 mounts, 1 process", "3 mounts, 1 process"]
+            && is_positive(&mounts[1]["rss"])
+    );
     let oltp = rows(&sandbox, "oltp --size 1M --seconds 0.02");
     assert_eq!(labels(&oltp, "encryption"), ARMS);
     assert!(oltp.iter().all(|row| is_positive(&row["iops"]) && row["p50"].as_f64() <= row["p99"].as_f64()));

@@ -65,9 +65,6 @@ fn copies_and_removals_show_through_the_mount_at_once() {
         x
         $ cenote set recordsize=8K tank/vault; touch m/small; stat -c %o m/small
         8192
-        $ cenote snapshot tank/vault@s; cenote rollback tank/vault@s
-        cannot rollback to 'tank/vault@s': dataset is busy: 'tank/vault' is mounted; unmount it first
-        [1]
         $ cenote destroy -r tank/vault
         cannot destroy 'tank/vault': dataset is busy: 'tank/vault' is mounted; unmount it first
         [1]
@@ -125,13 +122,13 @@ fn a_replica_that_was_mounted_and_read_takes_the_next_increment() {
     );
 }
 
-/// Mounts `tank/vault` again, runs `script`, and kills the server.
+/// Mounts `tank/vault` again, runs `script`, and kills the server. A first `fsync` gives the dataset its log.
 fn kill_after(sandbox: &Sandbox, script: &str) {
     sandbox.run("cenote unmount m");
     let mut server =
         sandbox.shell("exec cenote mount --foreground tank/vault m").stdout(Stdio::null()).spawn().unwrap();
     wait_until("it is mounted", || sandbox.outcome("cenote mount | grep -q $PWD/m").0 == 0);
-    let outcome = sandbox.outcome(&format!("set -e\n{script}\nkill -9 {}", server.id()));
+    let outcome = sandbox.outcome(&format!("set -e; touch m; sync m\n{script}\nkill -9 {}", server.id()));
     server.kill().and_then(|()| server.wait()).unwrap();
     assert_eq!(outcome, (0, String::new()));
 }

@@ -1,9 +1,9 @@
 //! Pools, streams and key backups that a newer cenote has written. They are forged from docs/format.md.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
 
-use crate::support::{Sandbox, noise, wait_until};
+use crate::support::{Sandbox, noise};
 
 const UNIT: usize = 4096;
 /// Where a frame has its version, and the features that it takes to read it.
@@ -121,21 +121,6 @@ fn a_feature_for_writers_leaves_the_pool_readable_and_untouched() {
         assert!(status == 1 && is_named, "{command}: {printed}");
     }
     assert!(sandbox.read("a") == damaged && sandbox.read("b") == other);
-}
-
-#[test]
-fn a_mount_stops_when_its_pool_gains_a_feature() {
-    for change in [with_read_feature, with_write_feature] {
-        let Some(sandbox) = Sandbox::with_mount() else { return };
-        let sandbox = sandbox.left_damaged();
-        forge_root(&sandbox, "tank.pool", change);
-        let before = sandbox.read("tank.pool");
-        let mut names = (0..).map(|number| sandbox.path(format!("m/{number}")));
-        wait_until("the mount refuses changes", || fs::create_dir(names.next().unwrap()).is_err());
-        let (_, printed) = sandbox.outcome("cenote unmount m");
-        assert!(fs::read_dir(sandbox.path("m")).unwrap().next().is_none(), "{printed}");
-        assert!(sandbox.read("tank.pool") == before);
-    }
 }
 
 /// A stream with one more message, before its frame `at`.

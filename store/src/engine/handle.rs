@@ -207,8 +207,15 @@ impl Handle {
         if !self.head.is_writable() {
             return self.leave(|_| Ok(()));
         }
-        if self.engine.store.users.of(self.head.id).len() == 1 {
-            self.head.inodes.lock().release_all();
+        if self.registration.lock().is_none() {
+            return Ok(());
+        }
+        // A user who comes after this check holds no inode until the lock is released.
+        let mut inodes = self.head.inodes.lock();
+        let is_last = self.engine.store.users.of(self.head.id).len() == 1;
+        is_last.then(|| inodes.release_all());
+        drop(inodes);
+        if is_last {
             self.head.log.lock().wanted_bytes = 0;
         }
         // A failure to remove orphans loses nothing, and the commit meets whatever else it means.

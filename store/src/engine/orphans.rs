@@ -41,10 +41,9 @@ impl Engine {
         while head.has_orphans()? {
             // The caller may have passed the gate already. If a command has closed it, this can wait.
             let Some(_gate) = head.gate.try_read() else { break };
-            if head.inodes.lock().unused.is_empty() {
-                self.remove_unnamed(head)?
-            } else {
-                self.remove_unused(head)?
+            self.remove_unused(head)?;
+            if head.state()?.met_damage {
+                self.remove_unnamed(head)?;
             }
         }
         Ok(())

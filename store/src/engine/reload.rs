@@ -44,11 +44,10 @@ impl Engine {
             let heads = open();
             let gates = heads.iter().map(|head| (head.clone(), head.gate.write_arc())).collect();
             let mut pause = Pause { engine: self, heads: gates, view: None, new_key: None };
+            let txn = self.begin_after(&heads, priority, Freed::GoesBack)?;
             if !heads.is_empty() {
-                self.commit_or_lose(&heads)?;
                 pause.view = Some(self.store.view()?);
             }
-            let txn = self.begin(priority, Freed::GoesBack)?;
             // Another dataset may have been opened during the wait.
             if open().iter().all(|now| heads.iter().any(|head| Arc::ptr_eq(head, now))) {
                 return Ok((pause, txn));
@@ -57,11 +56,13 @@ impl Engine {
     }
 
     /// Commits datasets as they are at one instant. Those that there is no room for lose their changes.
-    pub(crate) fn commit_or_lose(&self, heads: &[Arc<Head>]) -> Result<()> {
-        match self.commit(heads, Cut::Same) {
+    pub(super) fn commit_or_lose(&self, slot: &mut Option<Txn>, heads: &[Arc<Head>]) -> Result<()> {
+        match self
+            .commit_group(slot, heads, Cut::Same)
+            .and_then(|()| heads.iter().try_for_each(|head| head.check()))
+        {
             Err(error) if error.is_out_of_space() => {
-                let mut slot = self.txn.write();
-                self.end_transaction(&mut slot);
+                self.end_transaction(slot);
                 for head in
                     heads.iter().filter(|head| head.state().is_ok_and(|state| state.has_own_changes()))
                 {

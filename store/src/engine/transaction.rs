@@ -1,6 +1,7 @@
 //! Sharing one transaction among datasets, and making way for the transactions of commands.
 
 use std::ops::Deref;
+use std::sync::Arc;
 
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock};
 
@@ -73,7 +74,17 @@ impl Engine {
 
     /// Commits the shared transaction, and takes the write lock. Datasets go on changing in memory.
     pub(crate) fn lock(&self) -> Result<WriteLock> {
+        self.lock_after(&[])
+    }
+
+    /// The same, once `heads` have been committed as they are at one instant. No other commit comes between.
+    fn lock_after(&self, heads: &[Arc<Head>]) -> Result<WriteLock> {
+        // Most records are stored before anything is locked. An error here comes up again in the commit.
+        heads.iter().for_each(|head| drop(self.store_records(head, 0)));
         let mut slot = self.txn.write();
+        if !heads.is_empty() {
+            self.commit_or_lose(&mut slot, heads)?;
+        }
         self.end_transaction(&mut slot);
         self.store.lock()
     }
@@ -87,8 +98,13 @@ impl Engine {
 
     /// Starts a transaction of a command's own, once the deferred clean-up has been done.
     pub(crate) fn begin(&self, priority: Priority, freed: Freed) -> Result<Txn> {
+        self.begin_after(&[], priority, freed)
+    }
+
+    /// The same, and the transaction finds `heads` as they all were at one instant during the call.
+    pub(crate) fn begin_after(&self, heads: &[Arc<Head>], priority: Priority, freed: Freed) -> Result<Txn> {
         loop {
-            let mut txn = Txn::begin(self.lock()?, priority, freed)?;
+            let mut txn = Txn::begin(self.lock_after(heads)?, priority, freed)?;
             let for_replay = self.kept_for_replay(&txn)?;
             let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);
             txn.set_aside(for_replay + self.account.share_out(free, self.budget()));

@@ -164,7 +164,7 @@ impl Pool {
         let (old, existed) = (self.find_member(old)?, new.symlink_metadata().is_ok());
         if purpose == Purpose::Attach && self.store.vdev.geometry().layout.parity > 0 {
             return Err(Error::refused(
-                &self.name,
+                new.display(),
                 "a raidz pool keeps its number of members; use 'cenote pool replace'",
             ));
         }

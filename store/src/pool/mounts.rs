@@ -47,23 +47,31 @@ impl Mount {
     ///
     /// After an error, the dataset has all that was committed or `fsync`ed before it.
     pub fn serve(self) -> Result<()> {
-        self.serve_then(drop)
+        self.serve_then(None::<fn(_)>, drop)
     }
 
     /// The same, for a process that then exits. An `unmount` that has ended its server returns when it has.
+    /// If the server has more to do once this mount has ended, `outlives` is first told how that went.
     #[doc(hidden)]
-    pub fn serve_until_exit(self) -> Result<()> {
-        self.serve_then(std::mem::forget)
+    pub fn serve_until_exit(self, outlives: impl FnOnce(Result<()>)) -> Result<()> {
+        self.serve_then(Some(outlives), std::mem::forget)
     }
 
-    fn serve_then(mut self, dismiss: fn(Vec<std::os::unix::net::UnixStream>)) -> Result<()> {
+    fn serve_then(
+        mut self,
+        outlives: Option<impl FnOnce(Result<()>)>,
+        dismiss: fn(Vec<std::os::unix::net::UnixStream>),
+    ) -> Result<()> {
         let ended = self.client.take().ok_or(Error::Aborted)?.ask_patiently(&Request::AwaitEnd);
-        let server = self.server.take().and_then(Arc::into_inner).and_then(|mut own| own.0.take());
-        server.map(Server::wait).map(dismiss);
-        match expect_reply!(ended?, Reply::Unmounted { loss, .. } => loss)? {
-            Some(cause) => Err(Error::WritesLost { cause }),
-            None => Ok(()),
+        let loss = ended.and_then(|reply| expect_reply!(reply, Reply::Unmounted { loss, .. } => loss));
+        let mut outcome = loss.and_then(|loss| loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause })));
+        if let Some(server) = self.server.take().and_then(Arc::into_inner).and_then(|mut own| own.0.take()) {
+            if let Some(outlives) = outlives.filter(|_| !server.ends_soon()) {
+                outlives(std::mem::replace(&mut outcome, Ok(())));
+            }
+            dismiss(server.wait());
         }
+        outcome
     }
 
     /// Leaves it mounted if another process serves it, and otherwise gives it back, to be served.
@@ -321,9 +329,9 @@ impl Pool {
         if let Some(dataset) = self.inspect(|catalog, _| catalog.try_find(name))?
             && client.mounts().is_ok_and(|mounts| mounts.iter().any(|mount| mount.id == dataset))
         {
-            let _ = client
-                .gather_writes(vec![dataset])
-                .and_then(|()| self.call(client, &Operation::Commit { dataset }, None, None));
+            let _ = client.gather_writes(vec![dataset]).and_then(|()| {
+                self.call(client, &Operation::Commit { dataset, may_replay: false }, None, None)
+            });
         }
         Ok(())
     }
@@ -334,7 +342,7 @@ impl Pool {
         let (dataset, is_pending) = self.inspect(|catalog, _| {
             catalog.find(name).and_then(|id| Ok((id, log::is_pending(catalog, id)?)))
         })?;
-        if is_pending { self.perform(&Operation::Commit { dataset }) } else { Ok(()) }
+        if is_pending { self.perform(&Operation::Commit { dataset, may_replay: true }) } else { Ok(()) }
     }
 
     pub(super) fn commit_here(&self, dataset: ObjectId) -> Result<()> {

@@ -88,6 +88,8 @@ pub(super) enum Operation {
     /// Brings a dataset's committed tree up to date with its mount, or with its log.
     Commit {
         dataset: ObjectId,
+        /// Whether the log may be one that a crash has left, which takes the key.
+        may_replay: bool,
     },
     EditSlots {
         name: DatasetName,
@@ -153,7 +155,7 @@ impl Operation {
             Self::Scrub { options } => options.decrypt,
             Self::Create { .. }
             | Self::Snapshot { .. }
-            | Self::Commit { .. }
+            | Self::Commit { may_replay: true, .. }
             | Self::EditSlots { .. }
             | Self::AdoptSlots { .. }
             | Self::Recrypt(_) => true,
@@ -196,7 +198,7 @@ impl Operation {
             Self::Release { tag, name, recursive } => done(pool.release_here(tag, name, *recursive)),
             Self::Bookmark { source, name } => done(pool.bookmark_here(source, name)),
             Self::DestroyBookmark { name } => done(pool.destroy_bookmark_here(name)),
-            Self::Commit { dataset } => done(pool.commit_here(*dataset)),
+            Self::Commit { dataset, .. } => done(pool.commit_here(*dataset)),
             Self::EditSlots { name, key, edit, command } => {
                 done(pool.edit_slots_here(name, *key, edit, command))
             }

@@ -84,11 +84,9 @@ impl Pool {
         self.replay_logs(&datasets)?;
         let mut heads = self.engine.writable_heads();
         heads.retain(|head| datasets.contains(&head.id));
-        if !heads.is_empty() {
-            // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
-            self.engine.commit_or_lose(&heads)?;
-        }
-        self.change(Priority::Grow, &command, |txn| {
+        // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
+        let txn = self.engine.begin_after(&heads, Priority::Grow, crate::txn::Freed::GoesBack)?;
+        self.conclude(txn, Priority::Grow, &command, |txn| {
             let now = Timestamp::now().seconds;
             for name in names {
                 for (dataset, id) in Catalog(&txn.catalog).find_all(name.dataset(), recursive)? {

@@ -15,7 +15,7 @@ use crate::block::Buffer;
 use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;
-use crate::format::stream::{FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, Chain, MAGIC, Message, VERSION};
+use crate::format::stream::{Chain, FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, MAGIC, Message, VERSION};
 use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 

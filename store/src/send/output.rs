@@ -13,7 +13,7 @@ use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
 use crate::format::stream::{
-    self, End, HEADER_BYTES, Header, Chain, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
+    self, Chain, End, HEADER_BYTES, Header, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
 };
 use crate::format::{Wire, padded};
 use crate::sharing::Table;

@@ -16,7 +16,7 @@ use crate::device::memory::MemoryDevice;
 use crate::format::Wire;
 use crate::format::geometry::Geometry;
 use crate::format::layout::Layout;
-use crate::format::stream::{self, HEADER_BYTES, Header, Chain, Message, PREAMBLE_BYTES};
+use crate::format::stream::{self, Chain, HEADER_BYTES, Header, Message, PREAMBLE_BYTES};
 use crate::tree::Limits;
 use crate::{
     DatasetOptions, DestroyOptions, Entry, FileType, Name, Outgoing, Pool, PoolOptions, Progress,

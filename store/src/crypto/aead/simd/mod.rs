@@ -13,7 +13,7 @@ mod vector;
 use subtle::ConstantTimeEq;
 
 pub(in crate::crypto) use self::isa::Isa;
-use self::kernel::{Absorb, Lane, Chain, Open, Seal};
+use self::kernel::{Absorb, Chain, Lane, Open, Seal};
 use self::keys::RoundKeys;
 use super::{Engine, Message};
 
