@@ -122,6 +122,11 @@ impl Engine {
         self.heads.lock().values().filter(|head| head.is_writable()).cloned().collect()
     }
 
+    /// Those of them that are among `datasets`.
+    fn writable_heads_of(&self, datasets: &[ObjectId]) -> Vec<Arc<Head>> {
+        self.writable_heads().into_iter().filter(|head| datasets.contains(&head.id)).collect()
+    }
+
     /// Has the background threads look for work at once.
     pub(crate) fn wake_all(&self) {
         let _ = (self.records_alarm.0.try_send(()), self.commit_alarm.0.try_send(()));

@@ -37,14 +37,12 @@ impl Engine {
     /// Commits those of `datasets` that are open, holds back their changes, and starts a transaction.
     pub(crate) fn begin_paused(&self, priority: Priority, datasets: &[ObjectId]) -> Result<(Pause<'_>, Txn)> {
         // Gates are taken in the order of the ids, so two pauses cannot deadlock.
-        let open = || {
-            self.writable_heads().into_iter().filter(|head| datasets.contains(&head.id)).collect::<Vec<_>>()
-        };
+        let open = || self.writable_heads_of(datasets);
         loop {
             let heads = open();
             let gates = heads.iter().map(|head| (head.clone(), head.gate.write_arc())).collect();
             let mut pause = Pause { engine: self, heads: gates, view: None, new_key: None };
-            let txn = self.begin_after(&heads, priority, Freed::GoesBack)?;
+            let txn = self.begin_after(datasets, priority, Freed::GoesBack)?;
             if !heads.is_empty() {
                 pause.view = Some(self.store.view()?);
             }

@@ -1,7 +1,6 @@
 //! Sharing one transaction among datasets, and making way for the transactions of commands.
 
 use std::ops::Deref;
-use std::sync::Arc;
 
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock};
 
@@ -11,6 +10,7 @@ use super::state::State;
 use crate::Result;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::{cleanup, log};
+use crate::format::ids::ObjectId;
 use crate::format::node::Key;
 use crate::space::Priority;
 use crate::txn::{Freed, Txn, WriteLock};
@@ -78,13 +78,15 @@ impl Engine {
         self.lock_after(&[])
     }
 
-    /// The same, once `heads` have been committed as they are at one instant. No other commit comes between.
-    fn lock_after(&self, heads: &[Arc<Head>]) -> Result<WriteLock> {
+    /// The same, once `datasets` have been committed as they are at one instant. No other commit comes between.
+    fn lock_after(&self, datasets: &[ObjectId]) -> Result<WriteLock> {
         // Most records are stored before anything is locked. An error here comes up again in the commit.
-        heads.iter().for_each(|head| drop(self.store_records(head, 0)));
+        self.writable_heads_of(datasets).iter().for_each(|head| drop(self.store_records(head, 0)));
         let mut slot = self.txn.write();
+        // From here on, no dataset can be opened or closed.
+        let heads = self.writable_heads_of(datasets);
         if !heads.is_empty() {
-            self.commit_or_lose(&mut slot, heads)?;
+            self.commit_or_lose(&mut slot, &heads)?;
         }
         self.end_transaction(&mut slot);
         self.store.lock()
@@ -109,12 +111,12 @@ impl Engine {
         self.begin_after(&[], priority, freed)
     }
 
-    /// The same, and the transaction finds `heads` as they all were at one instant during the call.
-    pub(crate) fn begin_after(&self, heads: &[Arc<Head>], priority: Priority, freed: Freed) -> Result<Txn> {
+    /// The same, and the transaction finds `datasets` as they all were at one instant during the call.
+    pub(crate) fn begin_after(&self, datasets: &[ObjectId], priority: Priority, freed: Freed) -> Result<Txn> {
         loop {
             #[cfg(test)]
             crate::progress::between_steps();
-            let mut txn = Txn::begin(self.lock_after(heads)?, priority, freed)?;
+            let mut txn = Txn::begin(self.lock_after(datasets)?, priority, freed)?;
             let for_replay = self.kept_for_replay(&txn)?;
             let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);
             txn.set_aside(for_replay + self.account.share_out(free, self.budget()));

@@ -82,10 +82,8 @@ impl Pool {
         // No other process may leave a log, or mount a dataset, between this commit and the snapshot.
         let _lock = self.store.lock_file()?;
         self.replay_logs(&datasets)?;
-        let mut heads = self.engine.writable_heads();
-        heads.retain(|head| datasets.contains(&head.id));
         // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
-        let txn = self.engine.begin_after(&heads, Priority::Grow, crate::txn::Freed::GoesBack)?;
+        let txn = self.engine.begin_after(&datasets, Priority::Grow, crate::txn::Freed::GoesBack)?;
         self.conclude(txn, Priority::Grow, &command, |txn| {
             let now = Timestamp::now().seconds;
             for name in names {
