@@ -10,7 +10,7 @@ use crate::dataset::log;
 use crate::engine::Origin;
 use crate::format::UNIT;
 use crate::vfs::{Node, Vfs};
-use crate::{Error, LossCause, Result};
+use crate::{Block, Error, LossCause, Result};
 
 const NAME: &str = "tank/a";
 
@@ -56,8 +56,8 @@ fn losses(rig: &Rig) -> Result<Vec<(Option<u64>, LossCause)>> {
 }
 
 /// A small pool that has crashed with a change to each record of a file in its log, and that another
-/// dataset has filled since. Also returns where each committed record lies, and the file.
-fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<u64>, Node, Vec<u8>)> {
+/// dataset has filled since. Also returns the committed blocks of the file, and the file.
+fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<Block>, Node, Vec<u8>)> {
     let room = rng.u64(600..1200);
     let rig = Rig::new(rng, Some(room))?;
     rig.create(NAME, random_settings(rng))?;
@@ -72,9 +72,11 @@ fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<u64>, Node, Vec<u8>)> 
         rig.pool.snapshot(&[format!("{NAME}@kept").parse()?], false, &[])?;
     }
     let mut places = Vec::new();
-    rig.pool.read(&NAME.parse()?)?.blocks("file", |block| Ok(places.push(block.member_offset)))?;
-    assert_eq!(places.len(), 12);
-    for record in 0..places.len() {
+    rig.pool.read(&NAME.parse()?)?.blocks("file", |block| {
+        places.push(block);
+        Ok(())
+    })?;
+    for record in 0..12 {
         let (offset, new) = (record * RECORD + rng.usize(..RECORD - 20), noise(rng, 20));
         write(&vfs, node, offset, &new)?;
         bytes[offset..][..new.len()].copy_from_slice(&new);
@@ -105,8 +107,9 @@ fn a_replay_has_room_in_a_pool_that_has_filled_since_the_crash() {
 fn a_damaged_record_under_the_log_costs_only_that_record() {
     for_each_seed("sim::losses::a_damaged", |rng| {
         let (rig, places, node, bytes) = crashed_and_filled(rng)?;
-        let (mut image, victim) = (rig.cut_power(rng), rng.usize(..places.len()));
-        image.overwrite(&[places[victim]], &noise(rng, UNIT));
+        let (mut image, block) = (rig.cut_power(rng), &places[rng.usize(..places.len())]);
+        let victim = block.file_offset as usize / RECORD;
+        image.overwrite(&[block.member_offset], &noise(rng, UNIT));
         let rig = rig.boot(image)?;
         mount(&rig.pool, &NAME.parse()?)?.close()?;
 

@@ -104,7 +104,7 @@ impl Jobs {
             (3 | 4, _) => self.recrypt(at)?,
             (5 | 6, [.., (name, files)]) => self.replicate(name, files)?,
             (7 | 8, [.., (name, files)]) => {
-                drop(self.replace(at, files, |pool| pool.rollback(&name.parse()?, &RECURSIVE))?)
+                _ = self.replace(at, files, |pool| pool.rollback(&name.parse()?, &RECURSIVE))?
             }
             (9 | 10, [.., older, newer]) => self.receive_over(at, older, newer)?,
             (11, [_, ..]) | (_, [_, _, _, ..]) => self.destroy_oldest_snapshot(at)?,

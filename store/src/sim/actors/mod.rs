@@ -23,10 +23,7 @@ fn simulate(seed: u64, shortage: Shortage) -> Verdict<Tally> {
     for _ in 0..STEPS {
         let choice = jobs.stage().rng.u32(..40);
         match choice {
-            0 => {
-                trace(format_args!("the power fails"));
-                jobs.stage().reboot()?;
-            }
+            0 => fail_power(&mut jobs.stage())?,
             1..7 => jobs.run_any()?,
             _ => jobs.stage().step()?,
         }
@@ -40,6 +37,21 @@ fn simulate(seed: u64, shortage: Shortage) -> Verdict<Tally> {
     goes_on_once_room_is_freed(&mut stage)?;
     ends_clean(&mut stage)?;
     Ok(std::mem::take(&mut stage.tally))
+}
+
+/// Cuts the power, most often while some datasets have writes in their logs.
+fn fail_power(stage: &mut Stage) -> Verdict<()> {
+    // The first `fsync` of a dataset may commit, to make its log.
+    for at in (0..NAMES.len()).flat_map(|at| [at; 2]) {
+        if stage.datasets[at].vfs.is_some() && stage.rng.u32(..4) > 0 {
+            let offset = stage.rng.usize(..6 * RECORD);
+            stage.write(at, &Owner::Mount.name(0), offset, 100)?;
+            stage.sync(at)?;
+        }
+    }
+    stage.compare_mounts()?;
+    trace(format_args!("the power fails"));
+    stage.reboot()
 }
 
 fn goes_on_once_room_is_freed(stage: &mut Stage) -> Verdict<()> {
