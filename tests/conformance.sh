@@ -21,7 +21,7 @@ checks=(pjdfstest fsx fio git rsync sqlite postgres "${checks[@]}")
 
 # shellcheck source=tests/common.sh
 source "$project/tests/common.sh"
-install_packages fuse3 fio git rsync sqlite3 postgresql libacl1-dev
+install_packages acl fuse3 fio git rsync sqlite3 postgresql libacl1-dev
 tools=${CENOTE_TOOLS:-$project/target/tools}
 [[ -x $tools/bin/pjdfstest ]] || cargo install --quiet --root "$tools" --debug pjdfstest@0.2.2
 [[ -x $tools/bin/fsx ]] || CARGO_PROFILE_RELEASE_OPT_LEVEL=1 cargo install --quiet --root "$tools" fsx@0.3.2
@@ -123,10 +123,10 @@ check_rsync() {
     local source=/usr/share/perl*
     [[ $form == short ]] || source=/usr/share
     # shellcheck disable=SC2086
-    rsync -aHX $source sealed/rsync/
+    rsync -aHAX $source sealed/rsync/
     remount
     # shellcheck disable=SC2086
-    ! rsync -aHXcni --delete $source sealed/rsync/ | grep .
+    ! rsync -aHAXcni --delete $source sealed/rsync/ | grep .
 }
 
 check_sqlite() {

@@ -1,5 +1,6 @@
 //! The `cenote` binary from end to end. It is one test binary, because each takes long to link.
 
+mod access;
 mod acls;
 mod advice;
 mod bad_input;
@@ -13,6 +14,7 @@ mod disks;
 mod docs;
 mod files;
 mod frozen;
+mod full_mounts;
 mod host_output;
 mod host_trees;
 mod key_locations;
@@ -32,6 +34,8 @@ mod reduction;
 mod redundancy;
 mod replication;
 mod secrecy;
+mod server;
+mod server_clients;
 mod snapshots;
 mod space;
 mod support;

@@ -154,6 +154,54 @@ fn no_hole_is_reported_over_a_write_that_has_returned() {
 }
 
 #[test]
+fn holes_are_sought_without_failure_on_older_kernels() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.run("cenote unmount m; setarch --uname-2.6 cenote mount tank/vault m");
+    let file = create(&sandbox, "m/sparse");
+    for offset in (0..8).map(|number| number << 20) {
+        file.write_all_at(b"data", offset).unwrap();
+        assert_eq!(rustix::fs::seek(&file, SeekFrom::Data(offset)), Ok(offset));
+        assert!(rustix::fs::seek(&file, SeekFrom::Hole(offset)).unwrap() >= offset + 4);
+    }
+}
+
+#[test]
+fn an_open_file_has_blocks_for_what_was_written() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let mut file = create(&sandbox, "m/open");
+    for round in 1..=3 {
+        file.write_all(&noise(300_000, round)).unwrap();
+        assert!(file.metadata().unwrap().blocks() > 0);
+        sandbox.run("tar -cS -C m open | tar -xO | cmp - m/open");
+        wait_until("its blocks are counted", || file.metadata().unwrap().blocks() * 512 >= round * 300_000);
+    }
+}
+
+#[test]
+fn df_counts_files() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let used = || sandbox.number("df --output=iused m | tail -1");
+    assert_eq!(used(), 1);
+    sandbox.run("mkdir m/d; touch m/d/{1..20}; ln m/d/1 m/link; cenote cp-in key tank/vault");
+    assert_eq!(used(), 23);
+    sandbox.run("rm m/d/1?; cenote unmount m; cenote mount tank/vault m");
+    assert_eq!(used(), 13);
+}
+
+#[test]
+fn a_copy_out_of_a_snapshot_shares_its_records() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.write("m/large", noise(8 << 20, 1));
+    sandbox.run("cenote snapshot tank/vault@s; rm m/large; df m");
+    let allocated = || sandbox.number("cenote ls tank/vault > /dev/null; cenote pool list -Hpo allocated");
+    let before = allocated();
+    sandbox.run("cp m/.snapshots/s/large m/restored");
+    assert!(allocated() < before + (1 << 20));
+    sandbox.run("cenote destroy tank/vault@s; cenote unmount m; cenote cp-out tank/vault:/restored .");
+    assert!(sandbox.read("restored") == noise(8 << 20, 1));
+}
+
+#[test]
 fn every_order_of_changes_to_a_file_gives_the_model() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     let (original, half) = (noise(4 * RECORD, 3), RECORD / 2);

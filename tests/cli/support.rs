@@ -18,6 +18,9 @@ const PATIENCE: Duration = Duration::from_secs(120);
 /// Encryption with the cheapest key derivation. Scripts have it as `$ENCRYPTED`.
 const ENCRYPTED: &str = "-o encryption=on -o kdfmemory=8M -o kdfpasses=1";
 
+/// Runs a program as another user. Scripts have it as `as USER PROGRAM...`, and the user's group has the same number.
+const AS_USER: &str = "() { local id=$1; shift; setpriv --reuid $id --regid $id --clear-groups \"$@\"; }";
+
 pub struct Sandbox {
     root: PathBuf,
     ends_sound: bool,
@@ -61,6 +64,30 @@ impl Sandbox {
         }
     }
 
+    /// As [`Self::with_mount`], for a test that acts as other users, or makes namespaces, devices or mounts of its own.
+    pub fn with_mount_as_root() -> Option<Self> {
+        let sandbox = Self::with_mount()?;
+        let (status, cause) =
+            sandbox.outcome("test $EUID = 0 && unshare -mn true && losetup -f > /dev/null && chmod 755 .");
+        if status != 0 {
+            assert!(env::var_os("CENOTE_REQUIRE_FUSE").is_none(), "this test needs root: {cause}");
+            let test = thread::current().name().unwrap_or_default().to_owned();
+            io::stderr().write_all(format!("skipping {test}: it needs root\n").as_bytes()).unwrap();
+        }
+        (status == 0).then_some(sandbox)
+    }
+
+    /// The id of the process that serves the pool in `file`.
+    pub fn server(&self, file: &str) -> Option<u32> {
+        Pool::open(self.path(file)).unwrap().server_process().unwrap()
+    }
+
+    /// Kills that process, and waits until it has gone.
+    pub fn kill_server(&self, file: &str) {
+        self.run(&format!("kill -9 {}", self.server(file).unwrap()));
+        wait_until("the server has died", || self.server(file).is_none());
+    }
+
     /// For a test that leaves a pool damaged on purpose.
     pub fn left_damaged(mut self) -> Self {
         self.ends_sound = false;
@@ -94,7 +121,7 @@ impl Sandbox {
             .stdin(Stdio::null())
             .env_clear();
         command.env("PATH", env::join_paths(path).unwrap()).env("CENOTE_HOME", self.path("home"));
-        command.env("CENOTE_KEYRING", "session");
+        command.env("CENOTE_KEYRING", "session").env("BASH_FUNC_as%%", AS_USER);
         command.envs([("TZ", "UTC"), ("LC_ALL", "C"), ("TERM", "xterm"), ("ENCRYPTED", ENCRYPTED)]);
         command
     }
