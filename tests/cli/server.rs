@@ -155,7 +155,8 @@ fn a_disk_has_one_writer_under_any_name() {
     let printed = sandbox.run(
         "truncate -s 70M disk; device=$(losetup -f --show disk); trap 'cenote unmount m; losetup -d $device' EXIT
          cenote unmount m; cenote pool create one $device; cenote mount one m; echo kept > m/f; cp -a $device node
-         if cenote --pool node create one/other || mkswap $device; then exit 1; fi &> /dev/null; cenote cp-out one:/f -",
+         if mkswap $device; then exit 1; fi &> /dev/null
+         cenote --pool node snapshot one@s; sync m; cenote pool check one > /dev/null; cat m/.snapshots/s/f",
     );
     assert_eq!(printed, "kept\n");
 }

@@ -155,7 +155,7 @@ impl Engine {
     }
 
     /// Has the kernel pass on its cached writes to every mount, and stop caching. False if it cached none.
-    fn flush_kernel_caches(&self) -> bool {
+    pub(super) fn flush_kernel_caches(&self) -> bool {
         let (caching, start) = (self.account.caching(), Instant::now());
         for head in caching.iter().filter_map(|&id| self.head(id)) {
             head.kernel.lock().clone().inspect(|kernel| kernel.stop_caching());

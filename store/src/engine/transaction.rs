@@ -53,7 +53,7 @@ impl Engine {
     }
 
     /// The free space that the logs of a crashed server need. A dataset that is open claims its own.
-    fn kept_for_replay(&self, txn: &Txn) -> Result<u64> {
+    pub(super) fn kept_for_replay(&self, txn: &Txn) -> Result<u64> {
         match log::promised(Catalog(&txn.catalog), |id| self.head(id).is_none()) {
             // A pool whose catalog is damaged must still let a command get as far as it can.
             Err(error) if error.is_damage() => Ok(0),
