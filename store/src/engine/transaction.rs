@@ -41,7 +41,8 @@ impl Engine {
         if let Some(txn) = slot {
             return Ok(txn);
         }
-        let txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
+        let mut txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
+        txn.promise_records();
         self.account
             .renew(txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(self.kept_for_replay(&txn)?));
         Ok(slot.insert(txn))
@@ -89,6 +90,13 @@ impl Engine {
         self.store.lock()
     }
 
+    /// Whether a change or a commit could have to wait for a job that is under way.
+    #[cfg(test)]
+    pub(crate) fn is_held_up(&self) -> bool {
+        self.txn.try_write().is_none_or(|slot| slot.is_none() && self.store.is_locked())
+            || self.writable_heads().iter().any(|head| head.gate.is_locked())
+    }
+
     /// Runs `work` while no dataset appends to its log.
     pub(crate) fn with_logs_idle<T>(&self, work: impl FnOnce() -> T) -> T {
         let heads = self.writable_heads();
@@ -104,6 +112,8 @@ impl Engine {
     /// The same, and the transaction finds `heads` as they all were at one instant during the call.
     pub(crate) fn begin_after(&self, heads: &[Arc<Head>], priority: Priority, freed: Freed) -> Result<Txn> {
         loop {
+            #[cfg(test)]
+            crate::progress::between_steps();
             let mut txn = Txn::begin(self.lock_after(heads)?, priority, freed)?;
             let for_replay = self.kept_for_replay(&txn)?;
             let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);
