@@ -102,7 +102,7 @@ fn a_write_that_cannot_be_kept_is_reported_everywhere() {
     sandbox.transcript(
         "
         $ cenote pool status | grep /lost | xargs
-        tank/vault:/lost: no space
+        tank/vault:/lost: out of space
         $ rm m/lost; echo on > m/goes; sync m/goes; cenote snapshot tank/vault@s
         warning: 'tank/vault' has lost writes, which the snapshot lacks; 'cenote pool status tank' lists them
         $ cenote unmount m
