@@ -1,5 +1,6 @@
 //! The group commit: putting the new roots of several datasets into the catalog, and making that durable.
 
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
@@ -112,9 +113,16 @@ impl Engine {
         let txn = self.open(slot)?;
         let mut group: Vec<_> =
             heads.iter().map(|head| Member { head, log: head.log.lock(), is_entered: false }).collect();
-        let entered = self.enter_group(txn, &mut group, cut);
-        let outcome = entered.and_then(|left_out| self.conclude(txn, &mut group).map(|()| left_out));
+        let outcome = catch_unwind(AssertUnwindSafe(|| {
+            let left_out = self.enter_group(txn, &mut group, cut)?;
+            self.conclude(txn, &mut group).map(|()| left_out)
+        }));
         drop(group);
+        let outcome = outcome.unwrap_or_else(|panic| {
+            // The catalog and the space map may be half changed, and the next commit must not take them up.
+            self.abort(slot, &Error::Aborted);
+            resume_unwind(panic)
+        });
         match outcome {
             Ok(left_out) => {
                 *slot = None;

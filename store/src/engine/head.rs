@@ -74,26 +74,31 @@ pub(crate) struct Head {
 
 /// A head's state, locked for a change. A panic while it is held fails the head, so that the
 /// half of a change that the panic has left is never committed.
-pub(super) struct Changing<'a>(&'a Head, RwLockWriteGuard<'a, State>);
+pub(super) struct Changing<'a> {
+    head: &'a Head,
+    state: RwLockWriteGuard<'a, State>,
+    /// Set if it was taken to clean up after a panic elsewhere, which has interrupted no change to this head.
+    was_panicking: bool,
+}
 
 impl Deref for Changing<'_> {
     type Target = State;
 
     fn deref(&self) -> &State {
-        &self.1
+        &self.state
     }
 }
 
 impl DerefMut for Changing<'_> {
     fn deref_mut(&mut self) -> &mut State {
-        &mut self.1
+        &mut self.state
     }
 }
 
 impl Drop for Changing<'_> {
     fn drop(&mut self) {
-        if std::thread::panicking() {
-            self.0.fail(&"cenote has met an internal error");
+        if std::thread::panicking() && !self.was_panicking {
+            self.head.fail(&"cenote has met an internal error");
         }
     }
 }
@@ -162,7 +167,7 @@ impl Head {
 
     pub(super) fn state_mut(&self) -> Result<Changing<'_>> {
         let state = self.state.write();
-        self.check().map(|()| Changing(self, state))
+        self.check().map(|()| Changing { head: self, state, was_panicking: std::thread::panicking() })
     }
 
     /// Whether the open transaction holds blocks of it, even if it has failed.

@@ -65,7 +65,7 @@ pub(crate) struct Engine {
     /// Losses that the next commit is to list.
     losses: Mutex<Vec<(ObjectId, Option<Ino>, LossCause)>>,
     /// Set when blocks have been stored that no dataset will own.
-    has_leaked: AtomicBool,
+    has_leaked: Arc<AtomicBool>,
     /// The generation of the last root that was committed only to release pending space.
     retired: Mutex<Generation>,
     budget: AtomicUsize,
@@ -85,7 +85,7 @@ impl Engine {
             heads: Mutex::default(),
             account: Account::new(store.vdev.clone()),
             losses: Mutex::default(),
-            has_leaked: false.into(),
+            has_leaked: Arc::default(),
             retired: Mutex::default(),
             budget: budget.0.into(),
             nodes: NodeCache::new(store.limits.cache_bytes),

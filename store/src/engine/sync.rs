@@ -39,10 +39,13 @@ impl Handle {
         log.last_used = Some(Instant::now());
         // The space that is promised to the log must cover its replay.
         let fits = load.stored_bytes + load.due_bytes <= log.promised_bytes;
-        match (edits, log.cursor.as_mut()) {
-            (Some(edits), Some(_)) if edits.is_empty() => return Ok(()),
-            (Some(edits), Some(cursor)) => {
-                match if fits { cursor.append(&seal, edits) } else { Ok(false) } {
+        match edits {
+            Some(edits) if edits.is_empty() && log.cursor.is_some() => return Ok(()),
+            // After a panic the log lacks these edits. Without its cursor, it is given no later ones.
+            Some(edits) if let Some(mut cursor) = log.cursor.take() => {
+                let appended = if fits { cursor.append(&seal, edits) } else { Ok(false) };
+                log.cursor = Some(cursor);
+                match appended {
                     Ok(true) => return Ok(()),
                     Ok(false) => log.wanted_bytes = log.capacity_bytes().saturating_mul(LOG_GROWTH),
                     // A host that copies on write may have no room even to overwrite the log.

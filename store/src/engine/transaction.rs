@@ -1,6 +1,8 @@
 //! Sharing one transaction among datasets, and making way for the transactions of commands.
 
 use std::ops::Deref;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use parking_lot::{ArcRwLockReadGuard, ArcRwLockWriteGuard, RawRwLock};
 
@@ -17,13 +19,25 @@ use crate::txn::{Freed, Txn, WriteLock};
 
 /// A share in the open transaction, which is not committed while this lives. Blocks that
 /// are stored under it must be in their dataset's tree, or freed, before it is dropped.
-pub(crate) struct Joined(ArcRwLockReadGuard<RawRwLock, Option<Txn>>);
+pub(crate) struct Joined {
+    slot: ArcRwLockReadGuard<RawRwLock, Option<Txn>>,
+    has_leaked: Arc<AtomicBool>,
+}
+
+/// A panic may come between storing a block and putting it in a tree.
+impl Drop for Joined {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.has_leaked.store(true, SeqCst);
+        }
+    }
+}
 
 impl Deref for Joined {
     type Target = Txn;
 
     fn deref(&self) -> &Txn {
-        self.0.as_ref().expect("only an open transaction is joined")
+        self.slot.as_ref().expect("only an open transaction is joined")
     }
 }
 
@@ -65,12 +79,12 @@ impl Engine {
     pub(crate) fn join(&self) -> Result<Joined> {
         let shared = self.txn.read_arc();
         if shared.is_some() {
-            return Ok(Joined(shared));
+            return Ok(Joined { slot: shared, has_leaked: self.has_leaked.clone() });
         }
         drop(shared);
         let mut whole = self.txn.write_arc();
         self.open(&mut whole)?;
-        Ok(Joined(ArcRwLockWriteGuard::downgrade(whole)))
+        Ok(Joined { slot: ArcRwLockWriteGuard::downgrade(whole), has_leaked: self.has_leaked.clone() })
     }
 
     /// Commits the shared transaction, and takes the write lock. Datasets go on changing in memory.
@@ -198,6 +212,6 @@ impl Engine {
 
     /// Notes that blocks have been stored which no dataset will own, so that the next commit asks for a recount.
     pub(crate) fn note_leak(&self) {
-        self.has_leaked.store(true, std::sync::atomic::Ordering::SeqCst);
+        self.has_leaked.store(true, SeqCst);
     }
 }
