@@ -42,6 +42,8 @@ pub(super) struct State {
     pub units_read: Option<Vec<u64>>,
     /// Taken when it strikes.
     pub failure: Option<Failure>,
+    /// Whether that failure is a panic, which stands for a bug in the middle of whatever made the call.
+    pub fails_by_panic: bool,
     /// The units that the host has room for.
     pub host_units: Option<u64>,
     /// Sabotage: acknowledges, and skips, a flush that has no root record to write.
@@ -57,6 +59,9 @@ impl State {
         self.calls += 1;
         assert!(self.calls < MAX_CALLS, "the store does not stop calling its device");
         if self.failure.take_if(|failure| failure.call == call && failure.after == 0).is_some() {
+            if self.fails_by_panic {
+                std::panic::resume_unwind(Box::new(()));
+            }
             return Err(io::Error::other("injected failure"));
         }
         if let Some(failure) = self.failure.as_mut().filter(|failure| failure.call == call) {

@@ -13,6 +13,7 @@ use crate::vfs::{Node, Vfs};
 use crate::{Block, Error, LossCause, Result};
 
 const NAME: &str = "tank/a";
+const LOGGED_RECORDS: usize = 48;
 
 fn for_each_seed(test: &str, run: impl Fn(&mut Rng) -> Verdict<()>) {
     for seed in seeds(number_from_env("CENOTE_SIM_LOSS_SEEDS").unwrap_or(12)) {
@@ -58,11 +59,12 @@ fn losses(rig: &Rig) -> Result<Vec<(Option<u64>, LossCause)>> {
 /// A small pool that has crashed with a change to each record of a file in its log, and that another
 /// dataset has filled since. Also returns the committed blocks of the file, and the file.
 fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<Block>, Node, Vec<u8>)> {
-    let room = rng.u64(600..1200);
-    let rig = Rig::new(rng, Some(room))?;
+    let room = rng.u64(900..1200);
+    // The reserve is too small to stand in for the room that the replay is promised.
+    let rig = Rig::with_reserve(rng, Some(room), 128)?;
     rig.create(NAME, random_settings(rng))?;
     rig.create("tank/filler", &[])?;
-    let (vfs, mut bytes) = (mount(&rig.pool, &NAME.parse()?)?, noise(rng, 12 * RECORD));
+    let (vfs, mut bytes) = (mount(&rig.pool, &NAME.parse()?)?, noise(rng, LOGGED_RECORDS * RECORD));
     let node = create(&vfs, "file")?;
     write(&vfs, node, 0, &bytes)?;
     // The first `fsync` commits, and makes the log.
@@ -76,7 +78,7 @@ fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<Block>, Node, Vec<u8>)
         places.push(block);
         Ok(())
     })?;
-    for record in 0..12 {
+    for record in 0..LOGGED_RECORDS {
         let (offset, new) = (record * RECORD + rng.usize(..RECORD - 20), noise(rng, 20));
         write(&vfs, node, offset, &new)?;
         bytes[offset..][..new.len()].copy_from_slice(&new);

@@ -1,11 +1,13 @@
 //! A panic in the middle of a change must cost only its own dataset's uncommitted changes.
 
+use std::io::Write;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
 use fastrand::Rng;
 
 use super::Verdict;
-use super::mount::{Seen, check, create, mount, read_files};
+use super::disk::{Call, Failure};
+use super::mount::{Seen, check, create, mount, read_files, read_mount};
 use super::rig::{RECORD, Rig, noise, random_settings};
 use super::tests::{run_seed, seeds};
 use crate::engine::Origin;
@@ -68,6 +70,77 @@ fn panic_in_a_change(seed: u64) -> Verdict<()> {
     // The blocks that the failed dataset had stored have leaked until they are recounted.
     assert!(!rig.pool.scrub(&ScrubOptions::default(), &Progress::default())?.has_damage());
     check(&rig.pool)
+}
+
+#[test]
+fn a_client_that_panics_ends_no_mount() -> Verdict<()> {
+    let (rng, mut files) = (&mut Rng::with_seed(0), Seen::new());
+    let rig = Rig::new(rng, None)?;
+    rig.create("tank/a", &[])?;
+    let (vfs, mut writer) = (mount(&rig.pool, &"tank/a".parse()?)?, rig.pool.write(rig.pool.name())?);
+    put(&vfs, &mut files, "file", rng)?;
+    writer.create("draft")?.write_all(&noise(rng, 3 * RECORD))?;
+    // With blocks of both in the shared transaction, dropping the writer commits the mount.
+    mount(&rig.pool, rig.pool.name())?.handle.store_records()?;
+    vfs.handle.store_records()?;
+    let client = move || {
+        let _writer = writer;
+        resume_unwind(Box::new(()))
+    };
+    assert!(catch_unwind::<_, ()>(AssertUnwindSafe(client)).is_err());
+    vfs.close()?;
+    assert!(read_files(&rig.pool, "tank/a")? == files && read_files(&rig.pool, "tank")?.is_empty());
+    check(&rig.pool)
+}
+
+/// Panics at one write of an `fsync` and the group commit after it. False if they make fewer writes.
+fn panic_in_a_commit(seed: u64, after: u32) -> Verdict<bool> {
+    let rng = &mut Rng::with_seed(seed);
+    let (rig, mut mounts) = (Rig::new(rng, None)?, Vec::new());
+    for name in ["tank/a", "tank/b"] {
+        rig.create(name, random_settings(rng))?;
+        let (vfs, mut files) = (mount(&rig.pool, &name.parse()?)?, Seen::new());
+        put(&vfs, &mut files, "old", rng)?;
+        vfs.handle.sync()?;
+        mounts.push((name, vfs, vec![files]));
+    }
+    for (_, vfs, states) in &mut mounts {
+        let mut files = states[0].clone();
+        put(vfs, &mut files, "new", rng)?;
+        states.push(files);
+    }
+    rig.disk.state().failure = Some(Failure { call: Call::Write, after });
+    rig.disk.state().fails_by_panic = true;
+    let work = || mounts[0].1.handle.sync().and_then(|()| rig.pool.engine.commit_all());
+    if let Ok(outcome) = catch_unwind(AssertUnwindSafe(work)) {
+        return Ok(outcome.map(|()| false)?);
+    }
+
+    let mut survivors = 0;
+    for (name, vfs, states) in &mut mounts {
+        if vfs.handle.head.failure().is_none() {
+            let mut files = read_mount(vfs)?;
+            assert!(files == states[1] || (files == states[0] && vfs.handle.head.resets() > 0));
+            put(vfs, &mut files, "later", rng)?;
+            vfs.handle.sync()?;
+            (*states, survivors) = (vec![files], survivors + 1);
+        }
+        let crashed = rig.boot(rig.cut_power(rng))?;
+        assert!(states.contains(&read_files(&crashed.pool, name)?), "{name}, after {after} writes");
+    }
+    assert!(survivors > 0, "a panic after {after} writes has ended both mounts");
+    mounts.iter().for_each(|(_, vfs, _)| drop(vfs.close()));
+    assert!(!rig.pool.scrub(&ScrubOptions::default(), &Progress::default())?.has_damage());
+    check(&rig.pool).map_err(|error| format!("after {after} writes, {error}"))?;
+    Ok(true)
+}
+
+#[test]
+fn a_panic_in_an_fsync_or_a_commit_leaves_a_sound_pool() {
+    for seed in seeds(3) {
+        let panics = |after: &u32| run_seed("sim::panics", seed, || panic_in_a_commit(seed, *after));
+        assert!((0..).take_while(panics).count() > 8);
+    }
 }
 
 #[test]

@@ -29,12 +29,18 @@ pub(super) struct Rig {
 impl Rig {
     /// A new pool, with about `room_units` for data if that is given.
     pub(super) fn new(rng: &mut Rng, room_units: Option<u64>) -> Verdict<Self> {
+        Self::with_reserve(rng, room_units, 512)
+    }
+
+    /// The same, with a reserve of another size than the least that a real pool has.
+    pub(super) fn with_reserve(rng: &mut Rng, room_units: Option<u64>, reserve_units: u32) -> Verdict<Self> {
         let limits = Limits {
             node_bytes: 800 << rng.u32(..4),
             dirty_bytes: 2048 << rng.u32(..6),
             cache_bytes: 8192 << rng.u32(..6),
         };
-        let (disk, geometry) = (Disk::new(Image::default()), Geometry::with_units(Layout::MIRROR, 1024, 512));
+        let (disk, geometry) =
+            (Disk::new(Image::default()), Geometry::with_units(Layout::MIRROR, 1024, reserve_units));
         let options = PoolOptions { settings: vec!["recordsize=4K".parse()?], ..Default::default() };
         let pool = Pool::create_on(|| Ok(disk.share()), geometry, limits, &ROOT.parse()?, &options, None)?;
         let end = room_units.map(|room| Address(u64::from(geometry.reserve_units) + room));
