@@ -11,6 +11,19 @@ use crate::context::Context;
 use crate::failure::{About, Exit, Result};
 use crate::{signals, text};
 
+/// Keeps glibc mapping the FUSE library's buffers, which have 16 MiB for each thread and are mostly
+/// never touched. Once one has been freed, it would take them from the heap and write zeros to them.
+#[cfg_attr(target_env = "gnu", expect(unsafe_code, reason = "mallopt has no safe wrapper"))]
+fn map_large_buffers() {
+    // SAFETY: these calls only set numbers, and no other thread is running.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 8 << 20);
+        // Setting that also stops glibc from raising this, and records would be faulted in again and again.
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 15 << 20);
+    }
+}
+
 /// Takes this process's mounts off their directories. Programs that are using them may go on.
 fn detach_own_mounts() {
     let mut points: Vec<_> = Servers::in_this_process().mounts().filter(|(_, is_here)| *is_here).collect();
@@ -36,6 +49,7 @@ pub fn mount(
         Role::Child(parent) => parent,
     };
     foreground.then(|| parent.share_fate()).transpose()?;
+    map_large_buffers();
     drop(context.unlocked(name)?);
     // The server holds a key for as long as a mount needs it, and this handle would hold it longer.
     let pool = context.take_pool(name.dataset().pool())?;
@@ -75,6 +89,7 @@ fn stay_with(mount: Mount, parent: Parent, name: &Name) -> Result {
 
 /// Serves a pool from this process until a signal comes, and then until its mounts have ended.
 pub fn serve(context: &Context, pool: &str, memory_bytes: Option<u64>) -> Result {
+    map_large_buffers();
     let (signalled, signal) = std::sync::mpsc::channel();
     let pool = context.take_pool(pool)?;
     logging::to_stderr();

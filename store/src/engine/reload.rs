@@ -58,7 +58,8 @@ impl Engine {
     /// Starts a transaction that may take free space away. Every accepted write is committed first, and none is admitted meanwhile.
     pub(crate) fn begin_shrinking(&self, priority: Priority) -> Result<(Pause<'_>, Txn)> {
         self.flush_kernel_caches();
-        let open: Vec<_> = self.writable_heads().iter().filter(|head| head.check().is_ok()).map(|head| head.id).collect();
+        let open: Vec<_> =
+            self.writable_heads().iter().filter(|head| head.check().is_ok()).map(|head| head.id).collect();
         let (pause, mut txn) = self.begin_paused(priority, &open)?;
         txn.set_aside(self.kept_for_replay(&txn)?);
         Ok((pause, txn))
@@ -230,9 +231,10 @@ impl Drop for Pause<'_> {
             }
         }
         if self.view.take().is_some() {
-// No change may be admitted against the free space that there was before.
-self.engine.refresh(); }
-// The kernel takes locks for this that a waiting program may hold, so the gates open first.
+            // No change may be admitted against the free space that there was before.
+            self.engine.refresh();
+        }
+        // The kernel takes locks for this that a waiting program may hold, so the gates open first.
         let heads: Vec<_> = self.heads.drain(..).map(|(head, _)| head).collect();
         heads.iter().for_each(|head| head.tell_kernel());
     }

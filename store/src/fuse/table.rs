@@ -36,9 +36,11 @@ fn mounts() -> Result<Vec<MountInfo>> {
     let table = std::fs::read("/proc/self/mountinfo").map_err(Error::host)?;
     // `procfs` parses only text, so the bytes of a path that may not be text get the kernel's escapes too.
     let as_text = |line: &[u8]| {
-        line.iter()
-            .map(|&byte| if byte.is_ascii() { char::from(byte).into() } else { format!("\\{byte:o}") })
-            .collect::<String>()
+        let mut text = String::with_capacity(line.len());
+        line.iter().for_each(|&byte| {
+            if byte.is_ascii() { text.push(byte.into()) } else { text += &format!("\\{byte:o}") }
+        });
+        text
     };
     let parsed =
         table.split(|&byte| byte == b'\n').filter_map(|line| MountInfo::from_line(&as_text(line)).ok());

@@ -219,7 +219,8 @@ impl Pool {
         let command =
             format!("pool set size={} {}", size.map_or("none".into(), |size| size.to_string()), self.name);
         let (_pause, txn) = self.engine.begin_shrinking(Priority::Remove)?;
-self.conclude(txn, Priority::Remove, &command, |txn| { let length = self.store.vdev.geometry().member_bytes(txn.root.space.end);
+        self.conclude(txn, Priority::Remove, &command, |txn| {
+            let length = self.store.vdev.geometry().member_bytes(txn.root.space.end);
             if size.is_some_and(|size| size < length) {
                 let reason = format!("is less than the pool's file already spans ({})", format_size(length));
                 return Err(Error::InvalidProperty { property: "size".into(), reason });
