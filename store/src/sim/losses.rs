@@ -7,7 +7,7 @@ use super::mount::{Seen, check, contents, create, mount, read_files, with_file};
 use super::rig::{RECORD, Rig, noise, random_settings};
 use super::tests::{number_from_env, run_seed, seeds};
 use crate::dataset::log;
-use crate::engine::Origin;
+use crate::engine::{Budget, Origin};
 use crate::format::UNIT;
 use crate::vfs::{Node, Vfs};
 use crate::{Block, Error, LossCause, Result};
@@ -62,6 +62,8 @@ fn crashed_and_filled(rng: &mut Rng) -> Verdict<(Rig, Vec<Block>, Node, Vec<u8>)
     let room = rng.u64(900..1200);
     // The reserve is too small to stand in for the room that the replay is promised.
     let rig = Rig::with_reserve(rng, Some(room), 128)?;
+    // A smaller budget would allow only a log that these changes outgrow.
+    rig.pool.engine.serve_within(Budget(1 << 20));
     rig.create(NAME, random_settings(rng))?;
     rig.create("tank/filler", &[])?;
     let (vfs, mut bytes) = (mount(&rig.pool, &NAME.parse()?)?, noise(rng, LOGGED_RECORDS * RECORD));

@@ -10,7 +10,7 @@ use super::disk::{Call, Failure};
 use super::mount::{Seen, check, create, mount, read_files, read_mount};
 use super::rig::{RECORD, Rig, noise, random_settings};
 use super::tests::{run_seed, seeds};
-use crate::engine::Origin;
+use crate::engine::{Budget, Origin};
 use crate::format::ids::Ino;
 use crate::fs::DirEntry;
 use crate::vfs::Vfs;
@@ -97,6 +97,8 @@ fn a_client_that_panics_ends_no_mount() -> Verdict<()> {
 fn panic_in_a_commit(seed: u64, after: u32) -> Verdict<bool> {
     let rng = &mut Rng::with_seed(seed);
     let (rig, mut mounts) = (Rig::new(rng, None)?, Vec::new());
+    // With the larger budget the `fsync` appends to the log, and with the smaller it commits.
+    rig.pool.engine.serve_within(Budget(if seed.is_multiple_of(2) { 1 << 20 } else { 128 << 10 }));
     for name in ["tank/a", "tank/b"] {
         rig.create(name, random_settings(rng))?;
         let (vfs, mut files) = (mount(&rig.pool, &name.parse()?)?, Seen::new());
