@@ -12,8 +12,8 @@ use cenote_store::{
 use clap::Args;
 use serde_json::json;
 
+use super::each_pool::for_each_pool_or_faulted;
 use super::members;
-use super::pool::for_each_pool_or_faulted;
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::progress::Job;

@@ -3,6 +3,7 @@
 mod copy;
 mod dataset;
 mod diff;
+mod each_pool;
 mod files;
 mod health;
 mod inspect;

@@ -3,14 +3,15 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use cenote_store::{Error, Layout, MemberState, Members, Pool, PoolOptions};
+use cenote_store::{Error, Layout, MemberState, Pool, PoolOptions};
 use clap::{Args, Subcommand};
 
+use super::each_pool::for_each_pool;
 use super::pool_properties::{self, parse_size_setting};
 use super::{health, members, parse_settings};
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{Group, Sorted, quoted};
-use crate::failure::{About, Exit, Failure, Result};
+use crate::failure::{About, Failure, Result};
 use crate::registry;
 use crate::text::{escape, local_time};
 
@@ -113,31 +114,6 @@ impl Command {
             Self::History { names } => for_each_pool(context, &names, history),
         }
     }
-}
-
-/// Visits the named pools, or all, whichever of them fail.
-pub fn for_each_pool(context: &Context, names: &[String], mut visit: impl FnMut(&Pool) -> Result) -> Result {
-    let names = if names.is_empty() { &context.pool_names()? } else { names };
-    context.for_each("read", names, |name| visit(&*context.pool_named(name)?));
-    Ok(())
-}
-
-/// As [`for_each_pool`], and a pool that lacks the members to be opened is visited as those.
-pub fn for_each_pool_or_faulted(
-    context: &Context,
-    names: &[String],
-    mut visit: impl FnMut(&str, Result<&Pool, &Members>) -> Result,
-) -> Result {
-    let names = if names.is_empty() { &context.pool_names()? } else { names };
-    context.for_each("read", names, |name| match context.pool_named(name) {
-        Ok(pool) => visit(name, Ok(&pool)),
-        Err(failure) => {
-            let members = context.faulted(name).ok_or(failure)?;
-            context.raise(Exit::Failure);
-            visit(name, Err(&members))
-        }
-    });
-    Ok(())
 }
 
 /// The files, other than `files`, in which an imported pool of this name is still to be found.

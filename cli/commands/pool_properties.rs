@@ -3,8 +3,8 @@
 use cenote_store::{Pool, PoolStatus, Source, parse_size};
 use clap::{Args, ValueEnum};
 
+use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
 use super::health::state;
-use super::pool::{for_each_pool, for_each_pool_or_faulted};
 use super::properties::Fields;
 use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};

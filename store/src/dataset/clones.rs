@@ -2,7 +2,7 @@
 
 use super::catalog::Catalog;
 use super::create::{attach, new_record};
-use super::{accounting, dead, key_roots, rebuild, snapshots};
+use super::{accounting, dead, key_roots, rebuild, snapshot_index};
 use crate::format::catalog::{Dataset, Encryption, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::pointer::Usage;
@@ -66,9 +66,9 @@ pub(crate) fn promote(txn: &mut Txn, name: &DatasetName) -> Result<()> {
                 format!("snapshot '{renamed}' has the name of one of its origin's; rename one of them"),
             ));
         }
-        snapshots::withdraw(txn, id, &snapshot)?;
+        snapshot_index::withdraw(txn, id, &snapshot)?;
         snapshot.dataset = clone_id;
-        snapshots::enter(txn, id, &snapshot)?;
+        snapshot_index::enter(txn, id, &snapshot)?;
         txn.settle()?;
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 
 use super::catalog::{Catalog, names};
-use super::property::{Native, Setting};
+use super::property::{FILE_SCHEME, Native, Setting};
 use super::slots::Sets;
 use crate::block::{Contents, read_erasable_block};
 use crate::crypto::{Loaded, MasterKey, Seal};
@@ -34,12 +34,10 @@ pub enum KeyLocation {
 }
 
 impl KeyLocation {
-    pub(crate) const FILE_SCHEME: &str = "file://";
-
     /// Reads the stored form of `keylocation`.
     pub(crate) fn from_property(value: Option<&str>) -> Self {
         value
-            .and_then(|url| url.strip_prefix(Self::FILE_SCHEME))
+            .and_then(|url| url.strip_prefix(FILE_SCHEME))
             .map_or(Self::Prompt, |path| Self::File(path.into()))
     }
 }

@@ -24,6 +24,7 @@ pub(crate) mod reclaim;
 pub(crate) mod rename;
 pub(crate) mod settings;
 pub(crate) mod slots;
+pub(crate) mod snapshot_index;
 pub(crate) mod snapshots;
 
 pub(crate) mod users;

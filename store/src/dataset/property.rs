@@ -3,7 +3,6 @@
 use std::fmt;
 use std::str::FromStr;
 
-use super::keyring::KeyLocation;
 use crate::block::Compression;
 use crate::format::inode::RECORD_BYTES;
 use crate::format::slot::{KDF_MEMORY_KIB, KDF_PASSES, KeyFormat};
@@ -11,6 +10,9 @@ use crate::{Cipher, Error, Result, parse_size};
 
 const MAX_USER_NAME_BYTES: usize = 255;
 const MAX_USER_VALUE_BYTES: usize = 8 << 10;
+
+/// What precedes the path in the stored form of a `keylocation` that names a file.
+pub(super) const FILE_SCHEME: &str = "file://";
 
 /// Turns a value as typed into its stored form, or `None` if it is invalid.
 type Parser = fn(&str) -> Option<String>;
@@ -131,7 +133,7 @@ fn key_location(value: &str) -> Option<String> {
         _ => value,
     };
     let path = std::path::absolute(path).ok().filter(|path| path.as_os_str().len() < 4096)?;
-    Some(format!("{}{}", KeyLocation::FILE_SCHEME, path.to_str()?))
+    Some(format!("{FILE_SCHEME}{}", path.to_str()?))
 }
 
 fn key_source(value: &str) -> Option<String> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::time::Instant;
 
 use super::catalog::Catalog;
-use super::{dead, history, snapshots};
+use super::{dead, history, snapshot_index};
 use crate::format::catalog::{Dead, Job, Kind, POOL};
 use crate::format::ids::{ListId, ObjectId, Txg};
 use crate::format::node::Key;
@@ -122,7 +122,7 @@ fn remove_dataset(txn: &mut Txn, id: ObjectId) -> Result<bool> {
         return Ok(false);
     }
     if let Some((id, snapshot)) = oldest {
-        snapshots::withdraw(txn, id, &snapshot)?;
+        snapshot_index::withdraw(txn, id, &snapshot)?;
         return txn.catalog.remove_range(Key::object(id.0)).map(|()| false);
     }
     queue(txn, &Job::FreeTree { root: dataset.version.root, born_after, resume: Key::MIN })?;

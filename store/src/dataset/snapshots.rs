@@ -4,7 +4,7 @@
 //! reclaim queue to be empty.
 
 use super::catalog::{Catalog, missing, names};
-use super::{accounting, dead, log, reclaim};
+use super::{accounting, dead, log, reclaim, snapshot_index};
 use crate::format::catalog::{Bookmark, DeadList, Job, Kind, Snapshot};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::inode::Timestamp;
@@ -14,20 +14,6 @@ use crate::txn::Txn;
 use crate::{BookmarkName, Error, Name, Result, SnapshotName};
 
 const MAX_TAG_BYTES: usize = 255;
-
-/// Enters a snapshot in its dataset's indexes, and stores it.
-pub(crate) fn enter(txn: &mut Txn, id: ObjectId, snapshot: &Snapshot) -> Result<()> {
-    names(Kind::SnapshotName, snapshot.dataset).set(&mut txn.catalog, snapshot.name.as_bytes(), &id)?;
-    txn.catalog.put(Kind::SnapshotOrder.of(snapshot.dataset).at(id.0), &())?;
-    txn.catalog.put(Kind::Snapshot.of(id), snapshot)
-}
-
-/// Takes a snapshot out of its dataset's indexes.
-pub(crate) fn withdraw(txn: &mut Txn, id: ObjectId, snapshot: &Snapshot) -> Result<()> {
-    names::<ObjectId>(Kind::SnapshotName, snapshot.dataset)
-        .remove(&mut txn.catalog, snapshot.name.as_bytes())?;
-    txn.catalog.remove(Kind::SnapshotOrder.of(snapshot.dataset).at(id.0)).map(drop)
-}
 
 /// Snapshots a dataset as the catalog has it.
 pub(crate) fn take(
@@ -65,7 +51,7 @@ pub(crate) fn add(
         unique_bytes: 0,
         is_hidden,
     };
-    enter(txn, id, &snapshot)?;
+    snapshot_index::enter(txn, id, &snapshot)?;
     accounting::save(txn, dataset_id, &dataset)?;
     txn.settle().map(|()| id)
 }
@@ -121,7 +107,7 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     } else {
         (dataset.previous, dataset.dead) = (snapshot.previous, merged);
     }
-    withdraw(txn, id, &snapshot)?;
+    snapshot_index::withdraw(txn, id, &snapshot)?;
     txn.catalog.remove_range(Key::object(id.0))?;
     accounting::save(txn, snapshot.dataset, &dataset)
 }

@@ -3,31 +3,13 @@
 //! A lock is taken on every member that the handle has open, in the order of their
 //! guids. Two processes so exclude each other if they have any member in common.
 
-use std::collections::BTreeMap;
 use std::io;
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::member_set::{Member, MemberSet};
-use super::{Device, Lock, Vdev};
+use super::{Lock, Vdev};
 use crate::{Error, Result};
-
-/// The locks that a handle holds, so that a member which it opens later can be given them.
-#[derive(Default)]
-pub(super) struct HeldLocks {
-    locks: BTreeMap<u64, Lock>,
-    /// Set when a member that was opened later could not be given these locks, because
-    /// another process has them.
-    has_gap: bool,
-}
-
-impl HeldLocks {
-    pub(super) fn extend_to(&mut self, device: &dyn Device) {
-        for (&number, &lock) in &self.locks {
-            self.has_gap |= !device.locking().try_lock(number, lock).unwrap_or(false);
-        }
-    }
-}
 
 /// The locks of all members as one.
 pub(crate) struct PoolLocks<'a>(&'a Vdev);

@@ -5,6 +5,7 @@ mod extents;
 mod file;
 mod file_locks;
 mod fixed;
+mod held_locks;
 mod host;
 #[cfg(test)]
 mod host_tests;

@@ -12,7 +12,7 @@ use std::thread;
 
 use parking_lot::{Mutex, RwLock};
 
-use super::locks::HeldLocks;
+use super::held_locks::HeldLocks;
 use super::member_set::{Member, MemberSet, read_label};
 use super::{Device, write_zeros};
 use crate::format::feature::{Features, Newer};

@@ -12,7 +12,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::devices::{check_empty, check_outside_mounts, device_error, from_client, open_new_member};
 use super::lifecycle::check_size;
 use super::members::TOO_MANY_MEMBERS;
-use super::operations::Operation;
+use super::operations::{Operation, Purpose};
 use super::{MemberState, MemberStatus, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::history;
@@ -44,13 +44,6 @@ pub struct ResilverReport {
     /// The members that have been replaced.
     #[serde(with = "crate::serial")]
     pub replaced: Vec<PathBuf>,
-}
-
-/// What a new member is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
-pub(crate) enum Purpose {
-    Attach,
-    Replace,
 }
 
 fn invalid(path: &Path, reason: impl Into<String>) -> Error {

@@ -4,6 +4,7 @@ mod changes;
 mod channel;
 mod datasets;
 mod devices;
+mod dispatch;
 mod file;
 mod health;
 mod keys;
@@ -15,6 +16,7 @@ mod operations;
 mod reader;
 mod recrypt;
 mod replication;
+mod routing;
 mod slots;
 mod snapshots;
 #[cfg(test)]
@@ -29,10 +31,10 @@ pub use changes::{Change, ChangeKind};
 pub use file::{File, FileWriter};
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
 pub use members::{Identity, Layout, MemberState, MemberStatus, Members};
-#[cfg(test)]
-pub(crate) use membership::Purpose;
 pub use membership::ResilverReport;
 pub use mounts::{Mount, Serving};
+#[cfg(test)]
+pub(crate) use operations::Purpose;
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;
 pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};

@@ -1,7 +1,7 @@
 //! Changing how a dataset is encrypted.
 
 use super::Pool;
-use super::operations::Operation;
+use super::operations::{Operation, RecryptJob};
 use crate::dataset::catalog::Catalog;
 
 use crate::dataset::slots::Search;
@@ -10,25 +10,11 @@ use crate::engine::Cut;
 use crate::format::catalog::{Encryption, Trust};
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Goal, Rekey, Stage};
-use crate::format::slot::SlotSet;
 use crate::recrypt::{self, Course, Erased, Follower, Plan};
 use crate::space::Priority;
 
 use crate::txn::{Claim, Freed};
 use crate::{DatasetName, Error, Progress, RecryptOptions, RecryptPlan, Result, Secret};
-
-/// A `recrypt` whose keys are unlocked.
-#[derive(serde::Serialize, serde::Deserialize)]
-pub(super) struct RecryptJob {
-    name: DatasetName,
-    top: ObjectId,
-    before: Option<Encryption>,
-    goal: Goal,
-    /// The slots of a new master key, unless the pool has them already.
-    new_key: Option<SlotSet>,
-    /// The options as they would be typed.
-    options: String,
-}
 
 impl Pool {
     fn plan(&self, name: &DatasetName, options: &RecryptOptions) -> Result<(Plan, Option<Encryption>)> {

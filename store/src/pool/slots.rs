@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::Pool;
 use super::keys::KeyOwner;
-use super::operations::Operation;
+use super::operations::{Operation, SlotEdit};
 use crate::crypto::{MasterKey, slots};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::create::KeyChoice;
@@ -139,19 +139,6 @@ impl KeyOptions {
             if self.is_recovery { "--recovery " } else { "" }
         )
     }
-}
-
-/// A change to the slots of a key. A new slot has been wrapped already.
-#[derive(serde::Serialize, serde::Deserialize)]
-pub(super) enum SlotEdit {
-    /// Puts `new` in the place of the `old` ones, and stores its location if it has one.
-    Replace {
-        old: Vec<Slot>,
-        new: Slot,
-        location: Option<String>,
-    },
-    Add(Slot),
-    Remove(Slot),
 }
 
 fn check_backup_is_of(catalog: Catalog<'_>, name: &DatasetName, sets: &[SlotSet]) -> Result<()> {

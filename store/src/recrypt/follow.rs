@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::convert::{Budget, Conversion};
-use super::members::{self, Member};
+use super::members::{self, Member, copy_name};
 use super::publish::publish;
 use super::reseal::Resealer;
 use crate::crypto::{Seal, random_guid};
@@ -35,11 +35,6 @@ pub(crate) struct Follower<'a> {
     /// left to convert at the last.
     rounds: u32,
     lead: u64,
-}
-
-/// What a shadow calls its copy of a snapshot. No snapshot that a user names can clash with it.
-pub(super) fn copy_name(snapshot: ObjectId) -> String {
-    format!("%{}", snapshot.0)
 }
 
 fn copy_of(catalog: Catalog<'_>, snapshot: ObjectId) -> Result<ObjectId> {

@@ -20,6 +20,11 @@ pub(crate) struct Member {
     pub mark: Option<Rebuild>,
 }
 
+/// What a shadow calls its copy of a snapshot. No snapshot that a user names can clash with it.
+pub(super) fn copy_name(snapshot: ObjectId) -> String {
+    format!("%{}", snapshot.0)
+}
+
 /// `top` and every descendant, parents first.
 pub(super) fn subtree(catalog: Catalog<'_>, top: ObjectId) -> Result<Vec<Member>> {
     let member =

@@ -5,10 +5,10 @@
 
 use std::mem::swap;
 
-use super::follow::copy_name;
+use super::members::copy_name;
 use crate::dataset::catalog::{Catalog, names};
 use crate::dataset::property::Native;
-use crate::dataset::{accounting, log, rebuild, snapshots};
+use crate::dataset::{accounting, log, rebuild, snapshot_index, snapshots};
 use crate::format::catalog::{Bookmark, Encryption, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
@@ -85,19 +85,19 @@ fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(
         let catalog = Catalog(&txn.catalog);
         let mut old = catalog.snapshot(old_id)?;
         let copy = catalog.snapshot_called(shadow, &copy_name(old_id))?;
-        snapshots::withdraw(txn, old_id, &old)?;
+        snapshot_index::withdraw(txn, old_id, &old)?;
         if !old.is_hidden {
             let new_id = copy.ok_or(Malformed("recrypt state"))?;
             let mut new = Catalog(&txn.catalog).snapshot(new_id)?;
-            snapshots::withdraw(txn, new_id, &new)?;
+            snapshot_index::withdraw(txn, new_id, &new)?;
             (new.dataset, new.name) = (id, old.name);
-            snapshots::enter(txn, new_id, &new)?;
+            snapshot_index::enter(txn, new_id, &new)?;
             move_named::<String>(txn, Kind::Property, old_id, new_id)?;
             move_named::<i64>(txn, Kind::Hold, old_id, new_id)?;
             moved.push((old_id, new_id));
         }
         (old.dataset, old.name) = (shadow, copy_name(old_id));
-        snapshots::enter(txn, old_id, &old)?;
+        snapshot_index::enter(txn, old_id, &old)?;
         txn.settle()?;
     }
     Ok(moved)

@@ -3,9 +3,10 @@
 use std::fmt::Debug;
 
 use super::counts::Audit;
+use super::findings::Findings;
 use super::inventory::{Inventory, Owner};
 use super::references;
-use super::survey::{Digest, Findings, Survey};
+use super::survey::{Digest, Survey};
 use crate::block::read_erasable_block;
 use crate::dataset::catalog::Catalog;
 use crate::format::root::Root;

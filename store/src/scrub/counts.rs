@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
+use super::findings::Findings;
 use super::inventory::Owner;
-use super::survey::Findings;
 use crate::Result;
 use crate::dataset::reclaim;
 use crate::format::Wire;

@@ -3,6 +3,7 @@
 mod check;
 mod counts;
 mod damage;
+mod findings;
 mod inventory;
 mod logs;
 mod recount;

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
+use super::findings::Findings;
 use super::inventory::{Inventory, Owner, is_of};
-use super::survey::Findings;
 use crate::Result;
 use crate::dataset::catalog::names;
 use crate::format::catalog::{Kind, POOL};

@@ -6,7 +6,9 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::counts::Census;
+use super::findings::Findings;
 use super::inventory::{Inventory, Owner, Stored};
+use crate::Result;
 use crate::dataset::partial;
 use crate::format::Wire;
 use crate::format::catalog::{Dataset, Dead, Snapshot};
@@ -18,35 +20,6 @@ use crate::name::MAX_LEVELS;
 use crate::sharing::{Table, is_record};
 use crate::space::Reachable;
 use crate::tree::{Limits, NodeReader, Side, Tree, diff_past_damage};
-use crate::{Error, Result};
-
-/// The most problems, and the most damage, that are described.
-const MAX_FINDINGS: usize = 1000;
-
-/// What is wrong with a pool.
-#[derive(Default)]
-pub(super) struct Findings {
-    pub problems: Vec<(Owner, String)>,
-    pub damage: Vec<(Owner, Error)>,
-}
-
-impl Findings {
-    pub(super) fn problem(&mut self, owner: Owner, problem: impl Into<String>) {
-        if self.problems.len() < MAX_FINDINGS {
-            self.problems.push((owner, problem.into()));
-        }
-    }
-
-    /// Notes damage, and passes any other error on.
-    pub(super) fn lost(&mut self, owner: Owner, error: Error) -> Result<()> {
-        if !error.is_damage() {
-            return Err(error);
-        } else if self.damage.len() < MAX_FINDINGS {
-            self.damage.push((owner, error));
-        }
-        Ok(())
-    }
-}
 
 /// A hash of a set of references that does not depend on their order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

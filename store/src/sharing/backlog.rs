@@ -13,25 +13,6 @@ use crate::format::sharing::Releases;
 use crate::format::{Malformed, padded};
 use crate::space::Priority;
 
-pub(super) struct Backlog {
-    /// The number of backlog items in the count tree.
-    items: u32,
-    postponed: Vec<Address>,
-    node_bytes: usize,
-    /// The free space at the last look. It is cached, because asking the host costs more than a release.
-    room_bytes: u64,
-}
-
-impl Backlog {
-    pub(super) fn new(items: u32, node_bytes: usize) -> Self {
-        Self { items, postponed: Vec::new(), node_bytes, room_bytes: 0 }
-    }
-
-    pub(super) fn forget_room(&mut self) {
-        self.room_bytes = 0;
-    }
-}
-
 impl Table {
     /// The cost of a flush after one more release, which may dirty a path of each tree.
     fn next_cost_bytes(&self) -> u64 {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use super::backlog::Backlog;
 use super::index::{Index, flush_tree};
 use super::is_record;
 use crate::Result;
@@ -27,6 +26,26 @@ pub(crate) struct Table {
     listed: Listed,
     is_suspended: bool,
     has_leaked: bool,
+}
+
+/// The releases that have been put off for lack of room.
+pub(super) struct Backlog {
+    /// The number of backlog items in the count tree.
+    pub items: u32,
+    pub postponed: Vec<Address>,
+    pub node_bytes: usize,
+    /// The free space at the last look. It is cached, because asking the host costs more than a release.
+    pub room_bytes: u64,
+}
+
+impl Backlog {
+    fn new(items: u32, node_bytes: usize) -> Self {
+        Self { items, postponed: Vec::new(), node_bytes, room_bytes: 0 }
+    }
+
+    fn forget_room(&mut self) {
+        self.room_bytes = 0;
+    }
 }
 
 impl Count {
