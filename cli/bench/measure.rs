@@ -1,9 +1,10 @@
 //! Timing: samples, their medians, and the order in which the arms of a comparison run.
 
 use std::io;
-use std::mem::MaybeUninit;
 use std::process::{Command, Stdio};
 use std::time::Instant;
+
+use nix::sys::resource::{UsageWho, getrusage};
 
 /// What one timed run cost.
 #[derive(Clone, Copy, Debug, Default)]
@@ -65,17 +66,9 @@ pub fn cpu_seconds(usage: &libc::rusage) -> f64 {
 }
 
 /// The CPU time of this process, and of the children that it has waited for.
-#[allow(unsafe_code, reason = "getrusage has no safe wrapper")]
 fn cpu_seconds_so_far() -> f64 {
-    let of = |who| {
-        let mut usage = MaybeUninit::zeroed();
-        // SAFETY: the pointer is to a whole `rusage`, a struct of integers for which zeros are valid.
-        cpu_seconds(&unsafe {
-            libc::getrusage(who, usage.as_mut_ptr());
-            usage.assume_init()
-        })
-    };
-    of(libc::RUSAGE_SELF) + of(libc::RUSAGE_CHILDREN)
+    let of = |who| getrusage(who).map_or(0.0, |usage| cpu_seconds(usage.as_ref()));
+    of(UsageWho::RUSAGE_SELF) + of(UsageWho::RUSAGE_CHILDREN)
 }
 
 pub fn time(work: impl FnOnce() -> io::Result<()>) -> io::Result<Sample> {
