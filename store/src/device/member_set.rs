@@ -102,9 +102,9 @@ pub(crate) struct MemberSet {
 impl MemberSet {
     pub(super) fn new(generation: Generation, entries: &[MemberEntry], mut open: Vec<Arc<Member>>) -> Self {
         open.sort_by_key(|member| member.guid.0);
-        let listed =
+        let with_member =
             |&entry: &MemberEntry| (entry, open.iter().find(|member| member.guid == entry.member).cloned());
-        Self { generation, entries: entries.iter().map(listed).collect(), open }
+        Self { generation, entries: entries.iter().map(with_member).collect(), open }
     }
 
     pub(crate) fn table(&self) -> Vec<MemberEntry> {

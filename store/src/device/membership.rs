@@ -132,15 +132,18 @@ impl Vdev {
                 |old: &MemberEntry| old.member == new.member && old.since == new.since && old.is_current();
             member_set.entries.iter().any(|(old, _)| is_same(old))
         };
-        let news: Vec<_> =
+        let newly_current: Vec<_> =
             root.members.iter().filter(|entry| entry.is_current() && !is_known(entry)).collect();
         // When a pool is first opened, only the user's paths count: in a copy of a pool, the
         // notes lead to the original.
-        if member_set.entries.is_empty() || root.generation < member_set.generation || news.is_empty() {
+        if member_set.entries.is_empty()
+            || root.generation < member_set.generation
+            || newly_current.is_empty()
+        {
             return false;
         }
         let (notes, mut has_opened) = (self.notes(), false);
-        for &MemberEntry { member: guid, .. } in news {
+        for &MemberEntry { member: guid, .. } in newly_current {
             let found =
                 member_set.open.first().and_then(|any| any.device.open_peer(as_path(&notes.of(guid).path)));
             let found = found

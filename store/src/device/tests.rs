@@ -38,10 +38,10 @@ impl Rig {
 
     fn vdev(&self, missing: u64) -> Vdev {
         let (guid, geometry) = (|at: usize| Guid([at as u8; 8]), Geometry::with_units(self.layout, 256, 0));
-        let entry = |at| MemberEntry::founding(guid(at), at as u32 % self.layout.columns, None);
+        let founding_entry = |at| MemberEntry::founding(guid(at), at as u32 % self.layout.columns, None);
         let here = self.devices.iter().enumerate().filter(|(at, _)| missing & 1 << at == 0);
         let label = Label { pool: guid(0), member: guid(0), name: "rig".into(), geometry };
-        let entries: Vec<_> = (0..self.devices.len()).map(entry).collect();
+        let entries: Vec<_> = (0..self.devices.len()).map(founding_entry).collect();
         Vdev::new(label, &entries, here.map(|(at, device)| Member::new(guid(at), device.clone())).collect())
     }
 

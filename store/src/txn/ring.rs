@@ -178,7 +178,7 @@ pub(super) fn publish(vdev: &Vdev, root: &mut Root, txg: Txg) -> Result<()> {
         // before it is acknowledged, the two sides could one day not be told apart.
         let mut next = root.successor();
         if !vdev.mark_absent(&mut next, txg) {
-            marker(vdev, root);
+            write_commit_marker(vdev, root);
             return Ok(());
         }
         *root = next;
@@ -192,7 +192,7 @@ pub(super) fn confirm(vdev: &Vdev, root: &Root) -> Result<()> {
     let mut offsets = root_offsets(root.generation);
     offsets.sort_by_cached_key(|&offset| vdev.read_good_fixed(&[offset], |copy| copy == unit).is_ok());
     offsets.iter().try_for_each(|&offset| write_durably(vdev, &[offset], &unit))?;
-    marker(vdev, root);
+    write_commit_marker(vdev, root);
     Ok(())
 }
 
@@ -217,7 +217,7 @@ fn write_durably(vdev: &Vdev, offsets: &[u64], unit: &[u8]) -> Result<()> {
     vdev.write_fixed(offsets, unit).and_then(|()| vdev.flush()).inspect_err(|_| vdev.fail())
 }
 
-fn marker(vdev: &Vdev, root: &Root) {
+fn write_commit_marker(vdev: &Vdev, root: &Root) {
     // The commit has happened, whatever becomes of its commit marker.
     let marker = CommitMarker { pool: root.pool, generation: root.generation };
     let _ = vdev.write_fixed(&[marker_offset()], &marker.to_unit());
