@@ -92,7 +92,6 @@ pub(crate) trait Device: Send + Sync {
     }
 
     /// Opens its file afresh, so that the new descriptor shares no lock with this handle.
-
     fn reopen(&self) -> Option<File> {
         None
     }

@@ -284,7 +284,6 @@ impl Vdev {
 
     /// Makes the host set `bytes` aside for each member, which writes fall back on once others have filled
     /// its disk. Returns false if the host has no room for that. Writes use the ballast up, so set it again after them.
-
     pub(crate) fn set_ballast(&self, bytes: u64) -> bool {
         let member_set = self.member_set();
         let outcomes = Self::sharing_disks(&member_set)

@@ -10,11 +10,14 @@ use quick_cache::unsync::Cache;
 use super::node::Node;
 use crate::format::pointer::{Identity, Pointer};
 
+/// The user that has added a node, and the identity of the pointer to it.
+type CacheKey = (u64, Identity);
+
 #[derive(Clone)]
 struct ByWeight;
 
-impl Weighter<(u64, Identity), Arc<Node>> for ByWeight {
-    fn weight(&self, _: &(u64, Identity), node: &Arc<Node>) -> u64 {
+impl Weighter<CacheKey, Arc<Node>> for ByWeight {
+    fn weight(&self, _: &CacheKey, node: &Arc<Node>) -> u64 {
         node.weight.max(1) as u64
     }
 }
@@ -23,7 +26,7 @@ impl Weighter<(u64, Identity), Arc<Node>> for ByWeight {
 /// has added: a forged pointer in a plain dataset must not reach an encrypted dataset's node.
 #[derive(Clone)]
 pub(crate) struct NodeCache {
-    nodes: Arc<Mutex<Cache<(u64, Identity), Arc<Node>, ByWeight>>>,
+    nodes: Arc<Mutex<Cache<CacheKey, Arc<Node>, ByWeight>>>,
     user: u64,
 }
 
