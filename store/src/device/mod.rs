@@ -5,6 +5,7 @@ mod extents;
 mod file;
 mod file_locks;
 mod fixed;
+mod held_locks;
 mod host;
 #[cfg(test)]
 mod host_tests;
@@ -91,7 +92,6 @@ pub(crate) trait Device: Send + Sync {
     }
 
     /// Opens its file afresh, so that the new descriptor shares no lock with this handle.
-
     fn reopen(&self) -> Option<File> {
         None
     }
