@@ -149,3 +149,17 @@ fn a_log_is_replayed_in_a_pool_that_others_have_filled() {
          cenote mount tank/vault m; cmp data m/f; cenote unmount m; cenote cp-out tank/vault:/f - | cmp - data",
     );
 }
+
+#[test]
+fn a_log_that_a_full_host_has_no_room_to_replay_is_kept() {
+    let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
+    let _disk = Disk::with_pool(&sandbox);
+    sandbox.write("data", noise(500_000, 1));
+    sandbox.run("for n in {1..7}; do cp data m/$n; sync m/$n; done");
+    sandbox.kill_server("disk/small.pool");
+    sandbox.run(
+        "cenote unmount m; cat /dev/zero > disk/junk || true
+         cenote mount small m; cmp data m/7; cenote unmount m
+         rm disk/junk; cenote cp-out small:/7 - | cmp - data; cenote pool status -x small | grep -q healthy",
+    );
+}

@@ -28,7 +28,7 @@ fn commands_reach_the_server_from_other_namespaces_and_homes() {
         "n=0; for from in 'unshare -n' 'unshare -npf' 'env CENOTE_HOME=elsewhere CENOTE_POOL=tank.pool'; do
              echo $((n += 1)) > m/f; $from cenote snapshot tank/vault@$n; $from cenote cp-in key tank/vault:/$n
              cmp key m/$n; $from cenote cp-out tank/vault@$n:/f -
-         done; unshare -n cenote unmount m; ls m",
+         done; cenote pool replace tank tank.pool new.pool > /dev/null; unshare -n cenote unmount m; ls m",
     );
     assert_eq!(printed, "1\n2\n3\n");
 }

@@ -272,6 +272,25 @@ impl Doomed {
 
     /// Removes it all, newest snapshots first. What is left to free is in the reclaim queue.
     pub(crate) fn remove(self, txn: &mut Txn) -> Result<()> {
+        for id in self.remove_some(txn)?.snapshots.into_iter().rev() {
+            reclaim::drain(txn)?;
+            snapshots::remove(txn, id)?;
+        }
+        Ok(())
+    }
+
+    /// What is left of it in a later transaction. It fails if a snapshot has gained a hold or a clone since.
+    pub(crate) fn renew(mut self, catalog: Catalog<'_>, options: &DestroyOptions) -> Result<Self> {
+        self.snapshots.retain(|&id| !matches!(catalog.try_snapshot(id), Ok(None)));
+        self.close(catalog, options)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.datasets.is_empty() && self.snapshots.is_empty()
+    }
+
+    /// Removes as much as one commit can take, and returns the snapshots that are left.
+    pub(crate) fn remove_some(mut self, txn: &mut Txn) -> Result<Self> {
         users::check_idle(txn, |id, _| {
             let dataset = users::dataset_of(Catalog(&txn.catalog), id)?;
             Ok(self.snapshots.contains(&id) || self.datasets.values().any(|&doomed| doomed == dataset))
@@ -281,11 +300,16 @@ impl Doomed {
         for &id in self.datasets.values().rev() {
             detach(txn, id)?;
         }
-        for &id in self.snapshots.iter().rev() {
-            reclaim::drain(txn)?;
+        while let Some(&id) = self.snapshots.last()
+            && reclaim::work(txn)?
+        {
+            if reclaim::is_cramped(txn) {
+                txn.checkpoint()?;
+            }
             snapshots::remove(txn, id)?;
+            self.snapshots.remove(&id);
         }
-        Ok(())
+        Ok(Self { snapshots: self.snapshots, ..Self::default() })
     }
 }
 

@@ -151,7 +151,12 @@ impl Handle {
             return Ok(());
         }
         self.engine.remove_orphans(&self.head)?;
-        if self.head.state()?.is_changed() { self.commit() } else { Ok(()) }
+        let is_changed = self.head.state()?.is_changed();
+        match is_changed.then(|| self.commit()) {
+            // The log keeps its changes, and removing files may be what makes room for them.
+            Some(Err(error)) if error.is_out_of_space() => Ok(()),
+            committed => committed.unwrap_or(Ok(())),
+        }
     }
 
     /// Removes the orphans that nothing holds, and gives the host the space of those that were never committed.
@@ -230,8 +235,13 @@ impl Handle {
         let (engine, head) = (&self.engine, &self.head);
         let mut slot = engine.txn.write();
         let Some(registration) = self.registration.lock().take() else { return Ok(()) };
-        let outcome = finish(&mut slot);
         let is_mount = registration.user() == User::Mount;
+        // Nothing is lost if all that finds no room is a replayed log, which stays.
+        let is_harmless = |error: &Error| {
+            is_mount && error.is_out_of_space() && head.state().is_ok_and(|state| !state.has_own_changes())
+        };
+        let outcome =
+            finish(&mut slot).or_else(|error| if is_harmless(&error) { Ok(()) } else { Err(error) });
         drop(registration);
         if engine.store.users.of(head.id).is_empty() {
             // Only a mount has told anybody that its uncommitted changes succeeded.

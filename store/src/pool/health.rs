@@ -78,14 +78,14 @@ impl Pool {
 
     pub(super) fn check_here(&self) -> Result<CheckReport> {
         if self.would_leave_members_behind()? {
-            let _lock = self.lock_if_writable()?;
-            return scrub::check(&self.store, &self.store.view()?.root);
+            let lock = self.lock_if_writable()?;
+            return scrub::check(&self.store, &self.store.view()?.root, lock);
         }
-        let _held = match self.begin(Priority::Destroy) {
+        let held = match self.begin(Priority::Destroy) {
             Ok(txn) => (Some(txn), None),
             Err(error @ (Error::Device { .. } | Error::Served { .. })) => return Err(error),
             Err(_) => (None, self.lock_if_writable()?),
         };
-        scrub::check(&self.store, &self.store.view()?.root)
+        scrub::check(&self.store, &self.store.view()?.root, held)
     }
 }

@@ -137,11 +137,26 @@ impl Pool {
         });
         let suffix =
             snapshots.map(|_| format!("@{}", spelled.collect::<Vec<_>>().join(","))).unwrap_or_default();
-        self.change(Priority::Destroy, &format!("dataset destroy {}{name}{suffix}", reach(options)), |txn| {
+        let command = format!("dataset destroy {}{name}{suffix}", reach(options));
+        // No server may start between two rounds.
+        let _lock = self.store.lock_file()?;
+        let (destroyed, mut left) = self.change(Priority::Destroy, &command, |txn| {
             let doomed = plan_destroy(Catalog(&txn.catalog), name, snapshots, options)?;
             let destroyed = doomed.describe(Catalog(&txn.catalog), &txn.dead_lists)?;
-            doomed.remove(txn).map(|()| destroyed)
-        })
+            doomed.remove_some(txn).map(|left| (destroyed, left))
+        })?;
+        // Mounts commit between these rounds, and between the steps of the freeing that precedes each.
+        while !left.is_empty() {
+            let mut txn = self.begin(Priority::Destroy)?;
+            let doomed = left.renew(Catalog(&txn.catalog), options)?;
+
+            left = doomed.remove_some(&mut txn)?;
+            if txn.root.needs_recount {
+                txn.note_leak();
+            }
+            self.finish(txn)?;
+        }
+        Ok(destroyed)
     }
 
     /// Destroys a dataset. With the last dataset under a key, the key's slots are overwritten.

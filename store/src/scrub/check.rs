@@ -32,13 +32,14 @@ impl CheckReport {
     }
 }
 
-/// Checks the state at `root`. No writer may be at work, since space-map slots rotate.
-pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
+/// Checks the state at `root`, which must be pinned. `lock` keeps writers out until what they overwrite
+/// in place has been read: the space map and the key slots. The trees are walked beside them.
+pub(crate) fn check(store: &Store, root: &Root, lock: impl Sized) -> Result<CheckReport> {
     let tree = store.pool_tree(root.catalog.clone());
     let catalog = Catalog(&tree);
-    let mut inventory = Inventory::read(catalog, root);
-    let mut survey = Survey::take(&inventory, |_| true)?;
-    let mut findings = std::mem::take(&mut survey.findings);
+    let (mut inventory, mut findings) = (Inventory::read(catalog, root), Findings::default());
+    let mut allocator = Allocator::open(store.vdev.clone(), root.space, root.generation.next(), root.size);
+    allocator.load_all();
 
     if let Err(error) = store.vdev.check_length(root.space.end) {
         findings.damage.push((Owner::SpaceMap, error));
@@ -48,6 +49,11 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
             findings.lost(Owner::KeySlots, error)?;
         }
     }
+    drop(lock);
+
+    let mut survey = Survey::take(&inventory, |_| true)?;
+    let in_place = std::mem::replace(&mut findings, std::mem::take(&mut survey.findings));
+    findings.damage.extend(in_place.damage);
     if inventory.gap.is_none() {
         references::check(&inventory, &mut findings)?;
     }
@@ -68,7 +74,7 @@ pub(crate) fn check(store: &Store, root: &Root) -> Result<CheckReport> {
             Err(error) => findings.lost(Owner::Sharing, error)?,
         }
     }
-    check_space(store, root, &survey, is_settled, &mut findings)?;
+    check_space(allocator, &survey, is_settled, &mut findings)?;
     if let Some(gap) =
         inventory.gap.take().filter(|_| findings.damage.iter().all(|it| it.0 != Owner::Catalog))
     {
@@ -145,13 +151,11 @@ fn check_dead_lists(
 }
 
 fn check_space(
-    store: &Store,
-    root: &Root,
+    mut allocator: Allocator,
     survey: &Survey,
     is_settled: bool,
     findings: &mut Findings,
 ) -> Result<()> {
-    let mut allocator = Allocator::open(store.vdev.clone(), root.space, root.generation.next(), root.size);
     let audit = match allocator.audit(&survey.reachable) {
         Ok(audit) => audit,
         Err(error) => return findings.lost(Owner::SpaceMap, error),

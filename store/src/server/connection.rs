@@ -176,7 +176,11 @@ impl Connection<'_> {
                     .answer(request, Vec::new(), &mut make_buffers)
                     .map(Reply::Session)
             }
-            Request::Call(call) => self.call(call, files).map(Reply::Outcome),
+            Request::Call(call) => {
+                let outcome = self.call(call, files);
+                shared.listeners.follow_members(&shared.engine.store.vdev);
+                outcome.map(Reply::Outcome)
+            }
             Request::Input(_) => Err(out_of_order()),
         }
     }

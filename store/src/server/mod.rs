@@ -5,6 +5,7 @@
 
 mod client;
 mod connection;
+mod listeners;
 mod mounts;
 mod protocol;
 mod shared;
@@ -12,17 +13,16 @@ mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::os::unix::net::{UnixListener, UnixStream};
+use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
-
-use rustix::net::Shutdown;
 
 pub(crate) use client::{Client, Job, Notify, Patience, Piece};
 pub(crate) use protocol::{Call, Reply, Request, decode, encode};
 pub(crate) use shared::{Context, Service, Use};
 
+use self::listeners::Listeners;
 use self::shared::Shared;
 use crate::engine::{Budget, Engine};
 use crate::txn::ServerId;
@@ -56,10 +56,11 @@ impl Server {
         let store = engine.store.clone();
         let lock = store.vdev.is_writable().then(|| store.lock_file()).transpose()?;
         let id = ServerId::new(lock.is_none());
-        let (listeners, place) = socket::listen(&store.vdev, id).map_err(Error::host)?;
+
         let (mounts, activity, has_ended) = Default::default();
-        let shared = Arc::new(Shared {
+        let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
             id,
+            listeners: Listeners::new(id, welcome(this.clone())),
             engine: engine.clone(),
             service,
             mounts,
@@ -68,15 +69,12 @@ impl Server {
             activity,
             has_ended,
         });
-        let (first_use, announced) = (shared.enter().ok_or(Error::Aborted)?, store.announce(id)?);
+        let first_use = shared.enter().ok_or(Error::Aborted)?;
         shared.update_budget();
+        shared.listeners.open(&store.vdev).map_err(Error::host)?;
+        let announced = store.announce(id)?;
 
-        let listeners: Vec<_> = listeners.into_iter().map(Arc::new).collect();
         let mut workers = Vec::new();
-        for listener in listeners.clone() {
-            let shared = shared.clone();
-            workers.push(spawn("listener", move || accept(&listener, &shared))?);
-        }
         // The threads that answer the kernel, and the programs that make it ask, need cores too.
         for at in 0..=threads / 2 {
             let shared = shared.clone();
@@ -96,8 +94,7 @@ impl Server {
         let supervisor = spawn("server", move || {
             shared.has_ended.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
             let ending = store.announce_ending(id);
-            listeners.iter().for_each(|listener| _ = rustix::net::shutdown(listener, Shutdown::Both));
-            place.inspect(socket::Place::remove);
+            shared.listeners.close();
             for worker in workers {
                 while !worker.is_finished() {
                     shared.engine.wake_all();
@@ -131,15 +128,11 @@ impl Server {
     }
 }
 
-fn accept(listener: &UnixListener, shared: &Arc<Shared>) {
-    while !shared.is_ending() {
-        match listener.accept() {
-            Ok((stream, _)) => {
-                drop(shared.enter().map(|alive| spawn("client", move || connection::serve(&stream, alive))))
-            }
-            // The process may be out of descriptors for a while.
-            Err(_) => thread::sleep(Duration::from_millis(1)),
-        }
+/// Gives each connection a thread. A server that is ending hangs up.
+fn welcome(shared: Weak<Shared>) -> impl Fn(UnixStream) {
+    move |stream| {
+        let alive = shared.upgrade().and_then(|shared| shared.enter());
+        drop(alive.map(|alive| spawn("client", move || connection::serve(&stream, alive))));
     }
 }
 

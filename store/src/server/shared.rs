@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crossbeam_channel::Receiver;
 use parking_lot::{Condvar, Mutex};
 
+use super::listeners::Listeners;
 use super::mounts::Mounts;
 use super::protocol::Call;
 use crate::engine::{Budget, Engine};
@@ -38,6 +39,7 @@ pub(super) struct Shared {
     pub engine: Arc<Engine>,
     pub service: Service,
     pub mounts: Mounts,
+    pub listeners: Listeners,
     /// The budget that it was started with, if it was given one. Otherwise its mounts decide.
     pub budget: Option<Budget>,
     pub threads: usize,

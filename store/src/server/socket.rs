@@ -66,15 +66,23 @@ impl Place {
         })
     }
 
+    /// Whether clients still look here. They do not once the member that it lies beside has left the pool.
+    pub(super) fn is_current(&self, vdev: &Vdev, server: ServerId) -> bool {
+        Self::all(vdev, server).any(|place| place.name == self.name)
+    }
+
     pub(super) fn remove(&self) {
         let _ = std::fs::remove_file(self.path());
     }
 }
 
-/// Listens under the abstract name, and at the first place that takes a socket.
-pub(super) fn listen(vdev: &Vdev, server: ServerId) -> io::Result<(Vec<UnixListener>, Option<Place>)> {
-    let by_name = UnixListener::bind_addr(&abstract_address(server)?)?;
-    let by_path = Place::all(vdev, server).find_map(|place| {
+pub(super) fn listen_by_name(server: ServerId) -> io::Result<UnixListener> {
+    UnixListener::bind_addr(&abstract_address(server)?)
+}
+
+/// Listens at the first place that takes a socket.
+pub(super) fn listen_by_path(vdev: &Vdev, server: ServerId) -> Option<(UnixListener, Place)> {
+    Place::all(vdev, server).find_map(|place| {
         place.remove();
         let listener = UnixListener::bind(place.path()).ok()?;
         // The peer's credentials decide who is served, and the pool's owner must reach root's server.
@@ -87,9 +95,7 @@ pub(super) fn listen(vdev: &Vdev, server: ServerId) -> io::Result<(Vec<UnixListe
             own.metadata().is_ok_and(|it| it.mode() & libc::S_IFMT == libc::S_IFSOCK && it.nlink() == 1);
         let _ = is_socket.then(|| std::fs::set_permissions(own, Permissions::from_mode(0o666)));
         Some((listener, place))
-    });
-    let (listener, place) = by_path.unzip();
-    Ok(([by_name].into_iter().chain(listener).collect(), place))
+    })
 }
 
 /// Connects to a server, by its name or, given the pool's members, at its place.

@@ -87,6 +87,15 @@ impl Pages {
         Ok(self.bitmaps.get_mut(&region).expect("it was just loaded"))
     }
 
+    /// Reads every page that can be read, however many there are, so that later commits may reuse their slots.
+    pub(super) fn load_all(&mut self) {
+        for region in 0..self.root.regions {
+            let bitmap =
+                self.read(PageId::region(region)).ok().and_then(|(unit, _)| Bitmap::from_unit(&unit).ok());
+            self.bitmaps.extend(bitmap.map(|bitmap| (region, Box::new(bitmap))));
+        }
+    }
+
     fn shed(&mut self) -> Result<()> {
         if self.bitmaps.len() >= CACHED_BITMAPS {
             self.save()?;

@@ -54,6 +54,11 @@ pub(crate) struct SpaceAudit {
 }
 
 impl Allocator {
+    /// Reads all of a freshly opened map into memory, for an audit that goes on beside writers.
+    pub(crate) fn load_all(&mut self) {
+        self.pages.load_all();
+    }
+
     /// Compares a freshly opened map with `reachable`.
     pub(crate) fn audit(&mut self, reachable: &Reachable) -> Result<SpaceAudit> {
         let mut audit = SpaceAudit::default();
