@@ -31,7 +31,7 @@ fn admit(found: &Model, legal: &[Legal]) -> Verdict<Model> {
 /// Which of the `legal` states a pool is in.
 pub(super) fn identify(pool: &Pool, legal: &[Legal]) -> Verdict<Model> {
     // `Pool::check` would recover the pool, which is the next operation's job.
-    admit(&examine(pool, |pool| scrub::check(&pool.store, &pool.store.view()?.root))?, legal)
+    admit(&examine(pool, |pool| scrub::check(&pool.store, &pool.store.view()?.root, ()))?, legal)
 }
 
 /// A crash state that has been examined. Another that opens at the same root,
