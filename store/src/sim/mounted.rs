@@ -144,7 +144,7 @@ impl<'a> Run<'a> {
                 files.contents.remove(&node.0);
             }
             (18, ..) => return vfs.handle.commit().map(|()| true),
-            (19, ..) => drop(vfs.usage()?),
+            (19, ..) => _ = vfs.usage()?,
             _ => return vfs.handle.sync().map(|()| true),
         }
         Ok(false)

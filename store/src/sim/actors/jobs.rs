@@ -261,8 +261,8 @@ impl Jobs {
         stage.crash_in_the_past()?;
         stage.compare_mounts()?;
         self.instants.borrow_mut().push(instant(&stage));
-        for at in 0..NAMES.len() {
-            let name = format!("{}@{short}", NAMES[at]);
+        for (at, dataset) in NAMES.iter().enumerate() {
+            let name = format!("{dataset}@{short}");
             let files = read_files(&stage.rig.pool, &name)?;
             found.push(Owner::Mount.part(&files));
             stage.datasets[at].snapshots.push((name, files));

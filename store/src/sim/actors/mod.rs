@@ -66,9 +66,9 @@ fn goes_on_once_room_is_freed(stage: &mut Stage) -> Verdict<()> {
             stage.remove(at, name)?;
         }
     }
-    for at in 0..NAMES.len() {
+    for (at, name) in NAMES.iter().enumerate() {
         if !stage.write(at, &Owner::Mount.name(0), 0, 2 * RECORD)? || !stage.sync(at)? {
-            return Err(format!("{} takes no write although room has been freed", NAMES[at]).into());
+            return Err(format!("{name} takes no write although room has been freed").into());
         }
     }
     Ok(())
