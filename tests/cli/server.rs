@@ -139,6 +139,36 @@ fn a_mounted_dataset_is_rolled_back_and_overwritten_in_place() {
 }
 
 #[test]
+fn a_writer_that_races_with_a_rollback_never_reaches_another_file() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let printed = sandbox.run(
+        "echo old > m/kept; cenote snapshot tank/vault@s
+         for round in {1..8}; do
+             mv m/kept m/moved; touch go; while test -e go; do echo stray >> m/moved || true; done 2> /dev/null &
+             until grep -q stray m/moved; do :; done
+             cenote rollback tank/vault@s; rm go; wait; cenote cp-out tank/vault:/kept -
+         done",
+    );
+    assert_eq!(printed, "old\n".repeat(8));
+}
+
+#[test]
+fn root_sees_and_clears_the_dead_mount_of_a_user() {
+    let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
+    sandbox.write(
+        "script",
+        "set -e; mount -t tmpfs -o dev none nodes; mknod -m 666 nodes/fuse c 10 229; mount --bind nodes/fuse /dev/fuse
+         chown 65534 tank.pool m; cp $(which cenote) .; mkdir own; chown 65534 own
+         CENOTE_HOME=own as 65534 ./cenote --pool tank.pool mount tank/plain m; as 65534 sh -c 'echo kept > m/f'
+         cenote snapshot tank/plain@s; cenote cp-out tank/plain@s:/f -
+         state() { cenote mount -Hv 2> /dev/null | grep $PWD/m | cut -f3; }
+         state; kill -9 $(grep -o 'process [0-9]*' own/log/tank.log | cut -d' ' -f2)
+         for try in {1..100}; do test $(state) = live || break; sleep 0.1; done; state; cenote unmount m",
+    );
+    assert_eq!(sandbox.run("cenote unmount m; mkdir nodes;  unshare -m bash script"), "kept\nlive\ndead\n");
+}
+
+#[test]
 fn a_grown_device_is_used_without_a_remount() {
     let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
     sandbox.write("data", noise(90 << 20, 1));

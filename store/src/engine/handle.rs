@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use parking_lot::{ArcRwLockReadGuard, RawRwLock};
+use rustix::io::Errno;
+use smallvec::SmallVec;
 
 use super::Engine;
 use super::commit::Cut;
 use super::head::{Head, Protection};
 use super::state::{Context, State, Unsealed};
 use crate::dataset::catalog::Catalog;
-use crate::format::ids::{Address, ObjectId};
+use crate::format::ids::{Address, Ino, ObjectId};
 use crate::fs::Fs;
 use crate::space::Priority;
 use crate::txn::{Freed, Registration, Txn, User, View};
@@ -143,6 +145,17 @@ impl Handle {
     /// Keeps commands from replacing the dataset's tree, for a change that outlasts one call.
     pub(crate) fn pass_gate(&self) -> Gate {
         self.head.gate.read_arc()
+    }
+
+    /// Keeps commands from replacing inodes that the kernel has named in a request. It fails with `ESTALE` if one has
+    /// been, and its number may be another file's. The kernel then looks the path up again.
+    pub(crate) fn pin_inodes(&self, inos: &[Ino]) -> Result<Gate> {
+        let generations = || {
+            let inodes = self.head.inodes.lock();
+            inos.iter().map(|&ino| inodes.known_generation(ino)).collect::<Option<SmallVec<[_; 2]>>>()
+        };
+        let (before, gate) = (generations(), self.head.requests.read_arc());
+        if before.is_some() && before == generations() { Ok(gate) } else { Err(Errno::STALE.into()) }
     }
 
     /// Commits what the dataset's log has been replayed into, and removes the orphans that a crash has left.

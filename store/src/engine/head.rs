@@ -47,6 +47,8 @@ pub(super) enum Protection {
 
 /// Locks are taken in the order of its fields. The engine's transaction comes after `gate`.
 pub(crate) struct Head {
+    /// Shared by a request of the kernel from checking its inodes to its end, and taken whole with `gate`.
+    pub(super) requests: Arc<RwLock<()>>,
     /// Shared by every change, and taken whole while a command replaces the tree.
     pub(super) gate: Arc<RwLock<()>>,
     /// Held from taking the journal until that is durable, and during a commit.
@@ -108,6 +110,7 @@ impl Head {
         let mut inodes = Inodes::default();
         inodes.has_strays = has_strays;
         Self {
+            requests: Arc::default(),
             gate: Arc::default(),
             log: Mutex::default(),
             next_record: Mutex::new(Key::MIN),

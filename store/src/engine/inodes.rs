@@ -11,6 +11,8 @@ use crate::fs::DirEntry;
 struct Held {
     references: u64,
     generation: u64,
+    /// Set while the kernel has not been told of this generation, and so can only mean an earlier one.
+    is_stale: bool,
     is_orphan: bool,
 }
 
@@ -40,6 +42,7 @@ impl Inodes {
     pub(crate) fn hold(&mut self, ino: Ino) -> u64 {
         let held = self.held.entry(ino).or_default();
         held.references += 1;
+        held.is_stale = false;
         held.generation
     }
 
@@ -94,6 +97,11 @@ impl Inodes {
         self.held.get(&ino).map_or(0, |held| held.generation)
     }
 
+    /// The generation that the kernel means by an inode's number. `None` if that has been replaced.
+    pub(crate) fn known_generation(&self, ino: Ino) -> Option<u64> {
+        self.held.get(&ino).map_or(Some(0), |held| (!held.is_stale).then_some(held.generation))
+    }
+
     /// Notes that an inode's attributes have changed without the kernel's knowledge.
     pub(crate) fn expire_attributes(&mut self, ino: Ino) {
         if self.is_held(ino) && self.stale.attributes.last() != Some(&ino) {
@@ -114,6 +122,7 @@ impl Inodes {
     pub(crate) fn expire_contents(&mut self, ino: Ino, names: Vec<DirEntry>) {
         if let Some(held) = self.held.get_mut(&ino) {
             held.generation += 1;
+            held.is_stale = true;
             self.stale.contents.push(ino);
             self.stale.names.extend(names);
         }

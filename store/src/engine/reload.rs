@@ -26,7 +26,7 @@ use crate::{Error, Result};
 /// and see the files as they were. Drop it after the transaction: it then takes up the new trees.
 pub(crate) struct Pause<'a> {
     engine: &'a Engine,
-    heads: Vec<(Arc<Head>, ArcRwLockWriteGuard<RawRwLock, ()>)>,
+    heads: Vec<(Arc<Head>, [ArcRwLockWriteGuard<RawRwLock, ()>; 2])>,
     /// Keeps the old trees readable.
     view: Option<View>,
     /// Set if the command may re-encrypt the datasets: to their new key, or to `None` if they become plain.
@@ -40,7 +40,10 @@ impl Engine {
         let open = || self.writable_heads_of(datasets);
         loop {
             let heads = open();
-            let gates = heads.iter().map(|head| (head.clone(), head.gate.write_arc())).collect();
+            let gates = heads
+                .iter()
+                .map(|head| (head.clone(), [head.requests.write_arc(), head.gate.write_arc()]))
+                .collect();
             let mut pause = Pause { engine: self, heads: gates, view: None, new_key: None };
             let txn = self.begin_after(datasets, priority, Freed::GoesBack)?;
             if !heads.is_empty() {
@@ -169,8 +172,12 @@ impl Engine {
         let mut state = head.state_mut()?;
         let mut inodes = head.inodes.lock();
         let changed = changed.unwrap_or_else(|| {
-            let is_written =
-                |ino| state.written.contains(&ino) || state.committing.contains(&ino) || state.has_replayed;
+            let is_file = |ino| state.files.fs.regular_file(ino).is_ok();
+            let is_written = |ino| {
+                state.written.contains(&ino)
+                    || state.committing.contains(&ino)
+                    || (state.has_replayed && is_file(ino))
+            };
             inodes.all_held().into_iter().map(|ino| (ino, is_written(ino))).collect()
         });
         for (ino, is_rewritten) in changed {
@@ -182,10 +189,14 @@ impl Engine {
                     fs.try_inode(ino).ok().flatten().filter(|inode| inode.file_type == FileType::File);
                 inode.map(|inode| (inode.size, inode.attributes.modified))
             };
-            if is_rewritten || trusted(before) != trusted(after) {
+            let kept = after.names_of(ino).unwrap_or_default();
+            // After a receive, an inode with none of its old names may be another file or directory altogether.
+            let kind = |fs: &Fs| fs.try_inode(ino).ok().flatten().map(|inode| inode.file_type);
+            let is_other = kind(before) != kind(after)
+                || (ino != Ino::ROOT && !kept.is_empty() && !names.iter().any(|name| kept.contains(name)));
+            if is_other || is_rewritten || trusted(before) != trusted(after) {
                 inodes.expire_contents(ino, names);
             } else {
-                let kept = after.names_of(ino).unwrap_or_default();
                 names
                     .iter()
                     .filter(|slot| !kept.contains(slot))

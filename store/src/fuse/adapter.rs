@@ -23,6 +23,7 @@ use super::open_files::OpenFiles;
 use crate::Result;
 use crate::engine::{Origin, Seek};
 use crate::format::UNIT;
+use crate::format::ids::Ino;
 use crate::format::inode::{FileType, MAX_NAME_BYTES};
 use crate::vfs::{Changes, Creation, Existence, Node, Rename, Stat, Vfs};
 
@@ -56,10 +57,34 @@ fn reply_offset(reply: ReplyLseek, outcome: Result<u64>) {
 }
 
 impl Adapter {
+    /// Makes a change to the live inodes among `numbers`, unless a command has replaced one.
+    fn change<T, const N: usize>(
+        &self,
+        numbers: [INodeNo; N],
+        change: impl FnOnce(&Vfs) -> Result<T>,
+    ) -> Result<T> {
+        let inos = numbers.map(|number| node(number).writable().unwrap_or(Ino::ROOT));
+        self.vfs.handle.pin_inodes(&inos).and_then(|_pinned| change(&self.vfs))
+    }
+
+    /// Fails if a command has replaced the inode that the kernel means.
+    fn check_known(&self, node: Node) -> Result<()> {
+        let is_stale =
+            node.is_live() && self.vfs.handle.head.inodes.lock().known_generation(node.ino()).is_none();
+        if is_stale { Err(rustix::io::Errno::STALE.into()) } else { Ok(()) }
+    }
+
+    fn make(&self, parent: INodeNo, name: Option<&OsStr>, new: &Creation<'_>) -> Result<Stat> {
+        self.change([parent], |vfs| vfs.create(node(parent), name.map(OsStr::as_bytes), new))
+    }
+
     fn create_open(&self, parent: INodeNo, name: Option<&OsStr>, new: &Creation<'_>, reply: ReplyCreate) {
-        match self.vfs.create(node(parent), name.map(OsStr::as_bytes), new) {
-            Ok(stat) => {
-                let (handle, flags) = self.files.open(stat.node.ino(), 0);
+        let created = self.change([parent], |vfs| {
+            let stat = vfs.create(node(parent), name.map(OsStr::as_bytes), new)?;
+            Ok((self.files.open(stat.node.ino(), 0), stat))
+        });
+        match created {
+            Ok(((handle, flags), stat)) => {
                 let stat = self.files.hand_out(stat);
                 reply.created(
                     lifetime(&stat),
@@ -130,7 +155,9 @@ impl Filesystem for Adapter {
     fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         reply_entry(
             reply,
-            self.vfs.lookup(node(parent), name.as_bytes()).inspect(|stat| self.withhold(stat.node)),
+            self.check_known(node(parent))
+                .and_then(|()| self.vfs.lookup(node(parent), name.as_bytes()))
+                .inspect(|stat| self.withhold(stat.node)),
         );
     }
 
@@ -183,10 +210,8 @@ impl Filesystem for Adapter {
             (mode, uid, gid, size) == (None, None, None, None) && (accessed, modified) == (None, None);
         let (node, caller) = (node(ino), caller(request));
         let unprivileged = (drops_privileges || (is_empty && changed.is_none())).then_some(&caller);
-        let changed = self.vfs.set_attributes(
-            node,
-            &Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged },
-        );
+        let changes = Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged };
+        let changed = self.change([ino], |vfs| vfs.set_attributes(node, &changes));
         size.filter(|_| changed.is_ok()).inspect(|&size| self.files.note_size(node.ino(), size));
         reply_attributes(reply, changed.map(|stat| self.files.hand_out(stat)));
         if self.files.is_asking(node) {
@@ -215,7 +240,7 @@ impl Filesystem for Adapter {
         let device = (rustix::fs::major(device.into()), rustix::fs::minor(device.into()));
         let new = FileType::of_mode(mode)
             .map(|file_type| Creation { device, ..creation(file_type, mode, umask, owner) });
-        reply_entry(reply, new.and_then(|new| self.vfs.create(node(parent), Some(name.as_bytes()), &new)));
+        reply_entry(reply, new.and_then(|new| self.make(parent, Some(name), &new)));
     }
 
     fn mkdir(
@@ -229,7 +254,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let new = creation(FileType::Directory, mode, umask, owner);
-        reply_entry(reply, self.vfs.create(node(parent), Some(name.as_bytes()), &new));
+        reply_entry(reply, self.make(parent, Some(name), &new));
     }
 
     fn symlink(
@@ -245,7 +270,7 @@ impl Filesystem for Adapter {
             target: target.as_os_str().as_bytes(),
             ..creation(FileType::Symlink, 0o777, 0, owner)
         };
-        reply_entry(reply, self.vfs.create(node(parent), Some(name.as_bytes()), &new));
+        reply_entry(reply, self.make(parent, Some(name), &new));
     }
 
     fn create(
@@ -278,15 +303,18 @@ impl Filesystem for Adapter {
     }
 
     fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
-        reply_entry(reply, self.vfs.link(node(ino), node(parent), name.as_bytes()));
+        reply_entry(
+            reply,
+            self.change([ino, parent], |vfs| vfs.link(node(ino), node(parent), name.as_bytes())),
+        );
     }
 
     fn unlink(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply_empty(reply, self.vfs.remove(node(parent), name.as_bytes(), false));
+        reply_empty(reply, self.change([parent], |vfs| vfs.remove(node(parent), name.as_bytes(), false)));
     }
 
     fn rmdir(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply_empty(reply, self.vfs.remove(node(parent), name.as_bytes(), true));
+        reply_empty(reply, self.change([parent], |vfs| vfs.remove(node(parent), name.as_bytes(), true)));
     }
 
     fn rename(
@@ -306,25 +334,32 @@ impl Filesystem for Adapter {
             _ if flags.is_empty() => Rename::Replace,
             _ => return reply.error(Errno::EINVAL),
         };
-        reply_empty(
-            reply,
-            self.vfs.rename((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()), how),
-        );
+        let (from, to) = ((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()));
+        reply_empty(reply, self.change([parent, new_parent], |vfs| vfs.rename(from, to, how)));
     }
 
     fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
-        if flags.acc_mode() == OpenAccMode::O_RDONLY {
-            return reply.opened(FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE);
-        }
         let node = node(ino);
-        match node.writable().and_then(|_| self.vfs.check_writable()).and_then(|()| self.vfs.stat(node)) {
-            Ok(stat) => {
-                let (handle, flags) = self.files.open(node.ino(), stat.inode.size);
-                if stat.inode.size == 0 || self.files.is_asking(node) {
+        let opened = match flags.acc_mode() {
+            OpenAccMode::O_RDONLY => {
+                self.check_known(node).map(|()| (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE))
+            }
+            _ => self.change([ino], |vfs| {
+                let size = node
+                    .writable()
+                    .and_then(|_| vfs.check_writable())
+                    .and_then(|()| vfs.stat(node))?
+                    .inode
+                    .size;
+                let opened = self.files.open(node.ino(), size);
+                if size == 0 || self.files.is_asking(node) {
                     self.files.expire_attributes(node.ino());
                 }
-                reply.opened(handle, flags);
-            }
+                Ok(opened)
+            }),
+        };
+        match opened {
+            Ok((handle, flags)) => reply.opened(handle, flags),
             Err(error) => reply.error(errno(error)),
         }
     }
@@ -362,6 +397,9 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        if let Err(error) = self.check_known(node(ino)) {
+            return reply.error(errno(error));
+        }
         let mut reply = Some(reply);
         let read = self.vfs.read(node(ino), offset, size.into(), |slices| {
             reply.take().into_iter().for_each(|reply| reply.data_vectored(slices))
@@ -385,6 +423,8 @@ impl Filesystem for Adapter {
     ) {
         let (node, caller) = (node(ino), caller(request));
         let unprivileged = flags.contains(WriteFlags::FUSE_WRITE_KILL_SUIDGID).then_some(&caller);
+        // The handle knows its file's generation, which must not change before the write is made.
+        let _pinned = self.vfs.handle.pin_inodes(&[]);
         let written = if flags.contains(WriteFlags::FUSE_WRITE_CACHE) {
             self.files.write_back(node.ino(), handle, offset, bytes)
         } else {
@@ -420,7 +460,7 @@ impl Filesystem for Adapter {
         let keeps_size = mode.contains(FallocateFlags::FALLOC_FL_KEEP_SIZE);
         let change =
             if (mode - FallocateFlags::FALLOC_FL_KEEP_SIZE).is_empty() { Vfs::allocate } else { Vfs::zero };
-        reply_empty(reply, change(&self.vfs, node(ino), offset, length, keeps_size));
+        reply_empty(reply, self.change([ino], |vfs| change(vfs, node(ino), offset, length, keeps_size)));
     }
 
     fn copy_file_range(
@@ -436,7 +476,7 @@ impl Filesystem for Adapter {
         _: CopyFileRangeFlags,
         reply: ReplyWrite,
     ) {
-        match self.vfs.share((node(from), start), (node(to), at), length) {
+        match self.change([from, to], |vfs| vfs.share((node(from), start), (node(to), at), length)) {
             // The kernel then copies the bytes itself.
             Ok(0) => reply.error(Errno::EOPNOTSUPP),
             Ok(bytes) => reply.written(bytes as u32),
@@ -556,16 +596,14 @@ impl Filesystem for Adapter {
             XattrFlags::XATTR_REPLACE => Existence::Present,
             _ => Existence::Either,
         };
-        reply_empty(
-            reply,
-            self.vfs.set_xattr(node(ino), name.as_bytes(), Some(value), existence, &caller(request)),
-        );
+        let set =
+            |vfs: &Vfs| vfs.set_xattr(node(ino), name.as_bytes(), Some(value), existence, &caller(request));
+        reply_empty(reply, self.change([ino], set));
     }
 
     fn removexattr(&self, request: &Request, ino: INodeNo, name: &OsStr, reply: ReplyEmpty) {
-        reply_empty(
-            reply,
-            self.vfs.set_xattr(node(ino), name.as_bytes(), None, Existence::Present, &caller(request)),
-        );
+        let remove =
+            |vfs: &Vfs| vfs.set_xattr(node(ino), name.as_bytes(), None, Existence::Present, &caller(request));
+        reply_empty(reply, self.change([ino], remove));
     }
 }

@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use procfs::process::MountInfo;
+use rustix::process::{Gid, Uid};
 
 use crate::{Error, Result};
 
@@ -58,6 +59,13 @@ impl MountPoint {
             Some(Self { name, directory: mount.mount_point, device })
         };
         Ok(own.filter_map(point).collect())
+    }
+
+    /// The user and group that mounted it.
+    pub(crate) fn owner(&self) -> Option<(Uid, Gid)> {
+        let mount = mounts().ok()?.into_iter().rfind(|mount| mount.mount_point == self.directory)?;
+        let id = |option| mount.super_options.get(option)?.as_ref()?.parse().ok();
+        Some((Uid::from_raw(id("user_id")?), Gid::from_raw(id("group_id")?)))
     }
 
     /// The innermost directory beneath it that something else is mounted on.

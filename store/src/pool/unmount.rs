@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Pool;
@@ -32,8 +33,21 @@ pub struct Servers {
 impl MountPoint {
     /// Whether its server has died. One that is stopped never answers, and is taken to be alive.
     fn is_dead(&self) -> bool {
-        let (directory, (sender, answer)) = (self.directory.clone(), crossbeam_channel::bounded(1));
-        drop(std::thread::Builder::new().spawn(move || sender.send(rustix::fs::statfs(directory).map(drop))));
+        let Ok(directory) = rustix::fs::open(&self.directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
+        else {
+            return false;
+        };
+        let (owner, (sender, answer)) = (self.owner(), crossbeam_channel::bounded(1));
+        let probe = move || {
+            // A mount without `allow_other` answers `statfs` of anybody but its owner with zeros, and asks no server.
+            // This thread alone takes on the owner's ids, as only root can.
+            if let Some((user, group)) = owner.filter(|_| rustix::process::geteuid().is_root()) {
+                let _ = rustix::thread::set_thread_res_gid(group, group, group)
+                    .and_then(|()| rustix::thread::set_thread_res_uid(user, user, user));
+            }
+            sender.send(rustix::fs::fstatfs(&directory).map(drop))
+        };
+        drop(std::thread::Builder::new().spawn(probe));
         matches!(answer.recv_timeout(LONG_WAIT / 4), Ok(Err(Errno::NOTCONN | Errno::CONNABORTED)))
     }
 }
