@@ -106,9 +106,9 @@ fn a_write_that_cannot_be_kept_is_reported_everywhere() {
         $ rm m/lost; echo on > m/goes; sync m/goes; cenote snapshot tank/vault@s
         warning: 'tank/vault' has lost writes, which the snapshot lacks; 'cenote pool status tank' lists them
         $ cenote unmount m
-        cannot unmount 'm': it is unmounted, but writes that were not fsynced are lost: there was no room for them; 'cenote pool status' lists the files
+        cannot unmount 'm': it is unmounted, but writes that were not fsynced are lost: 'cenote pool status' lists the files, and the cause
         [1]
-        $ grep -c 'ERROR.*lost for lack of room' home/log/tank.log; cenote cp-out tank/vault:/goes -
+        $ grep -cm1 'ERROR.*lost: out of space' home/log/tank.log; cenote cp-out tank/vault:/goes -
         1
         on
         $ cenote pool clear tank; cenote pool status -x
@@ -161,5 +161,16 @@ fn a_log_that_a_full_host_has_no_room_to_replay_is_kept() {
         "cenote unmount m; cat /dev/zero > disk/junk || true
          cenote mount small m; cmp data m/7; cenote unmount m
          rm disk/junk; cenote cp-out small:/7 - | cmp - data; cenote pool status -x small | grep -q healthy",
+    );
+}
+
+#[test]
+fn commands_count_what_a_mount_has_just_written_or_removed() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.write("data", noise(20 << 20, 1));
+    sandbox.run(
+        "cenote pool set size=80M tank; cenote cp-in data tank/plain; cenote snapshot tank/plain@s
+         cenote send tank/plain@s > stream; cat data data > m/most; cenote snapshot tank/vault@s; cenote destroy tank/vault@s
+         rm m/most; df m; cenote receive tank/copy < stream",
     );
 }

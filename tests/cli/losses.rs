@@ -56,3 +56,18 @@ fn status_does_not_ask_for_a_scrub_straight_after_one() {
     let status = sandbox.outcome("cenote pool scrub tank &> /dev/null; cenote pool status").1;
     assert!(status.contains("pool clear tank") && !status.contains("pool scrub"), "{status}");
 }
+
+#[test]
+fn a_write_into_a_damaged_record_is_listed_as_lost() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let (sandbox, contents) = (sandbox.left_damaged(), noise(300_000, 1));
+    sandbox.write("file", &contents);
+    sandbox.run("cenote unmount m; cenote cp-in file tank/plain");
+    flip(&sandbox, "tank.pool", &contents[200_000..][..32]);
+    sandbox.run(
+        "cenote mount tank/plain m; dd if=/dev/zero of=m/file bs=4K seek=40 count=1 conv=notrunc || true",
+    );
+    assert_eq!(sandbox.outcome("cenote unmount m").0, 1);
+    let status = sandbox.outcome("cenote pool status").1;
+    assert!(status.contains("tank/plain:/file: ") && status.contains("were lost"), "{status}");
+}

@@ -231,7 +231,10 @@ impl Account {
 
     /// Takes in the pool's free space, at a time when no claim has any block in a transaction.
     pub(super) fn renew(&self, free_bytes: u64) {
-        let mut figures = self.figures.lock();
+        self.renew_figures(&mut self.figures.lock(), free_bytes);
+    }
+
+    fn renew_figures(&self, figures: &mut Figures, free_bytes: u64) {
         let committed: Vec<_> = figures
             .claims
             .iter()
@@ -255,6 +258,7 @@ impl Account {
         if figures.claims.is_empty() {
             return 0;
         }
+        self.renew_figures(&mut figures, free_bytes);
         let promised = figures.totals.claimed_bytes + figures.totals.cache_bytes;
         let share = promised + (free_bytes.saturating_sub(promised) / 8).min(budget.record_bytes() as u64);
         figures.free_bytes = figures.free_bytes.min(share);

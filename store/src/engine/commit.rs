@@ -258,17 +258,15 @@ impl Engine {
         Ok(())
     }
 
-    /// Has the next commit list a file, or with `None` unknown files of a dataset, as lost for lack of room.
-    pub(crate) fn note_loss(&self, dataset: ObjectId, file: Option<Ino>) {
-        let (mut losses, loss) = (self.losses.lock(), (dataset, file, LossCause::NoSpace));
+    /// Has the next commit list a file, or with `None` unknown files of a dataset, as having lost writes.
+    pub(crate) fn note_loss(&self, dataset: ObjectId, file: Option<Ino>, cause: LossCause) {
+        let (mut losses, loss) = (self.losses.lock(), (dataset, file, cause));
         if !losses.contains(&loss) {
             match file {
-                Some(ino) => ::log::error!(
-                    "writes to inode {} of dataset {} are lost for lack of room",
-                    ino.0,
-                    dataset.0
-                ),
-                None => ::log::error!("changes to dataset {} are lost for lack of room", dataset.0),
+                Some(ino) => {
+                    ::log::error!("writes to inode {} of dataset {} are lost: {cause}", ino.0, dataset.0)
+                }
+                None => ::log::error!("changes to dataset {} are lost: {cause}", dataset.0),
             }
             losses.push(loss);
         }

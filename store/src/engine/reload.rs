@@ -14,6 +14,7 @@ use super::state::{State, Unsealed};
 use crate::crypto::{MasterKey, Seal};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::log;
+use crate::format::health::LossCause;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::inode::{FileType, Kind};
 use crate::fs::Fs;
@@ -94,9 +95,9 @@ impl Engine {
         let Ok(state) = head.state() else { return };
         if state.has_own_changes() {
             let files: Vec<_> = state.written.union(&state.committing).copied().collect();
-            files.iter().for_each(|&ino| self.note_loss(head.id, Some(ino)));
+            files.iter().for_each(|&ino| self.note_loss(head.id, Some(ino), LossCause::NoSpace));
             if files.is_empty() {
-                self.note_loss(head.id, None);
+                self.note_loss(head.id, None, LossCause::NoSpace);
             }
         }
     }

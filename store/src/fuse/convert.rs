@@ -3,7 +3,8 @@
 use std::time::Duration;
 
 use fuser::{
-    Errno, FileAttr, Generation, INodeNo, Owner, ReplyEmpty, ReplyEntry, ReplyXattr, Request, TimeOrNow,
+    Errno, FileAttr, Generation, INodeNo, Owner, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyXattr,
+    Request, TimeOrNow,
 };
 
 use crate::format::inode::{FileType, Timestamp};
@@ -106,6 +107,20 @@ pub(super) fn reply_xattr(reply: ReplyXattr, size: u32, outcome: Result<Vec<u8>>
         Ok(bytes) if size == 0 => reply.size(bytes.len() as u32),
         Ok(bytes) if bytes.len() <= size as usize => reply.data(&bytes),
         Ok(_) => reply.error(Errno::ERANGE),
+        Err(error) => reply.error(errno(error)),
+    }
+}
+
+pub(super) fn reply_attributes(reply: ReplyAttr, outcome: Result<Stat>) {
+    match outcome {
+        Ok(stat) => reply.attr(lifetime(&stat), &attributes(&stat)),
+        Err(error) => reply.error(errno(error)),
+    }
+}
+
+pub(super) fn reply_offset(reply: ReplyLseek, outcome: Result<u64>) {
+    match outcome {
+        Ok(offset) => reply.offset(offset as i64),
         Err(error) => reply.error(errno(error)),
     }
 }

@@ -8,6 +8,7 @@ mod convert;
 mod device;
 mod open_files;
 mod options;
+mod requests;
 mod table;
 mod written;
 

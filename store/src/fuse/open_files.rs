@@ -22,7 +22,8 @@ use parking_lot::Mutex;
 use super::convert::errno;
 use super::written::Written;
 use crate::Result;
-use crate::engine::{Kernel, Need, Origin, Stale};
+use crate::engine::{Admission, Kernel, Need, Origin, Stale};
+use crate::format::health::LossCause;
 use crate::format::ids::Ino;
 use crate::vfs::{Node, Stat, Vfs};
 
@@ -65,6 +66,8 @@ struct File {
     written: Written,
     /// The bytes that have arrived since the last write was given leave.
     burst_bytes: u64,
+    /// The room that is kept for that write until it arrives.
+    leave: Option<Admission>,
     /// Set while the kernel trusts its count of the file's blocks, to the bytes that have arrived since it was given that.
     uncounted_bytes: Option<u64>,
     /// Whether its cached appends have been fetched since the last tick.
@@ -152,6 +155,7 @@ impl OpenFiles {
             writers: 0,
             written: Written::new(size),
             burst_bytes: 0,
+            leave: None,
             uncounted_bytes: Some(0),
             is_counted: false,
         });
@@ -288,13 +292,20 @@ impl OpenFiles {
             return Ok(());
         }
         // The next write is taken to be as long as the last.
-        let burst_bytes = state.files.get_mut(&ino).map_or(0, |file| std::mem::take(&mut file.burst_bytes));
+        let burst_bytes = state.files.get_mut(&ino).map_or(0, |file| {
+            file.leave = None;
+            std::mem::take(&mut file.burst_bytes)
+        });
         drop(state);
         self.vfs.check_writable()?;
-        self.vfs
+        // The records at its two ends may have to be stored again whole.
+        let edges = 2 * u64::from(self.vfs.stat(Node(ino.0))?.inode.record_bytes);
+        let leave = self
+            .vfs
             .handle
-            .make_room(Need { quota_bytes: 1, ..Need::bytes(burst_bytes.max(MIN_WRITE_BYTES)) })
-            .map(drop)
+            .make_room(Need { quota_bytes: 1, ..Need::bytes(burst_bytes.max(MIN_WRITE_BYTES) + edges) })?;
+        self.state.lock().files.entry(ino).and_modify(|file| file.leave = Some(leave));
+        Ok(())
     }
 
     /// Takes a write from the kernel's cache. If it cannot be kept, the kernel is not told: it would
@@ -312,7 +323,10 @@ impl OpenFiles {
             Ok(_) => {}
         }
         let write = |origin| self.vfs.write(Node(ino.0), offset, bytes, origin, None);
-        let is_free = self.state.lock().caching == Caching::Free;
+        let mut state = self.state.lock();
+        state.files.entry(ino).and_modify(|file| file.leave = None);
+        let is_free = state.caching == Caching::Free;
+        drop(state);
         let written = match write(if is_free { Origin::Cache } else { Origin::CacheFlush }) {
             Err(error) if is_free && error.is_out_of_space() => {
                 self.stop_caching();
@@ -322,7 +336,19 @@ impl OpenFiles {
         };
         match written {
             Err(error) if error.is_out_of_space() => self.lose(ino, errno(error)),
-            Err(error) => return Err(errno(error)),
+            Err(error) => {
+                // The rest of the file is sound, so its handles go on working.
+                if error.is_damage() {
+                    self.has_lost.store(true, SeqCst);
+                    self.vfs.handle.engine.note_loss(
+                        self.vfs.handle.head.id,
+                        Some(ino),
+                        LossCause::DamagedRecord,
+                    );
+                    self.aside(move |this| _ = this.evict(ino));
+                }
+                return Err(errno(error));
+            }
             // Another thread may have lost a write meanwhile, and cut the file before this one landed.
             Ok(()) if self.current(handle).is_err() => self.cut_at_gap(ino),
             Ok(()) => self.note_written(ino, offset, bytes.len() as u64),
@@ -355,7 +381,7 @@ impl OpenFiles {
         let names = handle.read(|state| state.files.fs.names_of(ino)).unwrap_or_default();
         head.inodes.lock().expire_contents(ino, names);
         self.cut_at_gap(ino);
-        handle.engine.note_loss(head.id, Some(ino));
+        handle.engine.note_loss(head.id, Some(ino), LossCause::NoSpace);
         head.tell_kernel_soon();
     }
 

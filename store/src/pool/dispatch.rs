@@ -82,6 +82,10 @@ impl Pool {
             };
             let mut files = std::mem::take(&mut context.files).into_iter();
             paths.iter().zip(files.by_ref()).for_each(|(path, file)| pool.welcome_back(path.as_ref(), file));
+            if operation.weighs_free_space() {
+                // What has been removed through a mount is free only after a commit. Should that fail, the operation says why.
+                let _ = engine.commit_all();
+            }
             let outcome = match (operation, files.next()) {
                 (Operation::AddMember { purpose, old, path, force }, Some(file)) => {
                     super::devices::from_client(path.as_ref(), file)

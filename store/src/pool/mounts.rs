@@ -231,6 +231,7 @@ impl Pool {
     #[doc(hidden)]
     pub fn server_process(&self) -> Result<Option<u32>> {
         const POLLS: usize = 100;
+        self.store.check_no_old_mounts()?;
         let is_idle = self.mounted().is_empty();
         for _ in 0..if is_idle { POLLS } else { 0 } {
             match self.store.servers()?.first() {

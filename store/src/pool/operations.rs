@@ -6,6 +6,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use crate::dataset::property::Native;
 use crate::format::catalog::Encryption;
 use crate::format::ids::{Guid, KeyId, ObjectId};
 use crate::format::recrypt::Goal;
@@ -151,6 +152,16 @@ impl Operation {
             | Self::AdoptSlots { .. }
             | Self::Recrypt(_) => true,
             _ => false,
+        }
+    }
+
+    /// Whether it is refused or allowed by how much space is free.
+    pub(super) fn weighs_free_space(&self) -> bool {
+        match self {
+            Self::Set { settings, .. } => settings.iter().any(|setting| {
+                matches!(setting.native(), Some(Native::Quota | Native::RefQuota | Native::Reservation))
+            }),
+            _ => matches!(self, Self::Receive { .. } | Self::Recrypt(_)),
         }
     }
 

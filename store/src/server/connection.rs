@@ -78,6 +78,9 @@ pub(super) fn serve(stream: &UnixStream, alive: Use) -> io::Result<()> {
         let mut memory = None;
         let reply = connection.answer(request, files, &mut memory).unwrap_or_else(Reply::Failed);
         protocol::send(stream, &reply, &Vec::from_iter(memory.as_ref().map(AsFd::as_fd)))?;
+        if matches!(reply, Reply::Unmounted { is_last: true, .. }) {
+            return Ok(());
+        }
     }
 }
 
@@ -152,7 +155,7 @@ impl Connection<'_> {
                 let loss = mount.outcome.get().cloned().unwrap_or_else(|| mount.loss(commit()));
                 Ok(Reply::Unmounted {
                     loss,
-                    is_last: self.alive.take_if(|alive| alive.end_if_last(self.stream)).is_some(),
+                    is_last: self.alive.as_ref().is_some_and(|alive| alive.end_if_last(self.stream)),
                 })
             }
             Request::AwaitEnd => {

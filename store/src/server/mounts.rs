@@ -33,7 +33,7 @@ impl Mount {
             Ok(()) => self
                 .files
                 .has_lost_writes()
-                .then(|| "there was no room for them; 'cenote pool status' lists the files".into()),
+                .then(|| "'cenote pool status' lists the files, and the cause".into()),
         }
     }
 }

@@ -146,13 +146,19 @@ impl Store {
                 std::thread::sleep(interval);
             }
         }
-        let old_mount = self.vdev.locks(|locks| {
+        self.vdev.locks(|locks| {
             locks.try_lock(own_id(), Lock::Exclusive)?;
-            locks.try_lock(TURNSTILE, Lock::Released)?;
-            locks.lowest_lock(OLD_MOUNTS)
+            locks.try_lock(TURNSTILE, Lock::Released)
         })?;
+        self.check_no_old_mounts()
+    }
+
+    /// Fails while the first release has a dataset mounted.
+    pub(crate) fn check_no_old_mounts(&self) -> Result<()> {
         let reason = "an older cenote has a dataset of the pool mounted or open; unmount that first";
-        old_mount.map_or(Ok(()), |_| Err(Error::Busy { reason: reason.into() }))
+        self.vdev
+            .locks(|locks| locks.lowest_lock(OLD_MOUNTS))?
+            .map_or(Ok(()), |_| Err(Error::Busy { reason: reason.into() }))
     }
 
     /// The id of the other process that holds the write lock, in that process's own namespace.
