@@ -23,11 +23,14 @@ use crate::tree::{Difference, NodeReader, diff_past_damage};
 use crate::txn::{Freed, Txn, View};
 use crate::{Error, Result};
 
+/// A head's `requests` and `gate`, taken whole.
+type Gates = [ArcRwLockWriteGuard<RawRwLock, ()>; 2];
+
 /// Holds back changes to open datasets while a command works on their committed trees. Reads go on,
 /// and see the files as they were. Drop it after the transaction: it then takes up the new trees.
 pub(crate) struct Pause<'a> {
     engine: &'a Engine,
-    heads: Vec<(Arc<Head>, [ArcRwLockWriteGuard<RawRwLock, ()>; 2])>,
+    heads: Vec<(Arc<Head>, Gates)>,
     /// Keeps the old trees readable.
     view: Option<View>,
     /// Set if the command may re-encrypt the datasets: to their new key, or to `None` if they become plain.
