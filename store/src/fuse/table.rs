@@ -3,7 +3,6 @@
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
-use procfs::process::MountInfo;
 use rustix::process::{Gid, Uid};
 
 use crate::{Error, Result};
@@ -20,9 +19,9 @@ pub struct MountPoint {
     pub device: u64,
 }
 
-/// Undoes the kernel's octal escapes of spaces and the like, which `procfs` leaves in.
-fn unescape(field: &Path) -> PathBuf {
-    let (mut field, mut bytes) = (field.as_os_str().as_encoded_bytes(), Vec::new());
+/// Undoes the kernel's octal escapes of spaces and the like.
+fn unescape(mut field: &[u8]) -> PathBuf {
+    let mut bytes = Vec::with_capacity(field.len());
     while let Some((&byte, rest)) = field.split_first() {
         let digits = rest.get(..3).filter(|_| byte == b'\\').and_then(|digits| str::from_utf8(digits).ok());
         let escaped = digits.and_then(|digits| u8::from_str_radix(digits, 8).ok());
@@ -32,45 +31,58 @@ fn unescape(field: &Path) -> PathBuf {
     std::ffi::OsString::from_vec(bytes).into()
 }
 
-/// Every mount in this process's namespace, oldest first.
-fn mounts() -> Result<Vec<MountInfo>> {
+/// The fields of a line of `mountinfo`. The `procfs` crate would refuse paths that are not text,
+/// and take most of the time of a `mount` beside a thousand others.
+struct Line<'a> {
+    device: &'a [u8],
+    root: &'a [u8],
+    directory: &'a [u8],
+    file_system: &'a [u8],
+    source: &'a [u8],
+    options: &'a [u8],
+}
+
+impl<'a> Line<'a> {
+    fn parse(line: &'a [u8]) -> Option<Self> {
+        let mut fields = line.split(|&byte| byte == b' ');
+        let (device, root, directory) = (fields.nth(2)?, fields.next()?, fields.next()?);
+        let (options, source, file_system) = (fields.next_back()?, fields.next_back()?, fields.next_back()?);
+        Some(Self { device, root, directory, file_system, source, options })
+    }
+}
+
+/// What `pick` makes of each mount in this process's namespace, oldest first.
+fn mounts<T>(pick: impl Fn(Line<'_>) -> Option<T>) -> Result<Vec<T>> {
     let table = std::fs::read("/proc/self/mountinfo").map_err(Error::host)?;
-    // `procfs` parses only text, so the bytes of a path that may not be text get the kernel's escapes too.
-    let as_text = |line: &[u8]| {
-        let mut text = String::with_capacity(line.len());
-        line.iter().for_each(|&byte| {
-            if byte.is_ascii() { text.push(byte.into()) } else { text += &format!("\\{byte:o}") }
-        });
-        text
-    };
-    let parsed =
-        table.split(|&byte| byte == b'\n').filter_map(|line| MountInfo::from_line(&as_text(line)).ok());
-    Ok(parsed.map(|mount| MountInfo { mount_point: unescape(&mount.mount_point), ..mount }).collect())
+    Ok(table.split(|&byte| byte == b'\n').filter_map(Line::parse).filter_map(pick).collect())
 }
 
 impl MountPoint {
     /// Those of every pool that this process can see, oldest first.
     pub fn all() -> Result<Vec<Self>> {
-        let own = mounts()?.into_iter().filter(|mount| mount.fs_type == "fuse.cenote" && mount.root == "/");
-        let point = |mount: MountInfo| {
-            let (major, minor) = mount.majmin.split_once(':')?;
+        mounts(|line| {
+            (line.file_system == b"fuse.cenote" && line.root == b"/").then_some(())?;
+            let (major, minor) = str::from_utf8(line.device).ok()?.split_once(':')?;
             let device = rustix::fs::makedev(major.parse().ok()?, minor.parse().ok()?);
-            let name = unescape(mount.mount_source?.as_ref()).into_os_string().into_string().ok()?;
-            Some(Self { name, directory: mount.mount_point, device })
-        };
-        Ok(own.filter_map(point).collect())
+            let name = unescape(line.source).into_os_string().into_string().ok()?;
+            Some(Self { name, directory: unescape(line.directory), device })
+        })
     }
 
     /// The user and group that mounted it.
     pub(crate) fn owner(&self) -> Option<(Uid, Gid)> {
-        let mount = mounts().ok()?.into_iter().rfind(|mount| mount.mount_point == self.directory)?;
-        let id = |option| mount.super_options.get(option)?.as_ref()?.parse().ok();
-        Some((Uid::from_raw(id("user_id")?), Gid::from_raw(id("group_id")?)))
+        let owners = mounts(|line| {
+            let options =
+                str::from_utf8(line.options).ok().filter(|_| unescape(line.directory) == self.directory)?;
+            let id = |key| options.split(',').find_map(|option| option.strip_prefix(key)?.parse().ok());
+            Some((Uid::from_raw(id("user_id=")?), Gid::from_raw(id("group_id=")?)))
+        });
+        owners.ok()?.pop()
     }
 
     /// The innermost directory beneath it that something else is mounted on.
     pub(super) fn mount_beneath(&self) -> Option<PathBuf> {
-        let directories = mounts().ok()?.into_iter().map(|mount| mount.mount_point);
+        let directories = mounts(|line| Some(unescape(line.directory))).ok()?.into_iter();
         directories.filter(|inner| inner.starts_with(&self.directory) && *inner != self.directory).max()
     }
 }
