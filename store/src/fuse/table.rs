@@ -1,7 +1,7 @@
 //! The kernel's list of mounts.
 
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use rustix::process::{Gid, Uid};
 

@@ -91,7 +91,7 @@ fn requests_out_of_order_or_about_nothing_are_refused() {
         Request::Select { device: 7 },
         Request::Input(vec![1]),
         Request::Session(session::Request::Commit),
-        Request::Write { dataset: dataset(ObjectId(u64::MAX)), process: 1, threads: 0 },
+        Request::Write { dataset: dataset(ObjectId(999)), process: 1, threads: 0 },
         Request::Call(Call { operation: vec![0xff; 3], keys: Vec::new(), threads: 0, is_job: false }),
     ] {
         protocol::send(&stream, &request, &[]).unwrap();
