@@ -14,7 +14,9 @@ fn one_process_serves_every_mount_and_ends_with_the_last() {
     wait_until("only the server has the pool open", || holders() == 1);
     assert!(sandbox.number("cenote get -Hpo value available tank") > 1800 << 20);
     sandbox.run("cenote unmount m; echo on > m1/goes; cenote unmount m{1..12}");
-    assert_eq!((holders(), sandbox.run("ls -A | grep -c sock || true")), (0, "0\n".into()));
+    // Other tests' commands may be asking every server about its mounts, which keeps this one for a moment.
+    wait_until("the server has ended", || holders() == 0);
+    assert_eq!(sandbox.run("ls -A | grep -c sock || true"), "0\n");
     let log = sandbox.run("cut -d' ' -f2- home/log/tank.log");
     assert!(log.contains("INFO  mounted tank/12 ") && log.ends_with("has nothing left to serve\n"), "{log}");
     assert!(!log.contains("goes"), "{log}");
@@ -159,8 +161,9 @@ fn root_sees_and_clears_the_dead_mount_of_a_user() {
         "script",
         "set -e; mount -t tmpfs -o dev none nodes; mknod -m 666 nodes/fuse c 10 229; mount --bind nodes/fuse /dev/fuse
          chown 65534 tank.pool m; cp $(which cenote) .; mkdir own; chown 65534 own
-         CENOTE_HOME=own as 65534 ./cenote --pool tank.pool mount tank/plain m; as 65534 sh -c 'echo kept > m/f'
-         cenote snapshot tank/plain@s; cenote cp-out tank/plain@s:/f -
+         as 65534 ./cenote --pool tank.pool create tank/own
+         CENOTE_HOME=own as 65534 ./cenote --pool tank.pool mount tank/own m; as 65534 sh -c 'echo kept > m/f'
+         cenote snapshot tank/own@s; cenote cp-out tank/own@s:/f -
          state() { cenote mount -Hv 2> /dev/null | grep $PWD/m | cut -f3; }
          state; kill -9 $(grep -o 'process [0-9]*' own/log/tank.log | cut -d' ' -f2)
          for try in {1..100}; do test $(state) = live || break; sleep 0.1; done; state; cenote unmount m",
