@@ -54,7 +54,7 @@ impl Session {
 
     fn look(&mut self) -> &str {
         let mut shown = Vec::new();
-        // It ends in an error once it has all that there is for now.
+        // It ends in an error once it has all that has been printed.
         let _ = self.user_side.read_to_end(&mut shown);
         self.screen += &String::from_utf8_lossy(&shown).replace('\r', "");
         &self.screen[self.answered..]

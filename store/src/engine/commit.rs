@@ -1,5 +1,6 @@
 //! The group commit: putting the new roots of several datasets into the catalog, and making that durable.
 
+use std::collections::VecDeque;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -147,14 +148,16 @@ impl Engine {
             self.resize_log(txn, member.head.id, &mut member.log)?;
         }
         let heads: Vec<_> = group.iter().map(|member| member.head).collect();
-        let locked = heads.iter().map(|head| head.state_mut());
-        let states: Box<dyn Iterator<Item = _>> = match cut {
-            Cut::Any => Box::new(locked),
-            Cut::Same => Box::new(locked.collect::<Vec<_>>().into_iter()),
-        };
+        let lock_early = |at: usize| (at, (cut == Cut::Same).then(|| heads[at].state_mut()));
+        let mut due: VecDeque<_> = (0..heads.len()).map(lock_early).collect();
         let (mut left_out, mut growth) = (None, 0);
-        for (member, state) in group.iter_mut().zip(states) {
-            let mut state = state.map_err(Obstacle::Fault)?;
+        // A dataset is free to go on once it has been entered, so one that a program waits for goes first.
+        let next = |due: &VecDeque<(usize, Option<_>)>| {
+            due.iter().position(|(at, _)| cut == Cut::Same && heads[*at].is_awaited()).unwrap_or(0)
+        };
+        while let Some((at, state)) = due.remove(next(&due)) {
+            let (member, mut state) =
+                (&mut group[at], state.unwrap_or_else(|| heads[at].state_mut()).map_err(Obstacle::Fault)?);
             if !state.is_changed() && !member.log.is_due() {
                 continue;
             }

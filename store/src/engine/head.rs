@@ -56,6 +56,8 @@ pub(crate) struct Head {
     /// The record that is stored next. It goes round, so a record that is often rewritten is seldom stored.
     pub(super) next_record: Mutex<Key>,
     state: RwLock<State>,
+    /// How many threads are waiting for `state`.
+    waiters: AtomicU64,
     pub inodes: Mutex<Inodes>,
     pub(super) kernel: Mutex<Option<Arc<dyn Kernel>>>,
     /// The process that has a `Writer` open. A second one waits until that has ended.
@@ -118,6 +120,7 @@ impl Head {
             kernel: Mutex::default(),
             write_guard: Mutex::default(),
             failure: OnceLock::new(),
+            waiters: 0.into(),
             resets: 0.into(),
             commits: 0.into(),
             id: state.context.snapshot.unwrap_or(state.dataset.id),
@@ -163,13 +166,25 @@ impl Head {
         self.resets.load(SeqCst)
     }
 
+    /// Whether a thread is waiting to read or change it.
+    pub(super) fn is_awaited(&self) -> bool {
+        self.waiters.load(SeqCst) > 0
+    }
+
+    fn wait_for<T>(&self, lock: impl FnOnce() -> T) -> T {
+        self.waiters.fetch_add(1, SeqCst);
+        let guard = lock();
+        self.waiters.fetch_sub(1, SeqCst);
+        guard
+    }
+
     pub(crate) fn state(&self) -> Result<RwLockReadGuard<'_, State>> {
-        let state = self.state.read();
+        let state = self.state.try_read().unwrap_or_else(|| self.wait_for(|| self.state.read()));
         self.check().map(|()| state)
     }
 
     pub(super) fn state_mut(&self) -> Result<Changing<'_>> {
-        let state = self.state.write();
+        let state = self.state.try_write().unwrap_or_else(|| self.wait_for(|| self.state.write()));
         self.check().map(|()| Changing { head: self, state, was_panicking: std::thread::panicking() })
     }
 

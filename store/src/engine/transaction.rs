@@ -94,15 +94,8 @@ impl Engine {
 
     /// The same, once `datasets` have been committed as they are at one instant. No other commit comes between.
     fn lock_after(&self, datasets: &[ObjectId]) -> Result<WriteLock> {
-        // All of them stand still during the cut, so most of their records and nodes are stored before it.
-        // An error here comes up again in the commit.
-        for head in self.writable_heads_of(datasets) {
-            if head.state().is_ok_and(|state| state.has_own_changes()) {
-                let _ = self
-                    .store_records(&head, 0)
-                    .and_then(|()| if datasets.len() > 1 { self.spill(&head) } else { Ok(()) });
-            }
-        }
+        // Most records are stored before anything is locked. An error here comes up again in the commit.
+        self.writable_heads_of(datasets).iter().for_each(|head| drop(self.store_records(head, 0)));
         let mut slot = self.txn.write();
         // From here on, no dataset can be opened or closed.
         let heads = self.writable_heads_of(datasets);

@@ -9,6 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
+use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::UnmountFlags;
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -54,10 +55,16 @@ pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Re
             }
             Ok(()) => opened.into(),
         };
-    let point =
-        MountPoint::all()?.into_iter().rfind(|point| point.directory == directory).ok_or(Error::NotFound)?;
+    // Nothing answers the kernel yet, so this must not make it ask.
+    let status = rustix::fs::statx(CWD, directory, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+    let (major, minor) = (status.stx_dev_major, status.stx_dev_minor);
+    let point = MountPoint {
+        name: name.to_string(),
+        directory: directory.into(),
+        device: rustix::fs::makedev(major, minor),
+    };
     // The kernel then reads a batch of records at a time, and not one. Only root may, and nothing depends on it.
-    let (major, minor) = (rustix::fs::major(point.device), rustix::fs::minor(point.device));
+
     let _ = std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
     Ok((device, point))
 }

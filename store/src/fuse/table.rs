@@ -1,8 +1,9 @@
 //! The kernel's list of mounts.
 
 use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
 use rustix::process::{Gid, Uid};
 
 use crate::{Error, Result};
@@ -67,6 +68,16 @@ impl MountPoint {
             let name = unescape(line.source).into_os_string().into_string().ok()?;
             Some(Self { name, directory: unescape(line.directory), device })
         })
+    }
+
+    /// Whether a dataset or snapshot is mounted on a canonical directory.
+    pub(crate) fn is_on(directory: &Path) -> Result<bool> {
+        // The whole list is slow to read beside many mounts, and since Linux 5.8 `statx` can rule a directory out.
+        let is_plain = rustix::fs::statx(CWD, directory, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())
+            .is_ok_and(|status| {
+                (status.stx_attributes_mask - status.stx_attributes).contains(StatxAttributes::MOUNT_ROOT)
+            });
+        Ok(!is_plain && Self::all()?.iter().any(|point| point.directory == directory))
     }
 
     /// The user and group that mounted it.

@@ -256,7 +256,7 @@ impl Pool {
             _ => Error::host(error),
         })?;
         let is_beneath = |path: &Path| path.canonicalize().is_ok_and(|path| path.starts_with(&directory));
-        if MountPoint::all()?.iter().any(|point| point.directory == directory) {
+        if MountPoint::is_on(&directory)? {
             Err(refused(
                 "is busy: something is mounted there, or was until its server died; unmount that first",
             ))

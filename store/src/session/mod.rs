@@ -54,7 +54,7 @@ impl Session {
     ) -> Result<Self> {
         let handle = Arc::new(engine.open_dataset(dataset, Access::Write, User::Writer(process))?);
         handle.check_writable()?;
-        // What a crash has left is dealt with first, whatever becomes of this session's own changes.
+        // What a crash has left is dealt with first, whatever becomes of the writer's own changes.
         handle.recover()?;
         let (resets, commits) = (handle.head.resets(), handle.head.commits());
         Ok(Self {
