@@ -42,6 +42,8 @@ fn the_owner_and_root_are_served_and_nobody_else() {
         $ as 4000 ./cenote --pool tank.pool snapshot tank/plain@owner; cenote snapshot tank/plain@root; ls m/.snapshots
         owner
         root
+        $ as 4000 ./cenote --pool tank.pool create tank/own; mkdir own; cenote mount tank/own own; stat -c %u:%g own
+        4000:4000
         $ as 4001 ./cenote --pool tank.pool destroy tank/plain@root
         cannot destroy 'tank/plain@root': dataset is busy: the pool is served by another user, and only its owner and root can use that server
         [1]

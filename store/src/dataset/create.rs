@@ -308,7 +308,7 @@ pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<(
 pub(crate) fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
     let (store, encoding) = (txn.store(), Encoding::new(seal.clone(), Compression::Off));
     let mut fs = Fs::new(Tree::open(store.vdev.clone(), None, encoding, Contents::DatasetNode, store.limits));
-    fs.format(*RECORD_BYTES.start())?;
+    fs.format(*RECORD_BYTES.start(), txn.client)?;
     fs.sync()?;
     let root = fs.tree.flush(&txn.blocks, txn.txg())?.ok_or(Malformed("empty dataset"))?;
     Ok(Version { mac: seal.root_mac(&root.portable), root, referenced: fs.tree.take_changes().born })

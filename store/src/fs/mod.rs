@@ -121,10 +121,11 @@ impl Fs {
         Self { tree: self.tree.fork(), hasher: self.hasher.clone(), trail: Mutex::default(), ..*self }
     }
 
-    /// Gives an empty tree its root directory.
-    pub(crate) fn format(&mut self, record_bytes: u32) -> Result<()> {
-        let root =
-            Inode { links: 2, ..Inode::new(FileType::Directory, Attributes::own(0o755), record_bytes) };
+    /// Gives an empty tree its root directory, which belongs to `owner`, a user and group, or else to this process's.
+    pub(crate) fn format(&mut self, record_bytes: u32, owner: Option<(u32, u32)>) -> Result<()> {
+        let attributes =
+            owner.map_or_else(|| Attributes::own(0o755), |(uid, gid)| Attributes::of(0o755, uid, gid));
+        let root = Inode { links: 2, ..Inode::new(FileType::Directory, attributes, record_bytes) };
         self.next_ino = Some(Ino(Ino::ROOT.0 + 1));
         self.put_inode(Ino::ROOT, &root)
     }

@@ -67,7 +67,7 @@ impl Pool {
     pub(super) fn service(&self) -> Service {
         let (engine, name, root_status) = (self.engine.clone(), self.name.clone(), self.root_status);
         Box::new(move |call, mut context: Context<'_>| {
-            let Envelope::<Operation>(operation, paths) =
+            let Envelope::<Operation>(operation, paths, client_ids) =
                 server::decode(&call.operation).map_err(Error::host)?;
             let (store, unlocked) = (engine.store.clone(), Unlocked::default());
             call.keys.iter().for_each(|bytes| drop(unlocked.insert(MasterKey::from_bytes(bytes))));
@@ -78,7 +78,7 @@ impl Pool {
                 threads: call.threads.clamp(1, 64),
                 name: name.clone(),
                 root_status,
-                is_server: true,
+                client_ids: Some(client_ids),
             };
             let mut files = std::mem::take(&mut context.files).into_iter();
             paths.iter().zip(files.by_ref()).for_each(|(path, file)| pool.welcome_back(path.as_ref(), file));

@@ -65,8 +65,8 @@ pub struct Pool {
     pub(crate) threads: usize,
     name: DatasetName,
     root_status: RootStatus,
-    /// Whether this is the handle with which a server makes a client's change.
-    is_server: bool,
+    /// If a server has made it for a client's call: that client's user and group.
+    client_ids: Option<(u32, u32)>,
 }
 
 impl Pool {
@@ -84,7 +84,7 @@ impl Pool {
             threads,
             name,
             root_status: view.root_status,
-            is_server: false,
+            client_ids: None,
         })
     }
 
@@ -155,6 +155,7 @@ impl Pool {
         command: &str,
         change: impl FnOnce(&mut Txn) -> Result<T>,
     ) -> Result<T> {
+        txn.client = self.client_ids;
         let outcome = change(&mut txn)?;
         history::record(&mut txn.catalog, command)?;
         if priority == Priority::Destroy && txn.root.needs_recount {

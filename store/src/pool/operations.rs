@@ -133,9 +133,10 @@ pub(super) enum Operation {
     },
 }
 
-/// An operation, with the paths of the members whose descriptors come first among the call's files.
+/// An operation, with the paths of the members whose descriptors come first among the call's files,
+/// and the client's user and group.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Envelope<T>(pub T, pub Vec<OsString>);
+pub(super) struct Envelope<T>(pub T, pub Vec<OsString>, pub (u32, u32));
 
 impl Operation {
     /// Whether the handle's keys go with it. A server keeps them only until it has answered.

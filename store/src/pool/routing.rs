@@ -49,7 +49,7 @@ impl Pool {
                 return there(client);
             }
             match here() {
-                Err(Error::Served { .. }) if !self.is_server => {}
+                Err(Error::Served { .. }) if self.client_ids.is_none() => {}
                 outcome => {
                     self.engine.refresh();
                     return outcome;
@@ -60,7 +60,7 @@ impl Pool {
 
     /// A connection to the server that writes the pool, if there is one and this is not it.
     pub(super) fn client(&self) -> Result<Option<Client>> {
-        if self.is_server {
+        if self.client_ids.is_some() {
             return Ok(None);
         }
         self.store.vdev.check_writable()?;
@@ -87,7 +87,11 @@ impl Pool {
             .filter(|_| operation.needs_keys())
             .map(|master| master.to_bytes());
         let call = Call {
-            operation: server::encode(&Envelope(operation, paths)),
+            operation: server::encode(&Envelope(
+                operation,
+                paths,
+                (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
+            )),
             keys: keys.collect(),
             threads: self.threads,
             is_job: false,

@@ -49,6 +49,8 @@ pub(crate) struct Txn {
     is_discardable: bool,
     /// The blocks that this process has freed in earlier commits, and that are still pending.
     recent_frees: Vec<Free>,
+    /// The user and group that a server makes it for, who own the datasets that it creates.
+    pub client: Option<(u32, u32)>,
     /// The free bytes that it must leave to others.
     set_aside_bytes: u64,
     lock: WriteLock,
@@ -149,6 +151,7 @@ impl Txn {
             freed: Freed::GoesBack,
             is_discardable: true,
             recent_frees: store.locks.recent_frees.lock().clone(),
+            client: None,
             set_aside_bytes: 0,
             lock,
         }
