@@ -34,7 +34,7 @@ impl Chart {
                     rate: row.number("iops").unwrap_or_default(),
                     phase: encryption(row.label("phase")),
                 };
-                let legend = "Operations per second; higher is better. Dashed: the mean before recrypt.";
+                let legend = "Operations per second; higher is better. Dashed: the mean before the job.";
                 return svg::line(&self.title, legend, &rows.iter().map(point).collect::<Vec<_>>());
             }
             Kind::Ciphers => "Longer is better. One run. Faint kernels are not selected.".into(),

@@ -138,7 +138,9 @@ impl Bench<'_> {
         };
         let cache = match self.is_cold {
             true => "cold: what a run reads is first evicted from the page cache",
-            false => "warm: what a run reads was just written or read",
+            false => {
+                "warm: what a run reads was just written or read, though a pool may bypass the page cache"
+            }
         };
         format!(
             "data:   {what}, verified after every copy out\n\

@@ -21,6 +21,7 @@ mod snapshots;
 mod steps;
 mod stream;
 mod svg;
+mod wide;
 
 use std::io::{self, Write};
 use std::num::NonZero;
@@ -94,9 +95,12 @@ pub enum Command {
         /// The length of each run
         #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
         seconds: Duration,
-        /// Show the rate over time while recrypt encrypts the dataset
+        /// The same as --beside recrypt
         #[arg(long)]
         recrypt: bool,
+        /// Show the rate over time while this job runs in the same pool
+        #[arg(long, value_name = "JOB", conflicts_with = "recrypt")]
+        beside: Option<oltp::Job>,
         #[command(flatten)]
         options: Options,
     },
@@ -155,6 +159,14 @@ pub enum Command {
         /// The size of the large file
         #[arg(long, default_value = "4G", value_name = "N", value_parser = size)]
         size: u64,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time diff and cp-out of files that a mount has made in one directory, beside the same in 200
+    Wide {
+        /// The number of files
+        #[arg(long, default_value_t = 200_000, value_name = "N", value_parser = value_parser!(u64).range(1..1 << 40))]
+        files: u64,
         #[command(flatten)]
         options: Options,
     },
@@ -305,8 +317,8 @@ impl Command {
                 Kind::Stream,
                 format!("{} through a mount, 4K at a time, {}", format_size(size), cache(cold)),
             ),
-            Self::Oltp { size, recrypt, .. } => (
-                if recrypt { Kind::Timeline } else { Kind::Operations },
+            Self::Oltp { size, recrypt, beside, .. } => (
+                if recrypt || beside.is_some() { Kind::Timeline } else { Kind::Operations },
                 format!("Random 8K reads and writes in a mounted {} file", format_size(size)),
             ),
             Self::Ciphers { .. } => (Kind::Ciphers, "Sealing 128K records on one core".into()),
@@ -316,6 +328,7 @@ impl Command {
             Self::Recrypt { .. } => (Kind::Steps, "Encrypting a plain dataset".into()),
             Self::Reduction { .. } => (Kind::Steps, "Compression and dedup: space and time".into()),
             Self::Scale { .. } => (Kind::Steps, "Many files, and one large file".into()),
+            Self::Wide { .. } => (Kind::Steps, "One wide directory".into()),
             Self::Mounts { .. } => (Kind::Steps, "Many mounts of one pool".into()),
             Self::Snapshots { .. } => (Kind::Steps, "Many snapshots, and replication".into()),
         };
@@ -345,8 +358,10 @@ impl Command {
             Self::Stream { size, cold, options } => {
                 ("stream", options.measure(context, &chart, |common| stream::run(size, cold, common)))
             }
-            Self::Oltp { size, recrypt: true, options, .. } => {
-                ("oltp", options.measure(context, &chart, |common| oltp::run_across_recrypt(size, common)))
+            Self::Oltp { size, recrypt, beside, options, .. }
+                if let Some(job) = beside.or(recrypt.then_some(oltp::Job::Recrypt)) =>
+            {
+                ("oltp", options.measure(context, &chart, |common| oltp::run_beside(job, size, common)))
             }
             Self::Oltp { size, seconds, options, .. } => {
                 ("oltp", options.measure(context, &chart, |common| oltp::run(size, seconds, common)))
@@ -366,6 +381,9 @@ impl Command {
             }
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, &chart, |common| scale::run(files, size, common)))
+            }
+            Self::Wide { files, options } => {
+                ("wide", options.measure(context, &chart, |common| wide::run(files, common)))
             }
             Self::Mounts { mounts, many, size, options } => (
                 "mounts",

@@ -4,13 +4,14 @@ use std::cell::RefCell;
 use std::fs::File;
 use std::io;
 use std::os::unix::fs::FileExt;
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use cenote_store::format_size;
 use fastrand::Rng;
 
 use super::Common;
-use super::child::POOL;
+use super::child::{Invocation, POOL};
 use super::measure::{Sample, check_interrupt, interleave};
 use super::mounted::{Place, Site, arms, label};
 use super::report::{Figure, Report};
@@ -19,7 +20,7 @@ const PAGE_BYTES: usize = 8192;
 const READ_PERCENT: u32 = 70;
 const WRITES_PER_SYNC: u64 = 32;
 const NOISE_BYTES: usize = 4 << 20;
-/// The resolution of `--recrypt`'s timeline, and how many intervals come before and after.
+/// The resolution of the timeline beside a job, and how many intervals come before and after.
 const INTERVAL: Duration = Duration::from_millis(500);
 const MARGIN: u32 = 4;
 
@@ -175,33 +176,78 @@ pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report
     Ok(report)
 }
 
-/// The same load on a plain dataset, while it is encrypted.
-pub fn run_across_recrypt(bytes: u64, common: &Common) -> io::Result<Report> {
-    let (site, noise) =
-        prepare(bytes, 3, common, "a row for each half second, as recrypt goes from off to on")?;
-    let arm = arms()[1];
+/// What runs beside the load.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum)]
+pub enum Job {
+    /// Encrypt the dataset
+    Recrypt,
+    /// Verify the pool
+    Scrub,
+    /// Fill a new mirror of the pool
+    Resilver,
+    /// Copy a file of the same size into another dataset
+    Copy,
+}
+
+impl Job {
+    fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    fn command(self, site: &Site, dataset: &str, source: &Path) -> Invocation {
+        let target = &site.target;
+        match self {
+            Self::Recrypt => site.encrypt(target.command(["recrypt", &format!("{POOL}/{dataset}")]), "on"),
+            Self::Scrub => target.command(["pool", "scrub", POOL]),
+            Self::Resilver => {
+                target.command(["pool", "attach", POOL]).arg(&target.file).arg(site.home.join("mirror"))
+            }
+            Self::Copy => target.command(["cp-in"]).arg(source).arg(format!("{POOL}:/copy")),
+        }
+    }
+}
+
+/// The same load on one dataset, before, during and after a job.
+pub fn run_beside(job: Job, bytes: u64, common: &Common) -> io::Result<Report> {
+    let name = job.name();
+    let (site, noise) = prepare(bytes, 4, common, &format!("a row for each half second, around one {name}"))?;
+    let (arm, source) = (arms()[if job == Job::Recrypt { 1 } else { 2 }], site.home.join("source"));
+    if job == Job::Copy {
+        super::data::write_file(&source, bytes, &mut Rng::with_seed(2)).and_then(|()| site.home.sync())?;
+    }
     let place = site.open(arm)?;
     let mut table = Table::new(&place, bytes, &noise)?;
+    // The dataset's log grows to its full size in the first seconds.
+    table.warm().and_then(|()| table.work(INTERVAL * MARGIN, &mut Latencies::default()))?;
     let (mut report, start) =
         (Report::new(&["seconds", "phase", "iops", "p50", "p99", "slowest"]), Instant::now());
-    let mut interval = |phase: &str| {
-        let (began, mut latencies) = (Instant::now(), Latencies::default());
-        let operations = table.work(INTERVAL, &mut latencies)?;
-        let mut row = vec![Figure::Number((began - start).as_secs_f64()), phase.into()];
-        row.push(Figure::Number(operations as f64 / began.elapsed().as_secs_f64()));
-        row.extend(latencies.figures([0.5, 0.99, 1.0]));
-        report.push(row);
-        io::Result::Ok(())
-    };
-    (0..MARGIN).try_for_each(|_| interval("off"))?;
-    std::thread::scope(|scope| {
-        let command = site.target.command(["recrypt", &format!("{POOL}/{}", arm.unwrap_or_default().0)]);
-        let recrypt = scope.spawn(|| site.encrypt(command, "on").run());
-        while !recrypt.is_finished() {
-            interval("recrypt")?;
+    let mut phase = |phase: &str, is_over: &dyn Fn(u32) -> bool| {
+        let (phase_began, mut intervals, mut all) = (Instant::now(), 0, 0);
+        while intervals == 0 || !is_over(intervals) {
+            let (began, mut latencies) = (Instant::now(), Latencies::default());
+            let operations = table.work(INTERVAL, &mut latencies)?;
+            let mut row = vec![Figure::Number((began - start).as_secs_f64()), phase.into()];
+            row.push(Figure::Number(operations as f64 / began.elapsed().as_secs_f64()));
+            row.extend(latencies.figures([0.5, 0.99, 1.0]));
+            report.push(row);
+            (intervals, all) = (intervals + 1, all + operations);
         }
-        recrypt.join().expect("running a command does not panic")
+        io::Result::Ok(all as f64 / phase_began.elapsed().as_secs_f64())
+    };
+    let alone = phase(label(arm), &|intervals| intervals == MARGIN)?;
+    let (beside, sample) = std::thread::scope(|scope| {
+        let running = scope.spawn(|| job.command(&site, arm.unwrap_or_default().0, &source).run());
+        let rate = phase(&name, &|_| running.is_finished())?;
+        running.join().expect("running a command does not panic").map(|sample| (rate, sample))
     })?;
-    (0..MARGIN).try_for_each(|_| interval("on"))?;
+    let alone = alone.midpoint(phase("on", &|intervals| intervals == MARGIN)?);
+    let kept = 100.0 * beside / alone;
+    super::note(
+        common.style,
+        &format!(
+            "The {name} took {:.1} s, and the load kept {kept:.0}% of its rate before and after.\n",
+            sample.seconds
+        ),
+    );
     table.verify().map(|()| report)
 }

@@ -167,6 +167,16 @@ fn layouts_reports_whole_and_degraded_pools() {
 }
 
 #[test]
+fn wide_reports_one_directory_against_many() {
+    if !crate::support::can_mount() {
+        return;
+    }
+    let rows = rows(&Sandbox::new(), "wide --files 300");
+    assert_eq!(labels(&rows, "case"), ["200 directories", "1 directory"].repeat(2));
+    assert!(rows.iter().all(|row| is_positive(&row["ratio"])));
+}
+
+#[test]
 fn recrypt_reports_against_a_copy_out_and_in() {
     let rows = rows(&Sandbox::new(), "recrypt --size 600K --files 20");
     assert_eq!(labels(&rows, "case"), ["cp-out, cp-in", "recrypt"].repeat(2));

@@ -25,6 +25,11 @@ impl<T: Send + 'static> Pipeline<T> {
         Self { threads, workers: Vec::new(), jobs: Some(jobs), queue, results: VecDeque::new() }
     }
 
+    /// For jobs that begin with a read from the disk. One more worker keeps the cores busy meanwhile.
+    pub(crate) fn for_reading(threads: usize) -> Self {
+        Self::new(threads + usize::from(threads > 1))
+    }
+
     /// Whether the caller should take a result before it submits more. This is
     /// what bounds the queue: each worker has one job in hand and one waiting.
     pub(crate) fn is_full(&self) -> bool {

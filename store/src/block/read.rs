@@ -121,11 +121,26 @@ fn read_payloads(
     let extents: Vec<Extent> = first_copies.flatten().copied().collect();
     let all_read = vdev.read_extents(&extents, buffer).is_ok();
 
+    let (mut outcomes, mut slots) = (Vec::new(), slots(buffer, pointers.iter().map(stored_bytes)));
+    while let rest @ [_, ..] = &pointers[outcomes.len()..] {
+        let group = &rest[..seal.group(rest.iter().map(stored_bytes))];
+        outcomes.extend(open_payloads(vdev, seal, group, slots.by_ref(), all_read, is_pinned));
+    }
+    outcomes
+}
+
+/// Verifies and opens records in their `slots`, which hold their first copies if those were `all_read`.
+fn open_payloads<'a>(
+    vdev: &Vdev,
+    seal: &Seal,
+    pointers: &[Pointer],
+    slots: impl Iterator<Item = &'a mut [u8]>,
+    all_read: bool,
+    is_pinned: bool,
+) -> Vec<Result<()>> {
     let mut portables: Vec<_> = pointers.iter().map(|pointer| pointer.portable.clone()).collect();
     let (mut outcomes, mut envelopes) = (Vec::new(), Vec::new());
-    for ((pointer, portable), slot) in
-        pointers.iter().zip(&mut portables).zip(slots(buffer, pointers.iter().map(stored_bytes)))
-    {
+    for ((pointer, portable), slot) in pointers.iter().zip(&mut portables).zip(slots) {
         let is_good = |bytes: &[u8]| matches_checksum(&pointer.local, bytes);
         outcomes.push(match all_read && is_good(slot) {
             true => Ok(()),

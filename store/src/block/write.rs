@@ -1,14 +1,15 @@
 //! Writing blocks: compress, seal, checksum, place.
 
 use std::cell::RefCell;
+use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, MutexGuard};
 
 use super::Compression;
-use super::read::slots;
+
 use crate::crypto::{Envelope, Seal};
-use crate::device::Vdev;
+use crate::device::{HUGE_PAGE_BYTES, Vdev};
 use crate::format::ids::{Checksum, Salt, Txg};
 use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
 use crate::format::{UNIT, padded, units_for};
@@ -17,6 +18,29 @@ use crate::{Error, Result};
 
 thread_local! {
     static COMPRESSED: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+}
+
+/// The fewest records that a batch has room for, so that they fill the cipher.
+const MIN_BATCH_RECORDS: usize = 8;
+
+/// The size of a batch of records that have up to `record_bytes` each.
+pub(crate) fn batch_bytes(record_bytes: u32) -> usize {
+    (MIN_BATCH_RECORDS * record_bytes as usize).max(1).next_multiple_of(HUGE_PAGE_BYTES)
+}
+
+/// A batch of records that is ready to be written. Their blocks lie in its buffer, each at the next unit boundary.
+pub(crate) struct Sealed {
+    /// One for each record, and `None` for those that get no block.
+    portables: Vec<Option<Portable>>,
+    sizes: Vec<usize>,
+    checksums: Vec<Checksum>,
+}
+
+impl Sealed {
+    /// How much of its buffer is to be written.
+    pub(crate) fn bytes(&self) -> usize {
+        self.sizes.iter().copied().map(padded).sum()
+    }
 }
 
 /// How a tree's payloads are stored.
@@ -32,6 +56,63 @@ impl Encoding {
     /// Without deduplication.
     pub(crate) fn new(seal: Seal, compression: Compression) -> Self {
         Self { seal, compression, dedup: false }
+    }
+
+    /// Compresses, seals and checksums each record that `is_wanted`, unless it is all zeros. The
+    /// records lie in `buffer`, each at the next unit boundary, and their blocks take their place.
+    pub(crate) fn seal_records(
+        &self,
+        buffer: &mut [u8],
+        lengths: &[usize],
+        is_wanted: impl Fn(usize) -> bool,
+    ) -> Sealed {
+        let mut sealed = Sealed { portables: Vec::new(), sizes: Vec::new(), checksums: Vec::new() };
+        // Where the next record lies, and where its block goes. Closing the gaps lets the batch go out in one write.
+        let (mut from, mut to) = (0, 0);
+        while let first = sealed.portables.len()
+            && first < lengths.len()
+        {
+            let (start, group) = (to, first..first + self.seal.group(lengths[first..].iter().copied()));
+            for at in group {
+                let portable =
+                    is_wanted(at).then(|| self.pack(buffer, from..from + lengths[at], to)).flatten();
+                from += padded(lengths[at]);
+                to += portable.as_ref().map_or(0, |portable| padded(portable.payload_bytes as usize));
+                sealed.portables.push(portable);
+            }
+            let mut blocks = &mut buffer[start..to];
+            let envelopes = sealed.portables[first..].iter_mut().flatten().map(|portable| {
+                let size = portable.payload_bytes as usize;
+                let slot = blocks.split_off_mut(..padded(size)).expect("the buffer holds the batch");
+                Envelope { portable, associated: &[], payload: &mut slot[..size] }
+            });
+            let mut envelopes: Vec<_> = envelopes.collect();
+            self.seal.seal(&mut envelopes);
+            for Envelope { portable, payload, .. } in envelopes {
+                sealed.sizes.push(payload.len());
+                sealed.checksums.push(if self.seal.is_plain() {
+                    Checksum(portable.tag)
+                } else {
+                    Checksum::of(payload)
+                });
+            }
+        }
+        sealed
+    }
+
+    /// Compresses a record where that saves a unit, and moves it down to `to`. `None` for a record of zeros.
+    fn pack(&self, buffer: &mut [u8], record: Range<usize>, to: usize) -> Option<Portable> {
+        if is_zero(&buffer[record.clone()]) {
+            return None;
+        }
+        let portable = self.compress(&mut buffer[record.clone()], padded(record.len()) - UNIT);
+        let size = portable.payload_bytes as usize;
+        if record.start != to {
+            buffer.copy_within(record.start..record.start + size, to);
+        }
+        // The padding goes to disk too, and may hold leftover cleartext.
+        buffer[to + size..to + padded(size)].fill(0);
+        Some(portable)
     }
 
     /// Compresses a payload in place if it shrinks to `worthwhile` bytes or
@@ -110,31 +191,14 @@ impl BlockWriter {
         self.vdev.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
     }
 
-    /// Stores each record that `is_wanted` in a block of its own, unless it is all zeros. The records lie in
-    /// `buffer`, each at the next unit boundary, and `buffer` is overwritten.
-    pub(crate) fn store_records(
+    /// Stores each record of a sealed batch in a block of its own.
+    pub(crate) fn write_sealed(
         &self,
-        encoding: &Encoding,
+        sealed: Sealed,
         birth: Txg,
-        buffer: &mut [u8],
-        lengths: &[usize],
-        is_wanted: impl Fn(usize) -> bool,
+        buffer: &[u8],
     ) -> Result<Vec<Option<Pointer>>> {
-        let mut portables = pack(encoding, buffer, lengths, is_wanted);
-        let sizes: Vec<usize> =
-            portables.iter().flatten().map(|portable| portable.payload_bytes as usize).collect();
-        let payloads =
-            slots(buffer, sizes.iter().copied()).zip(&sizes).map(|(slot, &size)| &mut slot[..size]);
-        let envelopes = portables.iter_mut().flatten().zip(payloads);
-        let mut envelopes: Vec<_> =
-            envelopes.map(|(portable, payload)| Envelope { portable, associated: &[], payload }).collect();
-        encoding.seal.seal(&mut envelopes);
-        let checksum = |envelope: &Envelope<'_>| match encoding.seal.is_plain() {
-            true => Checksum(envelope.portable.tag),
-            false => Checksum::of(envelope.payload),
-        };
-        let checksums: Vec<_> = envelopes.iter().map(checksum).collect();
-
+        let Sealed { portables, sizes, checksums } = sealed;
         let placements = self.place(Contents::Record, buffer, &sizes)?;
         let mut locals = checksums.into_iter().zip(placements).map(|(checksum, placement)| Local {
             birth,
@@ -263,35 +327,6 @@ impl BlockWriter {
             false => allocator.free_block_later(extent, birth..self.first_txg, is_pool_metadata),
         })
     }
-}
-
-/// Drops the records of zeros, compresses the rest where that saves a unit, and
-/// closes the gaps, so that the batch can go out in one write.
-fn pack(
-    encoding: &Encoding,
-    buffer: &mut [u8],
-    lengths: &[usize],
-    is_wanted: impl Fn(usize) -> bool,
-) -> Vec<Option<Portable>> {
-    let (mut from, mut to) = (0, 0);
-    let packed = lengths.iter().enumerate().map(|(at, &length)| {
-        let start = from;
-        from += padded(length);
-        let record = &mut buffer[start..][..length];
-        if !is_wanted(at) || is_zero(record) {
-            return None;
-        }
-        let portable = encoding.compress(record, padded(length) - UNIT);
-        let size = portable.payload_bytes as usize;
-        if start != to {
-            buffer.copy_within(start..start + size, to);
-        }
-        // The padding goes to disk too, and may hold leftover cleartext.
-        buffer[to + size..to + padded(size)].fill(0);
-        to += padded(size);
-        Some(portable)
-    });
-    packed.collect()
 }
 
 pub(crate) fn is_zero(bytes: &[u8]) -> bool {

@@ -1,5 +1,6 @@
 //! Walking a dataset's files and trees out to the host.
 
+use std::cmp::Reverse;
 use std::collections::HashMap;
 use std::fs::OpenOptions;
 use std::os::fd::{AsFd, OwnedFd};
@@ -23,6 +24,9 @@ use crate::fs::{Follow, Fs, Xattr, check_depth};
 use crate::session::Identity;
 use crate::tree::{Named, Value};
 use crate::{Error, Result};
+
+/// The most directory entries that wait in memory.
+const MAX_SORTED_ENTRIES: usize = 256 << 10;
 
 const ONTO_POOL: Error = Error::InvalidPath { reason: "the destination is the pool's own file" };
 
@@ -127,12 +131,30 @@ impl Finisher<'_, '_> {
 /// A dataset directory that is being walked.
 struct Level<'a> {
     entries: Box<dyn Iterator<Item = Result<Named<Entry>>> + 'a>,
+    /// The entries that come next, the first of them last.
+    sorted: Vec<Result<Named<Entry>>>,
     directory: Arc<OwnedFd>,
     /// Whether this copy made it, so that nothing can be in the way.
     is_new: bool,
     ino: Ino,
     /// The step that finishes it. Its paths are left empty until then, as a deep tree's would fill the memory.
     closing: Option<Box<Step>>,
+}
+
+impl Level<'_> {
+    /// Entries are stored in the order of a hash. Copying them in that order would read a leaf of inodes for each,
+    /// so they are sorted by inode. `held` counts those that wait, in this directory and the ones above.
+    fn next_entry(&mut self, held: &mut usize) -> Option<Result<Named<Entry>>> {
+        if self.sorted.is_empty() {
+            let room = (MAX_SORTED_ENTRIES.saturating_sub(*held) / 2).max(1);
+            self.sorted.extend(self.entries.by_ref().take(room));
+            self.sorted.sort_unstable_by_key(|entry| {
+                Reverse(entry.as_ref().ok().map(|it| (it.value.ino, it.index)))
+            });
+            *held += self.sorted.len();
+        }
+        self.sorted.pop().inspect(|_| *held -= 1)
+    }
 }
 
 struct Exporter<'a, 'c> {
@@ -222,13 +244,14 @@ impl<'a> Exporter<'a, '_> {
             *spot.name == *b"." && paths.source.as_os_str().as_bytes().iter().all(|&byte| byte == b'/');
         let (mut sources, mut hosts) = (PathStack::new(&paths.source), PathStack::new(&paths.host));
         let mut levels = Vec::from_iter(self.entry(entry.ino, None, spot, false, paths)?);
+        let mut held = 0;
         if keeps_attributes {
             levels.iter_mut().for_each(|level| level.closing = None);
         }
         while let (depth, Some(level), Some(source), Some(host)) =
             (levels.len(), levels.last_mut(), sources.last(), hosts.last())
         {
-            let entry = match level.entries.next() {
+            let entry = match level.next_entry(&mut held) {
                 Some(Ok(entry)) => entry,
                 Some(Err(error)) => {
                     self.batches.consumer.copy.fail(source, error);
@@ -298,6 +321,7 @@ impl<'a> Exporter<'a, '_> {
                 .then(|| Box::new(Step { paths: Paths::default(), ino, inode, xattrs, making }));
             return Ok(Some(Level {
                 entries: Box::new(self.fs.entries(ino, 0)),
+                sorted: Vec::new(),
                 directory,
                 is_new,
                 ino,

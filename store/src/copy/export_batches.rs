@@ -5,12 +5,15 @@ use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
-use crate::block::{Buffer, Pipeline, read_records};
+use parking_lot::Mutex;
+
+use crate::block::{Pipeline, batch_bytes, read_records};
+use crate::device::Buffer;
 use crate::format::inode::RECORD_BYTES;
 use crate::format::padded;
 use crate::format::pointer::Pointer;
 use crate::fs::Fs;
-use crate::session::{WINDOW_BYTES, batch_bytes};
+use crate::session::WINDOW_BYTES;
 use crate::{Error, Result};
 
 /// Each step may hold a file open, so a batch is sent off with this many.
@@ -61,6 +64,8 @@ pub(super) struct Batches<'a, C: Consumer> {
     batch: Batch<C::Step>,
     steps: usize,
     spare: Vec<Buffer>,
+    /// The host lets one thread at a time write to a file, and the others spin. Here they sleep.
+    writing: Arc<Mutex<()>>,
     /// The batches in flight, times the largest of them, bounds their memory.
     in_flight: usize,
     largest_batch: usize,
@@ -68,8 +73,18 @@ pub(super) struct Batches<'a, C: Consumer> {
 
 impl<'a, C: Consumer> Batches<'a, C> {
     pub(super) fn new(fs: &'a Fs, threads: usize, consumer: C) -> Self {
-        let (pipeline, batch) = (Pipeline::new(threads), Batch::default());
-        Self { consumer, fs, pipeline, batch, steps: 0, spare: Vec::new(), in_flight: 0, largest_batch: 0 }
+        let (pipeline, batch) = (Pipeline::for_reading(threads), Batch::default());
+        Self {
+            consumer,
+            fs,
+            pipeline,
+            batch,
+            steps: 0,
+            spare: Vec::new(),
+            writing: Arc::default(),
+            in_flight: 0,
+            largest_batch: 0,
+        }
     }
 
     /// Queues the record at `offset` of a file with records of `record_bytes`.
@@ -119,6 +134,7 @@ impl<'a, C: Consumer> Batches<'a, C> {
             self.spare.pop().map_or_else(|| Buffer::new(batch_bytes(*RECORD_BYTES.end())), Ok)?;
         let Batch { pointers, filled, queue } = std::mem::take(&mut self.batch);
         let (vdev, seal) = (self.fs.tree.vdev().clone(), self.fs.tree.encoding().seal.clone());
+        let writing = (queue.len() == 1).then(|| self.writing.clone());
         let job = move || {
             let mut outcomes = read_records(&vdev, &seal, &pointers, &mut buffer).into_iter();
             let done = queue.into_iter().map(|queued| {
@@ -126,6 +142,7 @@ impl<'a, C: Consumer> Batches<'a, C> {
                 // Each record's outcome is taken, whether or not one before it failed.
                 let read = outcomes.by_ref().take(run.records).reduce(Result::and).unwrap_or(Ok(()));
                 let write = |file: &Arc<File>| {
+                    let _alone = writing.as_ref().map(|writing| writing.lock());
                     file.write_all_at(&buffer[run.within.clone()], run.offset).map_err(Error::host)
                 };
                 let outcome = read.and_then(|()| run.file.as_ref().map_or(Ok(()), write));

@@ -7,9 +7,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::Copier;
+use crate::block::batch_bytes;
 use crate::format::padded;
 use crate::fs::is_inline;
-use crate::session::{Fetch, Reply, Report, Request, Step, batch_bytes, expect_reply};
+use crate::session::{Fetch, Reply, Report, Request, Step, expect_reply};
 use crate::{Error, Result};
 
 /// A batch is sent off with this many steps, however few its bytes.

@@ -19,6 +19,7 @@ use crate::format::{Cipher, Wire};
 /// because a replica keeps the MAC that it was sent.
 const ROOT_MAC_KIND: u8 = 1;
 const BLOCKS_PER_SALT: usize = 1 << 24;
+const GROUP_BYTES: usize = 128 << 10;
 const CACHED_SUBKEYS: usize = 256;
 
 /// A payload to seal or open in place, with its pointer's portable half.
@@ -47,6 +48,7 @@ pub(crate) struct Seal(Option<Arc<Keyed>>);
 struct Keyed {
     master: Arc<MasterKey>,
     cipher: Cipher,
+    lanes: usize,
     /// The salt that new blocks are sealed under, and how many blocks have used it.
     writing: Mutex<(Salt, usize)>,
     subkeys: Mutex<HashMap<Salt, Arc<Aead>>>,
@@ -77,11 +79,29 @@ impl Seal {
 
     pub(crate) fn keyed(master: Arc<MasterKey>, cipher: Cipher) -> Self {
         let writing = Mutex::new((Salt(random()), 0));
-        Self(Some(Arc::new(Keyed { master, cipher, writing, subkeys: Mutex::default() })))
+        Self(Some(Arc::new(Keyed {
+            master,
+            cipher,
+            lanes: Aead::lanes(cipher),
+            writing,
+            subkeys: Mutex::default(),
+        })))
     }
 
     pub(crate) fn master(&self) -> Option<Arc<MasterKey>> {
         self.0.as_ref().map(|keyed| keyed.master.clone())
+    }
+
+    /// How many of `lengths` to take through every stage together, from the first on: enough to
+    /// fill the cipher and be worth a call, and otherwise few, so that they stay in the core's cache.
+    pub(crate) fn group(&self, lengths: impl Iterator<Item = usize>) -> usize {
+        let (lanes, mut bytes) = (self.0.as_ref().map_or(1, |keyed| keyed.lanes), 0);
+        let is_wanted = |&(at, length): &(usize, usize)| {
+            let is_full = at % lanes == 0 && bytes >= GROUP_BYTES;
+            bytes += length;
+            !is_full
+        };
+        lengths.enumerate().take_while(is_wanted).count()
     }
 
     pub(crate) fn is_plain(&self) -> bool {

@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::catalog::Catalog;
 use crate::Result;
 use crate::crypto::random_guid;
+use crate::device::Buffer;
 use crate::format::UNIT;
 use crate::format::catalog::{Kind, POOL};
 use crate::format::health::LossCause;
@@ -79,13 +80,18 @@ pub(crate) fn extend(txn: &mut Txn, id: ObjectId, bytes: u64) -> Result<()> {
     let vdev = txn.store().vdev.clone();
     let mut wanted =
         u32::try_from(bytes / UNIT as u64).unwrap_or(u32::MAX).saturating_sub(vdev.mirrored_units(&log.area));
+    let mut zeros = None;
     while wanted > 0 {
         let piece = match txn.blocks.allocate_mirrored(wanted.min(PIECE_UNITS)) {
             Err(error) if error.is_out_of_space() => break,
             piece => piece?,
         };
         let units = vdev.mirrored_units(&piece);
-        match vdev.write_mirrored(&piece, 0, &vec![0; units as usize * UNIT]) {
+        match vdev.write_mirrored(
+            &piece,
+            0,
+            &Buffer::reuse(&mut zeros, units as usize * UNIT)?[..units as usize * UNIT],
+        ) {
             Err(error) if error.is_out_of_space() => {
                 piece.iter().try_for_each(|&extent| txn.blocks.allocator().free_now(extent))?;
                 break;

@@ -106,7 +106,7 @@ impl Ballast {
     }
 
     /// Runs `change` again, giving up more ballast each time, for as long as the host has no room for it.
-    pub(super) fn spend_on(&self, change: impl Fn() -> io::Result<()>) -> io::Result<()> {
+    pub(super) fn spend_on<T>(&self, change: impl Fn() -> io::Result<T>) -> io::Result<T> {
         let mut piece = FIRST_PIECE_BYTES;
         loop {
             let before = self.bytes();

@@ -4,18 +4,21 @@ use std::cell::RefCell;
 use std::io;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::member_set::{Member, MemberSet};
 use super::parity::{Mask, Shape};
+use super::vdev::all_at_once;
 use super::{Device, Vdev};
 use crate::format::geometry::Geometry;
 use crate::format::ids::Address;
+use crate::format::members::MemberEntry;
 use crate::format::pointer::Extent;
 use crate::format::{UNIT, bytes_in};
 use crate::{Damage, Error, Fault, Result};
 
-/// Writes at least this long, over all columns, have their space allocated in one
-/// step, and are sent on their way at once, to keep the disks busy.
+/// Transfers at least this long go past the host's cache where they can. Other writes of this length, over all
+/// columns, are sent on their way at once, to keep the disks busy. Both have their space allocated in one step.
 const BULK_BYTES: usize = 256 << 10;
 
 thread_local! {
@@ -156,6 +159,7 @@ fn write_column(
     column: u32,
     pieces: &[Piece<&[u8]>],
     bulk_bytes: usize,
+    is_direct: bool,
 ) -> io::Result<()> {
     for run in pieces.chunk_by(Piece::adjoins).filter(|run| run[0].column == column) {
         let parts: Vec<&[u8]> = run.iter().map(|piece| piece.bytes).collect();
@@ -163,6 +167,12 @@ fn write_column(
         let range = run[0].offset..run[0].offset + length as u64;
         if length >= bulk_bytes {
             device.preallocate(range.clone())?;
+            if is_direct
+                && let [bytes] = parts[..]
+                && device.write_direct(range.start, bytes)?
+            {
+                continue;
+            }
         }
         device.write_vectored(range.start, &parts)?;
         if length >= bulk_bytes {
@@ -189,15 +199,47 @@ impl Vdev {
         Error::Damaged(Damage { fault, location })
     }
 
-    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
-        let bulk_bytes = BULK_BYTES / self.geometry().layout.data_columns() as usize;
-        self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, bulk_bytes))
+    /// Whether a transfer of this many bytes goes past the host's cache. A stripe's pieces are too short for that.
+    pub(crate) fn is_direct(&self, bytes: usize) -> bool {
+        bytes >= BULK_BYTES
+            && self.geometry().layout.parity == 0
+            && self.member_set().present().any(|(_, member)| member.device.has_direct_io())
     }
 
-    /// Overwrites space that the host has already allocated. Preallocating it again would make the next flush
-    /// wait for a commit of the host's own journal.
-    pub(super) fn rewrite_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
-        self.mutate(|entry, member| write_column(&*member.device, entry.column, pieces, usize::MAX))
+    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+        let bulk_bytes = BULK_BYTES / self.geometry().layout.data_columns() as usize;
+        let lengths = pieces.iter().map(|piece| piece.bytes.len());
+        let direct_bytes: usize = lengths.filter(|&length| self.is_direct(length)).sum();
+        let write = |entry: &MemberEntry, member: &Member| {
+            write_column(&*member.device, entry.column, pieces, bulk_bytes, direct_bytes > 0)
+        };
+        if direct_bytes == 0 {
+            return self.mutate(write);
+        }
+        self.check_usable()?;
+        self.direct_bytes.fetch_add(direct_bytes as u64, Relaxed);
+        all_at_once(self.member_set().targets(), |entry, member| self.judge(member, write(entry, member)))
+    }
+
+    /// Overwrites space and makes that durable. Where the host allows, it waits for no other write. It
+    /// preallocates nothing, since that would make it wait for a commit of the host's own journal.
+    pub(super) fn rewrite_pieces_durably(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+        self.check_usable()?;
+        let (member_set, needs_flush) = (self.member_set(), AtomicBool::new(false));
+        let own = |column| pieces.chunk_by(Piece::adjoins).filter(move |run| run[0].column == column);
+        let members = member_set.targets().filter(|(entry, _)| own(entry.column).next().is_some());
+        all_at_once(members, |entry, member| {
+            let write = |run: &[Piece<&[u8]>]| {
+                let parts: Vec<&[u8]> = run.iter().map(|piece| piece.bytes).collect();
+                if member.device.write_durably(run[0].offset, &parts)? {
+                    return Ok(());
+                }
+                needs_flush.store(true, Relaxed);
+                member.device.write_vectored(run[0].offset, &parts)
+            };
+            self.judge(member, own(entry.column).try_for_each(write))
+        })?;
+        if needs_flush.into_inner() { self.flush() } else { Ok(()) }
     }
 
     /// Writes `bytes`, which fill `extents` exactly, and their parity.
@@ -213,7 +255,7 @@ impl Vdev {
             // A failure here is ignored, because a resilver zeroes a stale member's free space
             // before it is current again.
             for (entry, member) in self.member_set().present().filter(|(entry, _)| !entry.is_current()) {
-                let _ = write_column(&*member.device, entry.column, pieces, usize::MAX)
+                let _ = write_column(&*member.device, entry.column, pieces, usize::MAX, false)
                     .and_then(|()| member.device.flush());
             }
             Ok(())
@@ -232,9 +274,16 @@ impl Vdev {
                 let Piece { column, offset, .. } = run[0];
                 let member = member_set.source(column, offset).ok_or(Fault::Unreadable)?;
                 let mut parts: Vec<&mut [u8]> = run.iter_mut().map(|piece| &mut *piece.bytes).collect();
-                member
-                    .device
-                    .read_vectored(offset, &mut parts)
+                let is_read = match &mut parts[..] {
+                    [whole] if self.is_direct(whole.len()) => member.device.read_direct(offset, whole),
+                    _ => Ok(false),
+                };
+                is_read
+                    .and_then(
+                        |is_read| {
+                            if is_read { Ok(()) } else { member.device.read_vectored(offset, &mut parts) }
+                        },
+                    )
                     .map_err(|error| member.read_error(&error, offset))?;
             }
             if lost == 0 || stripes.rebuild(lost, buffer, parity) {

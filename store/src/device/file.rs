@@ -6,12 +6,13 @@ use std::ops::Range;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use rustix::fs::FallocateFlags;
 use rustix::io::Errno;
 
 use super::ballast::{Ballast, free_bytes};
+use super::direct::Direct;
 use super::file_locks::FileLocks;
 use super::{Device, Locking, WRITER_LOCK, host, read_each, write_each, write_zeros};
 
@@ -29,6 +30,8 @@ pub(crate) struct FileDevice {
     is_block_device: bool,
     locks: FileLocks,
     ballast: Ballast,
+    /// It is opened when it is first needed.
+    direct: OnceLock<Option<Direct>>,
 }
 
 impl FileDevice {
@@ -64,6 +67,7 @@ impl FileDevice {
             identity: host::identity(&metadata),
             is_block_device,
             ballast: Ballast::default(),
+            direct: OnceLock::new(),
         })
     }
 
@@ -77,6 +81,16 @@ impl FileDevice {
     /// Numbers that are the same for every node of a block device, and for a loop device and its backing file.
     pub(crate) fn disk_identity(&self) -> (u64, u64) {
         self.locks.disk_identity().unwrap_or(self.identity)
+    }
+
+    fn direct(&self) -> Option<&Direct> {
+        self.direct.get_or_init(|| Direct::new(self.reopen()?)).as_ref()
+    }
+
+    /// Runs a write through the page cache.
+    fn buffered<T>(&self, write: impl FnOnce() -> T) -> T {
+        let _alone = self.direct().map(Direct::exclude);
+        write()
     }
 
     /// `fallocate`, where a file system without it counts as success.
@@ -98,7 +112,9 @@ impl Device for FileDevice {
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
         let mut pieces = bytes.chunks(WRITE_BYTES).zip((offset..).step_by(WRITE_BYTES));
-        pieces.try_for_each(|(piece, offset)| self.ballast.spend_on(|| self.file.write_all_at(piece, offset)))
+        pieces.try_for_each(|(piece, offset)| {
+            self.ballast.spend_on(|| self.buffered(|| self.file.write_all_at(piece, offset)))
+        })
     }
 
     fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
@@ -116,7 +132,9 @@ impl Device for FileDevice {
         for group in parts.chunks((WRITE_BYTES / longest).max(1)) {
             let length: usize = group.iter().map(|part| part.len()).sum();
             let slices: Vec<_> = group.iter().map(|part| IoSlice::new(part)).collect();
-            match (group.len() > 1).then(|| rustix::io::pwritev(&self.file, &slices, offset)) {
+            match (group.len() > 1)
+                .then(|| self.buffered(|| rustix::io::pwritev(&self.file, &slices, offset)))
+            {
                 Some(Ok(written)) if written == length => {}
                 None | Some(Ok(_) | Err(Errno::INTR | Errno::NOSPC | Errno::DQUOT)) => {
                     write_each(self, offset, group)?
@@ -126,6 +144,23 @@ impl Device for FileDevice {
             offset += length as u64;
         }
         Ok(())
+    }
+
+    fn has_direct_io(&self) -> bool {
+        self.direct().is_some()
+    }
+
+    fn read_direct(&self, offset: u64, buffer: &mut [u8]) -> io::Result<bool> {
+        self.direct().map_or(Ok(false), |direct| direct.read(offset, buffer))
+    }
+
+    fn write_direct(&self, offset: u64, bytes: &[u8]) -> io::Result<bool> {
+        self.direct().map_or(Ok(false), |direct| self.ballast.spend_on(|| direct.write(offset, bytes)))
+    }
+
+    fn write_durably(&self, offset: u64, parts: &[&[u8]]) -> io::Result<bool> {
+        self.direct()
+            .map_or(Ok(false), |direct| self.ballast.spend_on(|| direct.write_durably(offset, parts)))
     }
 
     fn zero(&self, range: Range<u64>) -> io::Result<()> {

@@ -52,7 +52,16 @@ impl Vdev {
     /// Writes whole units to every copy of an area, from its unit `first` on.
     pub(crate) fn write_mirrored(&self, area: &[Extent], first: u32, bytes: &[u8]) -> Result<()> {
         let mut parts = 0..=self.geometry().layout.parity;
-        parts.try_for_each(|part| self.rewrite_pieces(&self.mirrored_pieces(area, part, first, bytes)?))
+        parts.try_for_each(|part| self.write_pieces(&self.mirrored_pieces(area, part, first, bytes)?))
+    }
+
+    /// The same, and returns once those units are durable. Other writes may not be.
+    pub(crate) fn write_mirrored_durably(&self, area: &[Extent], first: u32, bytes: &[u8]) -> Result<()> {
+        let mut pieces = Vec::new();
+        for part in 0..=self.geometry().layout.parity {
+            pieces.extend(self.mirrored_pieces(area, part, first, bytes)?);
+        }
+        self.rewrite_pieces_durably(&pieces)
     }
 
     /// Reads whole units of one copy of an area, and verifies nothing. After a crash or damage the

@@ -1,6 +1,8 @@
 //! Storage: the one trait that all pool I/O passes through, and the vdev over it.
 
 mod ballast;
+mod buffer;
+mod direct;
 mod extents;
 mod file;
 mod file_locks;
@@ -29,6 +31,7 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use buffer::{Buffer, HUGE_PAGE_BYTES};
 pub(crate) use extents::Located;
 pub(crate) use file::FileDevice;
 pub(crate) use host::is_stored_in;
@@ -74,6 +77,26 @@ pub(crate) trait Device: Send + Sync {
     /// Writes `parts`, one after the other.
     fn write_vectored(&self, offset: u64, parts: &[&[u8]]) -> io::Result<()> {
         write_each(self, offset, parts)
+    }
+
+    /// Whether [`Self::read_direct`] and [`Self::write_direct`] can do anything.
+    fn has_direct_io(&self) -> bool {
+        false
+    }
+
+    /// Fills `buffer` past the host's cache. It does nothing and returns false if it cannot.
+    fn read_direct(&self, _offset: u64, _buffer: &mut [u8]) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Writes `bytes` past the host's cache. It does nothing and returns false if it cannot.
+    fn write_direct(&self, _offset: u64, _bytes: &[u8]) -> io::Result<bool> {
+        Ok(false)
+    }
+
+    /// Writes `parts` and makes them durable, but perhaps no other write. It does nothing and returns false if it cannot.
+    fn write_durably(&self, _offset: u64, _parts: &[&[u8]]) -> io::Result<bool> {
+        Ok(false)
     }
 
     /// Makes a range read as zeros, and leaves nothing of what it held.

@@ -32,6 +32,8 @@ pub(crate) struct Vdev {
     failed: AtomicBool,
     /// Held during a flush, because the host reports a lost write to only one of two flushes that overlap.
     flushing: Mutex<()>,
+    /// The bytes that have been written directly since the last flush.
+    pub(super) direct_bytes: AtomicU64,
     /// True if readers may repair blocks. It is false for a root so old that its blocks may have been reused.
     pub(super) may_heal: AtomicBool,
     /// Set while the newest root says that it takes a newer build to write the pool.
@@ -43,10 +45,30 @@ pub(crate) struct Vdev {
     pub(super) strangers: Mutex<Vec<PathBuf>>,
 }
 
+/// Runs a call that waits for a disk on several members, from a thread each.
+pub(super) fn all_at_once<'a>(
+    members: impl Iterator<Item = (&'a MemberEntry, &'a Arc<Member>)>,
+    call: impl Fn(&MemberEntry, &Member) -> Result<()> + Sync,
+) -> Result<()> {
+    let members: Vec<_> = members.collect();
+    let call = |&(entry, member): &(&MemberEntry, &Arc<Member>)| call(entry, member);
+    if members.len() <= 1 || !members.iter().any(|(_, member)| member.device.is_slow_to_flush()) {
+        return members.iter().try_for_each(call);
+    }
+    thread::scope(|scope| {
+        let spawn = |member| (member, thread::Builder::new().spawn_scoped(scope, move || call(member)));
+        let others: Vec<_> = members[1..].iter().map(spawn).collect();
+        others.into_iter().fold(call(&members[0]), |outcome, (member, thread)| {
+            outcome
+                .and(thread.map_or_else(|_| call(member), |it| it.join().expect("a member's I/O panicked")))
+        })
+    })
+}
+
 impl Vdev {
     pub(crate) fn new(label: Label, entries: &[MemberEntry], members: Vec<Arc<Member>>) -> Self {
         let member_set = RwLock::new(Arc::new(MemberSet::new(Generation(0), entries, members)));
-        let (held, failed, flushing, may_heal, barred_by, healed_bytes, noting, strangers) =
+        let (held, failed, flushing, direct_bytes, may_heal, barred_by, healed_bytes, noting, strangers) =
             Default::default();
         Self {
             label,
@@ -54,6 +76,7 @@ impl Vdev {
             held,
             failed,
             flushing,
+            direct_bytes,
             may_heal,
             barred_by,
             healed_bytes,
@@ -182,22 +205,19 @@ impl Vdev {
         self.member_set().targets().for_each(|(_, member)| member.device.start_flush(0..i64::MAX as u64));
     }
 
+    /// The bytes that the members have been given directly, and may hold in their own caches.
+    pub(crate) fn unflushed_direct_bytes(&self) -> u64 {
+        self.direct_bytes.load(Relaxed)
+    }
+
     /// Flushes the members, all at once.
     pub(crate) fn flush(&self) -> Result<()> {
         let _alone = self.flushing.lock();
         self.check_usable()?;
+        self.direct_bytes.store(0, Relaxed);
         let member_set = self.member_set();
-        let members: Vec<&Member> = member_set.targets().map(|(_, member)| &**member).collect();
-        let flush = |member: &Member| member.device.flush().or_else(|source| self.give_up(member, source));
-        if members.len() == 1 || !members.iter().any(|member| member.device.is_slow_to_flush()) {
-            return members.into_iter().try_for_each(flush);
-        }
-        thread::scope(|scope| {
-            let spawn = |&member| (member, thread::Builder::new().spawn_scoped(scope, move || flush(member)));
-            let others: Vec<_> = members[1..].iter().map(spawn).collect();
-            others.into_iter().fold(flush(members[0]), |outcome, (member, thread)| {
-                outcome.and(thread.map_or_else(|_| flush(member), |it| it.join().expect("a flush panicked")))
-            })
+        all_at_once(member_set.targets(), |_, member| {
+            member.device.flush().or_else(|source| self.give_up(member, source))
         })
     }
 

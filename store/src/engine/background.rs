@@ -1,11 +1,13 @@
 //! The work that a server does between requests: storing records, removing orphans and committing.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::commit::Cut;
 use super::head::Head;
+use super::storing::Size;
 
 /// How long a change may wait for its commit.
 const COMMIT_DELAY: Duration = Duration::from_secs(3);
@@ -30,9 +32,24 @@ impl Engine {
     /// Stores the records that are over the budget's eager share. Several threads may do this at once.
     pub(crate) fn write_back(&self) {
         let eager_bytes = self.budget().eager_bytes();
-        if self.account.totals(|totals| totals.record_memory) > eager_bytes as u64 {
-            // Records that find no room wait in memory, and the commit reports that.
-            self.writable_heads().iter().for_each(|head| drop(self.store_records(head, eager_bytes)));
+        if self.account.totals(|totals| totals.record_memory) <= eager_bytes as u64 / 2 {
+            return;
+        }
+        // Records that find no room wait in memory, and the commit reports that.
+        for head in self.writable_heads() {
+            if head.may_trickle.swap(false, Relaxed) {
+                drop(self.start_batch(&head, eager_bytes / 2, Size::Excess));
+            }
+            drop(self.start_storing(&head, eager_bytes));
+        }
+    }
+
+    /// Has about as much stored as an `fsync` has just logged. A whole batch of
+    /// scattered records would keep the disk from the next `fsync` for several times as long.
+    pub(super) fn trickle_soon(&self, head: &Head, record_bytes: u64) {
+        if record_bytes > self.budget().eager_bytes() as u64 / 2 {
+            head.may_trickle.store(true, Relaxed);
+            let _ = self.records_alarm.0.try_send(());
         }
     }
 
@@ -75,8 +92,9 @@ impl Engine {
         Some(since.or_else(|| Some(*head.state_mut().ok()?.changed_since.insert(Instant::now())))?.elapsed())
     }
 
-    /// Gives back what the host has set aside beyond what is promised now.
-    pub(crate) fn trim_ballast(&self) {
+    /// Gives back the buffers of the write queue, and what the host has set aside beyond what is promised now.
+    pub(crate) fn rest(&self) {
+        self.queue.trim();
         self.account.trim_ballast();
     }
 }

@@ -25,6 +25,11 @@ impl Budget {
         (self.0 / 16).min(4 << 20)
     }
 
+    /// The batches that are being sealed, or wait in the write queue.
+    pub(super) fn queue_bytes(self) -> usize {
+        (self.0 / 8).min(Self::DEFAULT.0 / 8)
+    }
+
     /// The changed nodes of one dataset.
     pub(super) fn dirty_bytes(self) -> usize {
         self.0 / 10
@@ -40,7 +45,7 @@ impl Budget {
     }
 
     pub(super) fn record_cache_bytes(self) -> usize {
-        (self.0 / 16).min(64 << 20)
+        (self.0 / 8).min(64 << 20)
     }
 
     /// The largest log of a dataset. It takes no memory until it is replayed.

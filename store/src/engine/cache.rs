@@ -4,6 +4,7 @@
 //! they are read in windows. A record is known by its pointer, so no entry is ever out of date.
 
 use std::collections::{HashMap, VecDeque};
+use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, OnceLock};
 
@@ -11,13 +12,13 @@ use parking_lot::Mutex;
 
 use crate::block::read_unpinned_records;
 use crate::crypto::Seal;
-use crate::device::Vdev;
+use crate::device::{Buffer, HUGE_PAGE_BYTES, Vdev};
 use crate::format::node::Key;
 use crate::format::padded;
 use crate::format::pointer::{Identity, Pointer};
 
-/// Smaller buffers are left to the allocator.
-const REUSED_BYTES: usize = 256 << 10;
+/// A window of this size or more gets a buffer that can be read into directly, and is used again.
+const REUSED_BYTES: usize = HUGE_PAGE_BYTES / 2;
 const MAX_SPARE: usize = 4;
 
 /// What it takes to read one dataset's records.
@@ -42,13 +43,40 @@ impl Reader {
     }
 }
 
+/// The memory of a window.
+enum Memory {
+    Small(Vec<u8>),
+    Large(Buffer),
+}
+
+impl Deref for Memory {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Small(bytes) => bytes,
+            Self::Large(buffer) => buffer,
+        }
+    }
+}
+
+impl DerefMut for Memory {
+    fn deref_mut(&mut self) -> &mut [u8] {
+        match self {
+            Self::Small(bytes) => bytes,
+            Self::Large(buffer) => buffer,
+        }
+    }
+}
+
 /// Records that are read together.
 pub(super) struct Window {
     reader: Reader,
     pointers: Vec<Pointer>,
+    /// The memory that it takes.
     bytes: usize,
     /// The buffer, and which records in it are good.
-    loaded: OnceLock<(Vec<u8>, Vec<bool>)>,
+    loaded: OnceLock<(Memory, Vec<bool>)>,
     /// Where the next window starts, if the file is being read in order.
     next: Option<Key>,
     is_followed: AtomicBool,
@@ -67,16 +95,23 @@ pub(super) struct RecordCache {
     windows: VecDeque<Arc<Window>>,
     bytes: usize,
     pub budget: usize,
-    spare: Vec<Vec<u8>>,
+    spare: Vec<Buffer>,
 }
 
 impl Window {
     /// Reads it, or waits for whoever is.
-    pub(super) fn load(&self, cache: &Mutex<RecordCache>) -> &(Vec<u8>, Vec<bool>) {
+    pub(super) fn load(&self, cache: &Mutex<RecordCache>) {
+        self.contents(cache);
+    }
+
+    fn contents(&self, cache: &Mutex<RecordCache>) -> &(Memory, Vec<bool>) {
         self.loaded.get_or_init(|| {
-            let mut buffer =
-                (self.bytes >= REUSED_BYTES).then(|| cache.lock().spare.pop()).flatten().unwrap_or_default();
-            buffer.resize(self.bytes, 0);
+            let large = || {
+                let spare = cache.lock().spare.pop().filter(|spare| spare.len() == self.bytes);
+                spare.or_else(|| Buffer::new(self.bytes).ok())
+            };
+            let large = (self.bytes >= REUSED_BYTES).then(large).flatten();
+            let mut buffer = large.map_or_else(|| Memory::Small(vec![0; self.bytes]), Memory::Large);
             let outcomes =
                 read_unpinned_records(&self.reader.vdev, &self.reader.seal, &self.pointers, &mut buffer);
             (buffer, outcomes.iter().map(Result::is_ok).collect())
@@ -92,7 +127,7 @@ impl Window {
 impl Cached {
     /// `None` if it could not be read.
     pub(super) fn bytes(&self, cache: &Mutex<RecordCache>) -> Option<&[u8]> {
-        let (buffer, is_good) = self.window.load(cache);
+        let (buffer, is_good) = self.window.contents(cache);
         let length = self.window.pointers[self.position].portable.logical_bytes as usize;
         is_good[self.position].then(|| &buffer[self.offset..][..length])
     }
@@ -124,7 +159,8 @@ impl RecordCache {
     ) -> Arc<Window> {
         pointers.retain(|pointer| !self.records.contains_key(&(reader.user, pointer.identity())));
         let size = |pointer: &Pointer| padded(pointer.portable.logical_bytes as usize);
-        let bytes = pointers.iter().map(size).sum();
+        let bytes: usize = pointers.iter().map(size).sum();
+        let bytes = if bytes < REUSED_BYTES { bytes } else { bytes.next_multiple_of(HUGE_PAGE_BYTES) };
         let window = Arc::new(Window {
             reader: reader.clone(),
             pointers,
@@ -157,10 +193,11 @@ impl RecordCache {
                 .pointers
                 .iter()
                 .for_each(|pointer| drop(self.records.remove(&(window.reader.user, pointer.identity()))));
-            let buffer = Arc::into_inner(window)
-                .and_then(|window| window.loaded.into_inner())
-                .map(|(buffer, _)| buffer);
-            self.spare.extend(buffer.filter(|buffer| buffer.len() >= REUSED_BYTES));
+            if let Some((Memory::Large(buffer), _)) =
+                Arc::into_inner(window).and_then(|it| it.loaded.into_inner())
+            {
+                self.spare.push(buffer);
+            }
             self.spare.truncate(MAX_SPARE);
         }
     }

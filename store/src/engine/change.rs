@@ -91,7 +91,7 @@ impl Engine {
             } else {
                 self.writable_heads().into_iter().max_by_key(record_bytes)
             };
-            if largest.map_or(Ok(0), |largest| self.store_batch(&largest))? == 0 {
+            if !largest.map_or(Ok(false), |largest| self.store_batch(&largest))? {
                 break;
             }
         }

@@ -60,7 +60,7 @@ impl Engine {
     pub(crate) fn commit(&self, heads: &[Arc<Head>], cut: Cut) -> Result<()> {
         for head in heads.iter().filter(|head| head.is_writable()) {
             // Most records are stored before anything is locked. An error here comes up again below.
-            let _ = self.store_records(head, 0);
+            let _ = self.store_records(head);
         }
         let mut slot = self.txn.write();
         let committed = self.commit_group(&mut slot, heads, cut);
@@ -190,8 +190,9 @@ impl Engine {
     /// Writes what a dataset has in memory, and puts its root in the catalog. Returns by how many bytes it has grown.
     fn enter(&self, txn: &mut Txn, state: &mut State, log: &mut Log) -> Result<i64> {
         let id = state.dataset.id;
-        while let Some(batch) = state.files.batch(Key::MIN) {
-            let pointers = batch.store(&txn.blocks, state.files.fs.tree.encoding(), txn.txg())?;
+        while let Some(batch) = state.files.batch(Key::MIN..Key::MAX, usize::MAX) {
+            let (prepared, buffer) = self.prepare(txn, &batch, state.files.fs.tree.encoding())?;
+            let pointers = txn.blocks.write_prepared(prepared, &buffer)?;
             for unused in state.files.install(batch, pointers)? {
                 txn.blocks.free(&unused.local.placement, unused.birth())?;
             }

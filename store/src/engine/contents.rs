@@ -88,6 +88,8 @@ impl Handle {
         origin: Origin,
         prepare: impl Fn(&mut Fs, &mut Inode) -> Result<()>,
     ) -> Result<()> {
+        self.engine.yield_to_syncs(self.head.id, bytes.len() as u64);
+        let _timed = self.engine.foreground.time();
         let (end, is_accepted) = (end_of(offset, bytes.len() as u64)?, origin == Origin::CacheFlush);
         // A write that has been accepted waits in memory, however little there is of that.
         self.free_memory()
@@ -238,6 +240,6 @@ impl Shared {
 impl Handle {
     /// Stores the records that are in memory, so that they can be shared.
     pub(crate) fn store_records(&self) -> Result<()> {
-        self.engine.store_records(&self.head, 0)
+        self.engine.store_records(&self.head)
     }
 }

@@ -11,7 +11,7 @@ use super::commit::Cut;
 use super::head::{Head, Protection};
 use super::state::{Context, State, Unsealed};
 use crate::dataset::catalog::Catalog;
-use crate::format::ids::{Address, Ino, ObjectId};
+use crate::format::ids::{Ino, ObjectId};
 use crate::fs::Fs;
 use crate::space::Priority;
 use crate::txn::{Freed, Registration, Txn, User, View};
@@ -136,7 +136,7 @@ impl Engine {
             return Ok(());
         }
         let txn = self.begin(Priority::Destroy, Freed::GoesBack)?;
-        txn.blocks.allocator().give_back(Address(0)..txn.root.space.end)?;
+        txn.blocks.allocator().give_back_all()?;
         txn.commit()
     }
 }
@@ -238,7 +238,7 @@ impl Handle {
         }
         // A failure to remove orphans loses nothing, and the commit meets whatever else it means.
         let _ = self.engine.remove_orphans(&self.head);
-        let _ = self.engine.store_records(&self.head, 0);
+        let _ = self.engine.store_records(&self.head);
         let heads = std::slice::from_ref(&self.head);
         self.leave(|slot| self.engine.commit_group(slot, heads, Cut::Any).and_then(|()| self.head.check()))
     }

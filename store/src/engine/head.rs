@@ -1,11 +1,11 @@
 //! An open dataset or snapshot: the one place where its files are changed, whoever asks.
 
-use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::ops::{Deref, DerefMut, Range};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use parking_lot::{Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
+use parking_lot::{Condvar, Mutex, RwLock, RwLockReadGuard, RwLockWriteGuard};
 
 use super::inodes::{Inodes, Stale};
 use super::state::State;
@@ -37,6 +37,29 @@ pub(super) struct Log {
     pub last_used: Option<Instant>,
 }
 
+/// Which of a dataset's changed records are being stored.
+pub(super) struct Storing {
+    /// The record that is stored next. It goes round, so a record that is often rewritten is seldom stored.
+    pub next: Key,
+    /// The keys and the bytes of the batches that are under way. They do not overlap.
+    pub batches: Vec<(Range<Key>, usize)>,
+}
+
+impl Storing {
+    /// The ranges of keys that no batch covers, in the order in which they are to be stored.
+    pub(super) fn gaps(&self) -> impl Iterator<Item = Range<Key>> + use<> {
+        let mut taken: Vec<_> = self.batches.iter().map(|(keys, _)| keys.clone()).collect();
+        taken.sort_by_key(|keys| keys.start);
+        let starts = [Key::MIN].into_iter().chain(taken.iter().map(|keys| keys.end));
+        let gaps: Vec<_> = starts.zip(taken.iter().map(|keys| keys.start).chain([Key::MAX])).collect();
+        let ahead: Vec<_> = gaps.iter().map(|&(start, end)| start.max(self.next)..end).collect();
+        ahead
+            .into_iter()
+            .chain(gaps.into_iter().map(|(start, end)| start..end))
+            .filter(|keys| !keys.is_empty())
+    }
+}
+
 /// What keeps a head's blocks from being freed by another process.
 pub(super) enum Protection {
     /// No other process writes.
@@ -53,8 +76,11 @@ pub(crate) struct Head {
     pub(super) gate: Arc<RwLock<()>>,
     /// Held from taking the journal until that is durable, and during a commit.
     pub(super) log: Mutex<Log>,
-    /// The record that is stored next. It goes round, so a record that is often rewritten is seldom stored.
-    pub(super) next_record: Mutex<Key>,
+    pub(super) storing: Mutex<Storing>,
+    /// Notified whenever a batch leaves `storing`.
+    pub(super) has_stored: Condvar,
+    /// Set by an `fsync`, after which the disk is idle for a moment.
+    pub(super) may_trickle: AtomicBool,
     state: RwLock<State>,
     /// How many threads are waiting for `state`.
     waiters: AtomicU64,
@@ -115,7 +141,9 @@ impl Head {
             requests: Arc::default(),
             gate: Arc::default(),
             log: Mutex::default(),
-            next_record: Mutex::new(Key::MIN),
+            storing: Mutex::new(Storing { next: Key::MIN, batches: Vec::new() }),
+            has_stored: Condvar::new(),
+            may_trickle: false.into(),
             inodes: Mutex::new(inodes),
             kernel: Mutex::default(),
             write_guard: Mutex::default(),

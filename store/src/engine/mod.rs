@@ -24,11 +24,14 @@ mod handle;
 mod head;
 mod inodes;
 mod orphans;
+mod pace;
 mod reading;
 mod reload;
 mod state;
+mod storing;
 mod sync;
 mod transaction;
+mod write_queue;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,13 +47,17 @@ pub(crate) use contents::{RECORDS_PER_STEP, Shared, end_of, file_of, inode_of};
 pub(crate) use handle::{Access, Gate, Handle};
 pub(crate) use head::{Head, Kernel};
 pub(crate) use inodes::Stale;
+pub(crate) use pace::Pace;
 pub(crate) use reading::{Seek, Source};
 pub(crate) use reload::Pause;
 pub(crate) use state::{State, Unsealed};
 pub(crate) use transaction::Joined;
+pub(crate) use write_queue::Ticket;
 
 use self::account::Account;
 use self::cache::RecordCache;
+use self::pace::Foreground;
+use self::write_queue::WriteQueue;
 use crate::format::health::LossCause;
 use crate::format::ids::{Generation, Ino, ObjectId};
 use crate::tree::NodeCache;
@@ -69,6 +76,8 @@ pub(crate) struct Engine {
     /// The generation of the last root that was committed only to release pending space.
     retired: Mutex<Generation>,
     budget: AtomicUsize,
+    pub queue: WriteQueue,
+    foreground: Foreground,
     nodes: NodeCache,
     records: Mutex<RecordCache>,
     /// Wakes a thread that stores records.
@@ -79,7 +88,8 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(store: Arc<Store>) -> Arc<Self> {
-        let budget = Budget::within(store.limits);
+        let (budget, queue) = (Budget::within(store.limits), WriteQueue::default());
+        queue.set_limit(Budget::DEFAULT.queue_bytes());
         Arc::new(Self {
             txn: Arc::default(),
             heads: Mutex::default(),
@@ -88,6 +98,8 @@ impl Engine {
             has_leaked: Arc::default(),
             retired: Mutex::default(),
             budget: budget.0.into(),
+            queue,
+            foreground: Foreground::default(),
             nodes: NodeCache::new(store.limits.cache_bytes),
             records: Mutex::new(RecordCache::new(budget.record_cache_bytes())),
             records_alarm: bounded(1),
@@ -104,13 +116,19 @@ impl Engine {
     /// space that writes are promised, since programs take them for done long before they are stored.
     pub(crate) fn serve_within(&self, budget: Budget) {
         if self.budget.swap(budget.0, Relaxed) != budget.0 {
+            self.queue.set_limit(budget.queue_bytes());
             self.nodes.set_capacity(budget.node_cache_bytes());
             self.records.lock().budget = budget.record_cache_bytes();
             self.account.expire_terms();
         }
-        if !self.account.is_serving() {
+        if !self.is_serving() {
             self.account.trim_ballast();
         }
+    }
+
+    /// Whether it is a server's, so that no other process writes the pool.
+    pub(crate) fn is_serving(&self) -> bool {
+        self.account.is_serving()
     }
 
     pub(crate) fn head(&self, id: ObjectId) -> Option<Arc<Head>> {

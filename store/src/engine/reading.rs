@@ -22,6 +22,8 @@ use crate::tree::Value;
 
 /// How much is read at once from a file that is being read in order.
 const WINDOW_BYTES: u64 = 2 << 20;
+/// How many windows are read ahead, so that the disk reads one while a core opens another.
+const WINDOWS_AHEAD: u64 = 2;
 /// The kernel's own read-ahead asks for at least this much. Less is taken for random access.
 const SEQUENTIAL_BYTES: u64 = 64 << 10;
 
@@ -104,7 +106,7 @@ impl Handle {
         length: u64,
         deliver: impl FnOnce(&[IoSlice<'_>]),
     ) -> Result<()> {
-        let cache = &self.engine.records;
+        let (cache, _timed) = (&self.engine.records, self.engine.foreground.time());
         let (records, reader, window_records) = 'lookup: loop {
             let (mut records, reader, window_records) = self.read_files(source, |files| {
                 let inode = file_of(&files.fs, ino)?;
@@ -161,10 +163,13 @@ impl Handle {
         if let Some((_, _, Record::Cache(cached))) = records.last()
             && let Some(first) = cached.window.take_next()
         {
-            let end = first.at(first.index + window_records);
-            let ahead = self.read_files(source, |files| Ok(pointers(files, first..end))).unwrap_or_default();
-            let window = cache.lock().add(&reader, ahead, Some(end));
-            window.load(cache);
+            let add = |at: u64| {
+                let [start, end] = [at, at + 1].map(|at| first.at(first.index + at * window_records));
+                let ahead =
+                    self.read_files(source, |files| Ok(pointers(files, start..end))).unwrap_or_default();
+                cache.lock().add(&reader, ahead, Some(end))
+            };
+            (0..WINDOWS_AHEAD).map(add).collect::<Vec<_>>().iter().for_each(|window| window.load(cache));
         }
         cache.lock().trim();
         Ok(())

@@ -28,6 +28,7 @@ impl Handle {
         if !self.head.is_writable() {
             return self.head.check();
         }
+        let _timed = self.engine.foreground.time();
         let mut log = self.head.log.lock();
         let mut state = self.head.state_mut()?;
         if !state.is_changed() {
@@ -36,7 +37,7 @@ impl Handle {
         let (edits, seal) = (state.files.take_journal(), state.dataset.seal.clone());
         let load = state.report_load();
         drop(state);
-        log.last_used = Some(Instant::now());
+        let began = *log.last_used.insert(Instant::now());
         // The space that is promised to the log must cover its replay.
         let fits = load.stored_bytes + load.due_bytes <= log.promised_bytes;
         match edits {
@@ -46,7 +47,11 @@ impl Handle {
                 let appended = if fits { cursor.append(&seal, edits) } else { Ok(false) };
                 log.cursor = Some(cursor);
                 match appended {
-                    Ok(true) => return Ok(()),
+                    Ok(true) => {
+                        self.engine.foreground.note_sync(self.head.id, began);
+                        self.engine.trickle_soon(&self.head, load.record_memory);
+                        return Ok(());
+                    }
                     Ok(false) => log.wanted_bytes = log.capacity_bytes().saturating_mul(LOG_GROWTH),
                     // A host that copies on write may have no room even to overwrite the log.
                     Err(error) if error.is_out_of_space() => {}

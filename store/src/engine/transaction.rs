@@ -13,7 +13,7 @@ use crate::Result;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::{cleanup, log};
 use crate::format::ids::ObjectId;
-use crate::format::node::Key;
+
 use crate::space::Priority;
 use crate::txn::{Freed, Txn, WriteLock};
 
@@ -24,11 +24,18 @@ pub(crate) struct Joined {
     has_leaked: Arc<AtomicBool>,
 }
 
+impl Joined {
+    /// As [`Engine::note_leak`].
+    pub(super) fn note_unowned(&self) {
+        self.has_leaked.store(true, SeqCst);
+    }
+}
+
 /// A panic may come between storing a block and putting it in a tree.
 impl Drop for Joined {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            self.has_leaked.store(true, SeqCst);
+            self.note_unowned();
         }
     }
 }
@@ -95,7 +102,7 @@ impl Engine {
     /// The same, once `datasets` have been committed as they are at one instant. No other commit comes between.
     fn lock_after(&self, datasets: &[ObjectId]) -> Result<WriteLock> {
         // Most records are stored before anything is locked. An error here comes up again in the commit.
-        self.writable_heads_of(datasets).iter().for_each(|head| drop(self.store_records(head, 0)));
+        self.writable_heads_of(datasets).iter().for_each(|head| drop(self.store_records(head)));
         let mut slot = self.txn.write();
         // From here on, no dataset can be opened or closed.
         let heads = self.writable_heads_of(datasets);
@@ -154,49 +161,6 @@ impl Engine {
                 kernel.inspect(|kernel| kernel.stop_caching());
             }
         }
-    }
-
-    /// Stores one batch of a dataset's records, while others go on writing. Returns its
-    /// bytes, which are none if there was no record. A lack of room changes nothing.
-    pub(super) fn store_batch(&self, head: &Head) -> Result<usize> {
-        if head.state()?.files.record_count() == 0 {
-            return Ok(0);
-        }
-        let txn = self.join()?;
-        let (batch, encoding) = {
-            let (mut next, state) = (head.next_record.lock(), head.state()?);
-            let Some(batch) = state.files.batch(*next).or_else(|| state.files.batch(Key::MIN)) else {
-                return Ok(0);
-            };
-            *next = batch.end();
-            (batch, state.files.fs.tree.encoding().clone())
-        };
-        let (bytes, pointers) = (batch.bytes().max(1), batch.store(&txn.blocks, &encoding, txn.txg())?);
-        // The next `fsync` then need not wait for them.
-        self.store.vdev.start_flush();
-        let mut state = head.state_mut().inspect_err(|_| self.note_leak())?;
-        let installed = state.files.install(batch, pointers).and_then(|unused| {
-            unused
-                .iter()
-                .try_for_each(|pointer| txn.blocks.free(&pointer.local.placement, pointer.birth()))?;
-            txn.recycle(&mut state)
-        });
-        installed.inspect_err(|error| head.fail(error)).inspect_err(|_| self.note_leak())?;
-        state.report_load();
-        drop(state);
-        txn.blocks.settle(txn.txg()).map(|_| bytes)
-    }
-
-    /// Stores records of a dataset until about `kept_bytes` of those that it has now are left.
-    pub(super) fn store_records(&self, head: &Head, kept_bytes: usize) -> Result<()> {
-        let mut left = head.state()?.files.record_bytes().saturating_sub(kept_bytes);
-        while left > 0 {
-            match self.store_batch(head)? {
-                0 => break,
-                bytes => left = left.saturating_sub(bytes),
-            }
-        }
-        Ok(())
     }
 
     /// Writes a dataset's changed nodes without committing, so that they leave memory.

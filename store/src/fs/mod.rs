@@ -24,7 +24,7 @@ use parking_lot::Mutex;
 pub(crate) use acl::{ACCESS_ACL, DEFAULT_ACL, acl_in_step, is_acl, mode_without_acl};
 pub(crate) use path::{DirEntry, Follow, check_depth};
 pub(crate) use removal::Removal;
-pub(crate) use staged::{Preread, Staged, is_inline};
+pub(crate) use staged::{Batch, Preread, Staged, is_inline};
 use trail::Trail;
 
 use self::census::Census;

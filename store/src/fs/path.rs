@@ -178,9 +178,16 @@ impl Fs {
 
     /// One path of an inode, from the dataset's root.
     pub(crate) fn path_of(&self, ino: Ino) -> Result<PathBuf> {
+        let link = (ino != Ino::ROOT).then(|| self.inode(ino)?.first_link.ok_or(Error::NotFound));
+        self.path_to(link.transpose()?)
+    }
+
+    /// The path of the directory entry at `link`, or of the root.
+    pub(crate) fn path_to(&self, link: Option<Link>) -> Result<PathBuf> {
         self.with_trail(|trail| {
-            let links = self.links_up_to(trail, ino)?;
-            let top = links.last().map_or(ino, |link| link.directory);
+            let above = link.map(|link| self.links_up_to(trail, link.directory)).transpose()?;
+            let links: Vec<_> = link.into_iter().chain(above.into_iter().flatten()).collect();
+            let top = links.last().map_or(Ino::ROOT, |link| link.directory);
             trail.truncate(trail.depth_of(top).unwrap_or_default());
             for pair in links.windows(2).rev() {
                 trail.descend(pair[0].directory, self.name_at(pair[1])?);

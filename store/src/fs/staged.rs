@@ -4,33 +4,25 @@
 //! been stored. The first write to a record changes the leaf that will point to it, so the space for that
 //! leaf is counted from then on.
 
-use std::cell::RefCell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::sync::Arc;
 
 use super::Fs;
 use crate::Result;
-use crate::block::Encoding;
-use crate::format::ids::{Ino, Txg};
+use crate::block::batch_bytes;
+use crate::format::ids::Ino;
 use crate::format::inode::{Inode, Kind, MAX_INLINE_BYTES};
 use crate::format::log::{Edit, MAX_REPLAY_BYTES};
 use crate::format::node::Key;
 use crate::format::pointer::Pointer;
 use crate::format::wire::ensure;
 use crate::format::{Wire, padded};
-use crate::sharing::Blocks;
+
 use crate::tree::Value;
 
 /// The records that one step of a removal takes.
 const RECORDS_PER_STEP: usize = 1024;
-/// A batch has at least this many bytes and records, where there are as many.
-const BATCH_BYTES: usize = 1 << 20;
-const BATCH_RECORDS: usize = 8;
-
-thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
-}
 
 pub(crate) struct Staged {
     pub fs: Fs,
@@ -57,34 +49,29 @@ pub(crate) fn is_inline(number: u64, length: usize) -> bool {
 }
 
 impl Batch {
-    /// The key after the batch's last record.
-    pub(crate) fn end(&self) -> Key {
-        self.0.last().map_or(Key::MAX, |(key, _)| key.successor())
+    /// The range from its first record to its last.
+    pub(crate) fn keys(&self) -> Range<Key> {
+        self.0[0].0..self.0[self.0.len() - 1].0.successor()
     }
 
     pub(crate) fn bytes(&self) -> usize {
         self.0.iter().map(|(_, bytes)| padded(bytes.len())).sum()
     }
 
-    /// Stores the records that need a block of their own.
-    pub(crate) fn store(
-        &self,
-        blocks: &Blocks,
-        encoding: &Encoding,
-        birth: Txg,
-    ) -> Result<Vec<Option<Pointer>>> {
-        let records = || {
-            self.0.iter().filter(|(key, bytes)| !is_inline(key.index, bytes.len())).map(|(_, bytes)| bytes)
+    /// The size of a buffer for it.
+    pub(crate) fn buffer_bytes(&self) -> usize {
+        batch_bytes(self.0.iter().map(|(_, bytes)| padded(bytes.len()) as u32).max().unwrap_or(0))
+    }
+
+    /// Puts the records that need a block of their own in `buffer`, each at the next unit boundary. Returns their lengths.
+    pub(crate) fn copy_to(&self, mut buffer: &mut [u8]) -> Vec<usize> {
+        let records = self.0.iter().filter(|(key, bytes)| !is_inline(key.index, bytes.len()));
+        let copy = |(_, bytes): &(Key, Arc<Vec<u8>>)| {
+            let slot = buffer.split_off_mut(..padded(bytes.len())).expect("the buffer holds the batch");
+            slot[..bytes.len()].copy_from_slice(bytes);
+            bytes.len()
         };
-        BUFFER.with_borrow_mut(|buffer| {
-            buffer.clear();
-            for bytes in records() {
-                buffer.extend_from_slice(bytes);
-                buffer.resize(padded(buffer.len()), 0);
-            }
-            let lengths: Vec<_> = records().map(|bytes| bytes.len()).collect();
-            blocks.write_records(encoding, birth, buffer, &lengths)
-        })
+        records.map(copy).collect()
     }
 }
 
@@ -180,12 +167,11 @@ impl Staged {
         let is_new = !self.records.contains_key(&key);
         if is_new {
             let stored = self.fs.tree.get(key)?;
-            let kept = stored.clone().filter(|value| value.record_bytes() > covered);
-            let known =
-                preread.iter().find(|(pointer, _)| kept.as_ref().and_then(Value::pointer) == Some(pointer));
+            let kept = stored.as_ref().filter(|value| value.record_bytes() > covered);
+            let known = preread.iter().find(|(pointer, _)| kept.and_then(Value::pointer) == Some(pointer));
             let bytes = match known {
                 Some((_, bytes)) => bytes.clone(),
-                None => kept.map(|value| self.fs.contents(value)).transpose()?.unwrap_or_default(),
+                None => kept.map(|value| self.fs.contents(value.clone())).transpose()?.unwrap_or_default(),
             };
             if stored.is_some() {
                 self.fs.tree.remove(key)?;
@@ -267,14 +253,15 @@ impl Staged {
         self.reallocate(Ino(key.object), gained, 0)
     }
 
-    /// The next records to store, from `first` on.
-    pub(crate) fn batch(&self, first: Key) -> Option<Batch> {
-        let (mut records, mut total) = (Vec::new(), 0);
-        for (key, bytes) in self.records.range(first..) {
-            if total >= BATCH_BYTES && records.len() >= BATCH_RECORDS {
+    /// The first records within `keys`, as many as make a batch or `enough_bytes`.
+    pub(crate) fn batch(&self, keys: Range<Key>, enough_bytes: usize) -> Option<Batch> {
+        let (mut records, mut total, mut largest) = (Vec::new(), 0, 0);
+        for (key, bytes) in self.records.range(keys) {
+            let size = padded(bytes.len().max(1));
+            (total, largest) = (total + size, largest.max(size));
+            if total > batch_bytes(largest as u32) || total - size >= enough_bytes {
                 break;
             }
-            total += padded(bytes.len().max(1));
             records.push((*key, bytes.clone()));
         }
         (!records.is_empty()).then_some(Batch(records))

@@ -30,7 +30,7 @@ use crate::vfs::{Node, Stat, Vfs};
 /// The least that must be free for a cached write of unknown length to be let through.
 const MIN_WRITE_BYTES: u64 = 128 << 10;
 
-/// Once this much of a file has arrived from the kernel's cache, the kernel's count of its blocks is renewed at once.
+/// Once this much of a file's growth has arrived from the kernel's cache, the kernel's count of its blocks is renewed at once.
 const UNCOUNTED_BYTES: u64 = 128 << 10;
 
 /// The most that the kernel is taken to cache of one mount's writes. Linux limits a FUSE mount to
@@ -359,9 +359,9 @@ impl OpenFiles {
     pub(super) fn note_written(&self, ino: Ino, offset: u64, length: u64) {
         let mut state = self.state.lock();
         let Some(file) = state.files.get_mut(&ino) else { return };
-        file.written.add(offset..offset + length);
+        let gained_bytes = file.written.add(offset..offset + length);
         file.burst_bytes += length;
-        file.uncounted_bytes = file.uncounted_bytes.map(|bytes| bytes + length);
+        file.uncounted_bytes = file.uncounted_bytes.map(|bytes| bytes + gained_bytes);
         if file.uncounted_bytes.take_if(|bytes| *bytes >= UNCOUNTED_BYTES).is_some() {
             drop(state);
             self.expire_attributes(ino);

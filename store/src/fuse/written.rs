@@ -22,13 +22,16 @@ impl Written {
         Self { end: size, beyond: Some(BTreeMap::new()) }
     }
 
-    pub(super) fn add(&mut self, range: Range<u64>) {
-        let Some(beyond) = &mut self.beyond else { return };
+    /// Returns how many of the bytes lie beyond the prefix that was there.
+    pub(super) fn add(&mut self, range: Range<u64>) -> u64 {
+        let gained_bytes = range.end.saturating_sub(range.start.max(self.end));
+        let Some(beyond) = self.beyond.as_mut().filter(|_| gained_bytes > 0) else { return gained_bytes };
         beyond.entry(range.start).and_modify(|end| *end = range.end.max(*end)).or_insert(range.end);
         while let Some(first) = beyond.first_entry().filter(|first| *first.key() <= self.end) {
             self.end = self.end.max(first.remove());
         }
         self.beyond.take_if(|beyond| beyond.len() > MAX_GAPS);
+        gained_bytes
     }
 
     /// The size to cut the file to, if a write has been lost.
@@ -40,10 +43,10 @@ impl Written {
 #[test]
 fn the_prefix_ends_at_the_first_gap() {
     let mut written = Written::new(10);
-    [30..40, 4..20, 50..60].into_iter().for_each(|range| written.add(range));
+    assert_eq!([30..40, 4..20, 50..60, 0..8].map(|range| written.add(range)), [10, 10, 10, 0]);
     assert_eq!(written.prefix(), Some(20));
     written.add(20..30);
     assert_eq!(written.prefix(), Some(40));
-    (0..100).for_each(|at| written.add(100 + 10 * at..105 + 10 * at));
+    (0..100).for_each(|at| _ = written.add(100 + 10 * at..105 + 10 * at));
     assert_eq!(written.prefix(), None);
 }

@@ -7,7 +7,7 @@ use crate::dataset::inherited::Reduction;
 use crate::dataset::ledger::open_fs;
 use crate::dataset::snapshots;
 use crate::format::ids::{Ino, Txg};
-use crate::format::inode::{FileType, Inode, Kind};
+use crate::format::inode::{FileType, Link};
 use crate::fs::{Follow, Fs};
 use crate::tree::{Difference, NodeReader, diff};
 use crate::{Error, Name, Result, SnapshotName};
@@ -40,11 +40,20 @@ pub struct Change {
     pub file_type: FileType,
 }
 
-/// An inode and its path, if it has a name.
-fn named(fs: &Fs, ino: Ino) -> Result<Option<(Inode, PathBuf)>> {
-    let inode = fs.tree.get_as::<Inode>(Kind::Inode.of(ino))?;
-    let inode = inode.filter(|inode| inode.first_link.is_some() || ino == Ino::ROOT);
-    inode.map(|inode| Ok((inode, fs.path_of(ino)?))).transpose()
+/// The most changed inodes that wait for their paths.
+const BATCH_INODES: usize = 64 << 10;
+
+/// What matters here of an inode that has a name.
+#[derive(Clone, Copy)]
+struct Inode {
+    first_link: Option<Link>,
+    file_type: FileType,
+    links: u32,
+}
+
+fn named(fs: &Fs, ino: Ino) -> Result<Option<Inode>> {
+    let inode = fs.try_inode(ino)?.filter(|inode| inode.first_link.is_some() || ino == Ino::ROOT);
+    Ok(inode.map(|it| Inode { first_link: it.first_link, file_type: it.file_type, links: it.links }))
 }
 
 /// Whether a file that only `own` has and one that only `other` has are alike
@@ -61,8 +70,26 @@ fn has_counterpart(own: &Fs, other: &Fs, inode: &Inode, path: &Path) -> Result<b
         && other.path_of(entry.ino)? == path)
 }
 
-fn change_of(old: &Fs, new: &Fs, ino: Ino) -> Result<Option<Change>> {
-    let (kind, (inode, path)) = match (named(old, ino)?, named(new, ino)?) {
+/// Visits the changes to a batch of inodes, in the batch's order, and empties it. Their names are
+/// looked up in the order in which directories keep them, so that each leaf of a wide one is read once.
+fn visit_batch(
+    (old, new): (&Fs, &Fs),
+    batch: &mut Vec<[Option<Inode>; 2]>,
+    visit: &mut impl FnMut(Change) -> Result<()>,
+) -> Result<()> {
+    let mut inodes: Vec<_> = batch.drain(..).enumerate().collect();
+    let place = |inode: Option<Inode>| inode?.first_link.map(|link| (link.directory, link.index));
+    inodes.sort_unstable_by_key(|(_, [before, after])| place(after.or(*before)));
+    let mut changes: Vec<_> = inodes.into_iter().map(|(at, pair)| (at, change_of(old, new, pair))).collect();
+    changes.sort_unstable_by_key(|(at, _)| *at);
+    changes.into_iter().try_for_each(|(_, change)| change?.map_or(Ok(()), &mut *visit))
+}
+
+fn change_of(old: &Fs, new: &Fs, [before, after]: [Option<Inode>; 2]) -> Result<Option<Change>> {
+    let with_path = |fs: &Fs, inode: Option<Inode>| {
+        inode.map(|inode| fs.path_to(inode.first_link).map(|path| (inode, path))).transpose()
+    };
+    let (kind, (inode, path)) = match (with_path(old, before)?, with_path(new, after)?) {
         (None, None) => return Ok(None),
         (Some((inode, path)), None) if has_counterpart(old, new, &inode, &path)? => return Ok(None),
         (Some(before), None) => (ChangeKind::Removed, before),
@@ -114,15 +141,27 @@ impl Pool {
             let open = |version| open_fs(&self.store, version, seal.clone(), Reduction::NONE);
             let (old, new) = (open(&before.version)?, open(&after)?);
             // Items come in key order, and inode 0 holds only a counter.
-            let mut done = 0;
+            let (mut done, mut batch) = (0, Vec::new());
             let reader = NodeReader::new(self.store.vdev.clone(), Some(seal.clone()));
-            diff(&reader, Some(&before.version.root), Some(&after.root), |_, difference| match difference {
-                Difference::Item(item) if item.key.object > done => {
-                    done = item.key.object;
-                    change_of(&old, &new, Ino(done))?.map_or(Ok(()), &mut visit)
-                }
-                _ => Ok(()),
-            })
+            let walked =
+                diff(
+                    &reader,
+                    Some(&before.version.root),
+                    Some(&after.root),
+                    |_, difference| match difference {
+                        Difference::Item(item) if item.key.object > done => {
+                            done = item.key.object;
+                            batch.push([named(&old, Ino(done))?, named(&new, Ino(done))?]);
+                            if batch.len() < BATCH_INODES {
+                                Ok(())
+                            } else {
+                                visit_batch((&old, &new), &mut batch, &mut visit)
+                            }
+                        }
+                        _ => Ok(()),
+                    },
+                );
+            visit_batch((&old, &new), &mut batch, &mut visit).and(walked)
         })
     }
 }

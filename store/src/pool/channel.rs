@@ -2,10 +2,11 @@
 
 use std::fs::File;
 
-use crate::block::Buffer;
+use crate::block::batch_bytes;
 use crate::copy::Destination;
+use crate::device::Buffer;
 use crate::server::{self, Client};
-use crate::session::{Fetch, Reply, Request, Session, Step, batch_bytes, expect_reply};
+use crate::session::{Fetch, Reply, Request, Session, Step, expect_reply};
 use crate::{Error, Result};
 
 pub(super) enum Channel {

@@ -92,7 +92,7 @@ impl Pool {
             follower.begin(&mut txn, options.clone())?;
         }
         follower.measure(Catalog(&txn.catalog))?;
-        let mut has_asked = false;
+        let (mut has_asked, mut pace) = (false, self.engine.pace(progress));
         loop {
             let is_close = follower.step(&mut txn)?;
             self.finish(txn)?;
@@ -104,6 +104,10 @@ impl Pool {
                     return Ok(());
                 }
                 follower.postpone();
+            }
+            pace.hurry(follower.lags);
+            if !is_close {
+                pace.rest()?;
             }
             txn = self.begin(Priority::Grow)?;
         }
@@ -154,13 +158,16 @@ impl Pool {
     }
 
     pub(super) fn erase_here(&self, top: ObjectId, progress: &Progress) -> Result<bool> {
+        let mut pace = self.engine.pace(progress);
         loop {
             // Zeroing gives the space back to the host in short steps. All at once, that would hold up mounts.
             let mut txn = self.engine.begin(Priority::Destroy, Freed::Stays)?;
             self.unlocked.unload_unused(Catalog(&txn.catalog))?;
             match recrypt::erase(&mut txn, top)? {
                 Erased::Blocked => return Ok(false),
-                Erased::Partly => txn.commit().and_then(|()| progress.check_cancelled())?,
+                Erased::Partly => {
+                    txn.commit().and_then(|()| progress.check_cancelled()).and_then(|()| pace.rest())?
+                }
                 Erased::Wholly => {
                     txn.freed = Freed::GoesBack;
                     return self.finish(txn).map(|()| true);

@@ -41,10 +41,10 @@ impl Budget {
     }
 
     /// 256 MiB with the usual limits. An eighth of it is done even if a writer is waiting, so
-    /// that the job makes progress.
-    pub(super) fn of_one_commit(store: &Store) -> Self {
+    /// that the job makes progress, and up to three eighths once the job has fallen behind a number of times.
+    pub(super) fn of_one_commit(store: &Store, lags: u32) -> Self {
         let left = (store.limits.dirty_bytes * store.limits.node_bytes.div_ceil(1024)) as u64;
-        Self { left, polite_below: left - left / 8 }
+        Self { left, polite_below: left - left / 8 * u64::from(1 + lags.min(2)) }
     }
 
     pub(super) fn spend(&mut self, cost: u64) {

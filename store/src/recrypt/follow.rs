@@ -35,6 +35,10 @@ pub(crate) struct Follower<'a> {
     /// left to convert at the last.
     rounds: u32,
     lead: u64,
+    /// Set once the datasets have gained half as much as this round began with, so that it will not halve what is left.
+    is_lagging: bool,
+    /// How many rounds that has been so of.
+    pub lags: u32,
 }
 
 fn copy_of(catalog: Catalog<'_>, snapshot: ObjectId) -> Result<ObjectId> {
@@ -69,7 +73,18 @@ impl<'a> Follower<'a> {
         threads: usize,
         progress: &'a Progress,
     ) -> Self {
-        Self { top, before, goal, unlocked, threads, progress, rounds: 0, lead: u64::MAX }
+        Self {
+            top,
+            before,
+            goal,
+            unlocked,
+            threads,
+            progress,
+            rounds: 0,
+            lead: u64::MAX,
+            is_lagging: false,
+            lags: 0,
+        }
     }
 
     /// Enters the job in the catalog. The transaction must go on with [`Self::step`].
@@ -229,21 +244,26 @@ impl<'a> Follower<'a> {
     pub(crate) fn step(&mut self, txn: &mut Txn) -> Result<bool> {
         let limits = txn.store().limits;
         let members = self.muster(txn)?;
-        if !self.follow_snapshots(txn, &members, Budget::of_one_commit(txn.store()))? {
-            return Ok(false);
-        }
+        let is_round_over =
+            self.follow_snapshots(txn, &members, Budget::of_one_commit(txn.store(), self.lags))?;
         let leads = members.iter().map(|member| lead_of(Catalog(&txn.catalog), member.id));
         let leads = leads.collect::<Result<Vec<_>>>()?;
         let lead = leads.iter().fold(0u64, |sum, &lead| sum.saturating_add(lead));
+        let small = limits.dirty_bytes as u64;
+        if lead > (self.lead / 2).max(8 * small) && !std::mem::replace(&mut self.is_lagging, true) {
+            self.lags += 1;
+        }
+        if !is_round_over {
+            return Ok(false);
+        }
         // Under a steady load, what is left to convert stops shrinking at the amount that is
         // written during one round.
-        let small = limits.dirty_bytes as u64;
         if lead <= small || (lead <= 8 * small && lead > self.lead / 4 * 3) || self.rounds == MAX_ROUNDS {
             return Ok(true);
         } else if self.rounds > 0 {
             self.progress.expect_bytes(lead);
         }
-        (self.rounds, self.lead) = (self.rounds + 1, lead);
+        (self.rounds, self.lead, self.is_lagging) = (self.rounds + 1, lead, false);
         for (member, _) in members.iter().zip(leads).filter(|&(_, lead)| lead > 0) {
             let guid = random_guid();
             snapshots::add(txn, member.id, format!("recrypt-{:016x}", guid.number()), guid, 0, true)?;

@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use crate::Result;
 use crate::block::{Compression, Encoding, read_records};
 use crate::crypto::Seal;
+use crate::device::Buffer;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::padded;
@@ -13,7 +14,7 @@ use crate::sharing::Blocks;
 use crate::tree::Value;
 
 thread_local! {
-    static RECORDS: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static RECORDS: RefCell<Option<Buffer>> = const { RefCell::new(None) };
 }
 
 /// An item that differs between two versions of a tree.
@@ -73,7 +74,7 @@ impl Resealer {
                 dedup: class.1,
             };
             let stored = RECORDS.with_borrow_mut(|buffer| {
-                buffer.resize(buffer.len().max(lengths.iter().copied().map(padded).sum()), 0);
+                let buffer = Buffer::reuse(buffer, lengths.iter().copied().map(padded).sum())?;
                 read_records(blocks.vdev(), &self.old, &pointers, buffer)
                     .into_iter()
                     .collect::<Result<()>>()?;

@@ -1,14 +1,14 @@
 //! Bringing stale members up to date, by a scrub of the blocks that were born since they fell behind.
 //!
 //! The vdev writes a joining member's part of every block that is verified. Passes run as a reader until
-//! little is new. The last pass holds the write lock, and also copies what is overwritten in place.
+//! little is new, which in a server is after one. The last pass holds the write lock, and also copies what is overwritten in place.
 
 use super::inventory::Inventory;
 use super::logs::heal_logs;
 use super::scan::{Found, Scan, Verifier};
 use crate::dataset::catalog::Catalog;
 use crate::device::Joining;
-use crate::engine::Engine;
+use crate::engine::{Engine, Pace};
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::pointer::Local;
@@ -45,21 +45,29 @@ impl Resilver<'_> {
         if from == Txg(0) {
             self.progress.expect_bytes(vdev.geometry().content_bytes(txn.base().space.top.totals.used));
         }
+        // In a server, every block from now on is written by this process, and so to the joining members too.
+        let is_only_writer = self.engine.is_serving();
         drop(txn);
 
         for _ in 0..MAX_OPEN_PASSES {
             let (view, before) = (self.engine.store.view()?, found.scanned_bytes);
-            self.copy_blocks(&view.root, from, &mut found)?;
+            self.copy_blocks(&view.root, from, Some(self.engine.pace(self.progress)), &mut found)?;
             vdev.flush()?;
             from = view.root.txg;
-            if found.scanned_bytes - before < LAST_PASS_BYTES {
+            if is_only_writer || found.scanned_bytes - before < LAST_PASS_BYTES {
                 break;
             }
         }
 
         let mut txn = self.engine.begin(Priority::Destroy, Freed::GoesBack)?;
-        self.copy_blocks(txn.base(), from, &mut found)?;
+        if !is_only_writer {
+            self.copy_blocks(txn.base(), from, None, &mut found)?;
+        }
         heal_logs(self.engine, &txn)?;
+        // A member that was away still has the key slots, and the cleartext, that were erased meanwhile.
+        let root = txn.base();
+        vdev.fit(root.space.end)?;
+        Allocator::open(vdev.clone(), root.space, root.generation.next(), root.size).clear_joining()?;
         // A mount appends to its log without the write lock. Its later frames reach the joining members too.
         self.engine.with_logs_idle(|| self.copy_the_rest(txn.base(), &mut found))?;
         vdev.flush()?;
@@ -75,11 +83,12 @@ impl Resilver<'_> {
     }
 
     /// Copies the blocks of `root` that were born in `from` or later.
-    fn copy_blocks(&self, root: &Root, from: Txg, found: &mut Found) -> Result<()> {
+    fn copy_blocks(&self, root: &Root, from: Txg, pace: Option<Pace<'_>>, found: &mut Found) -> Result<()> {
         let tree = self.engine.store.pool_tree(root.catalog.clone());
         let mut inventory = Inventory::read(Catalog(&tree), root);
-        let mut scan =
-            Scan::new(&inventory, self.verifier(), self.threads, self.progress, found).born_from(from);
+        let mut scan = Scan::new(&inventory, self.verifier(), self.threads, self.progress, found)
+            .born_from(from)
+            .at(pace);
         inventory.for_each_tree(|tree| scan.tree(tree, None))?;
         scan.receives(&inventory)?;
         scan.finish()?;
@@ -95,12 +104,9 @@ impl Resilver<'_> {
         found.note(None, Key::MAX, local, self.verifier().block(local))
     }
 
-    /// Copies what is outside the trees, and clears all that is free: a member that
-    /// was away still has the key slots, and the cleartext, that were erased meanwhile.
+    /// Copies what is outside the trees.
     fn copy_the_rest(&self, root: &Root, found: &mut Found) -> Result<()> {
         let vdev = &self.engine.store.vdev;
-        vdev.fit(root.space.end)?;
-        Allocator::open(vdev.clone(), root.space, root.generation.next(), root.size).clear_joining()?;
         self.engine.store.repair_fixed(root).into_iter().try_for_each(|outcome| outcome.map(drop))?;
         let tree = self.engine.store.pool_tree(root.catalog.clone());
         let inventory = Inventory::read(Catalog(&tree), root);

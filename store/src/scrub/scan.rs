@@ -8,7 +8,8 @@ use super::inventory::{Inventory, Stored};
 use crate::block::{Pipeline, matches_checksum, read_erasable_block, read_records};
 use crate::crypto::Seal;
 use crate::dataset::partial;
-use crate::device::{Repair, Vdev};
+use crate::device::{Buffer, Repair, Vdev};
+use crate::engine::Pace;
 use crate::format::catalog::Piece;
 use crate::format::health::DamagedBlock;
 use crate::format::ids::{Guid, Txg};
@@ -27,7 +28,7 @@ pub(super) const MAX_LISTED: usize = 1024;
 const MAX_LISTED_PER_FILE: usize = 64;
 
 thread_local! {
-    static BUFFER: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+    static BUFFER: RefCell<Option<Buffer>> = const { RefCell::new(None) };
 }
 
 /// What a scrub has found so far.
@@ -113,7 +114,9 @@ impl Verifier {
     fn records(&self, batch: &Batch) -> Vec<Result<Repair>> {
         let is_redundant = self.vdev.is_redundant();
         let first_look: Vec<Result<bool>> = BUFFER.with_borrow_mut(|buffer| {
-            buffer.resize(buffer.len().max(batch.bytes), 0);
+            let Ok(buffer) = Buffer::reuse(buffer, batch.bytes) else {
+                return batch.pointers.iter().map(|_| Err(rustix::io::Errno::NOMEM.into())).collect();
+            };
             match &batch.seal {
                 Some(seal) => {
                     let opened = read_records(&self.vdev, seal, &batch.pointers, buffer);
@@ -154,6 +157,7 @@ pub(super) struct Scan<'a> {
     /// if the first tree that has it has lost the node above it.
     seen: Reachable,
     born_from: Txg,
+    pace: Option<Pace<'a>>,
     batch: Batch,
     pipeline: Pipeline<(Batch, Vec<Result<Repair>>)>,
 }
@@ -167,8 +171,13 @@ impl<'a> Scan<'a> {
         found: &'a mut Found,
     ) -> Self {
         let seen = Reachable::new(*verifier.vdev.geometry(), &inventory.root.space);
-        let (batch, pipeline) = (Batch::default(), Pipeline::new(threads));
-        Self { verifier, progress, found, seen, born_from: Txg(0), batch, pipeline }
+        let (batch, pipeline) = (Batch::default(), Pipeline::for_reading(threads));
+        Self { verifier, progress, found, seen, born_from: Txg(0), pace: None, batch, pipeline }
+    }
+
+    /// Has it yield to mounts. The caller must hold no lock.
+    pub(super) fn at(self, pace: Option<Pace<'a>>) -> Self {
+        Self { pace, ..self }
     }
 
     /// Passes over what was born before `txg`.
@@ -213,6 +222,10 @@ impl<'a> Scan<'a> {
 
     pub(super) fn finish(mut self) -> Result<()> {
         self.submit()?;
+        self.drain()
+    }
+
+    fn drain(&mut self) -> Result<()> {
         while !self.pipeline.is_empty() {
             self.collect()?;
         }
@@ -236,8 +249,17 @@ impl<'a> Scan<'a> {
         self.found.note(lineage, key, local, outcome)
     }
 
+    fn yield_to_mounts(&mut self) -> Result<()> {
+        if self.pace.as_mut().is_some_and(Pace::is_slice_over) {
+            self.drain()?;
+            self.pace.as_mut().map(Pace::rest).transpose()?;
+        }
+        Ok(())
+    }
+
     fn submit(&mut self) -> Result<()> {
         self.progress.check_cancelled()?;
+        self.yield_to_mounts()?;
         if self.batch.keys.is_empty() {
             return Ok(());
         }
@@ -264,6 +286,7 @@ impl<'a> Scan<'a> {
 impl Visitor for Scan<'_> {
     fn enter(&mut self, pointer: &Pointer, _: &Place) -> Result<Flow> {
         self.progress.check_cancelled()?;
+        self.yield_to_mounts()?;
         Ok(if self.is_new(pointer) { Flow::Descend } else { Flow::Skip })
     }
 

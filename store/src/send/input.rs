@@ -11,7 +11,7 @@ use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
 use super::invalid;
-use crate::block::Buffer;
+use crate::device::Buffer;
 use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;

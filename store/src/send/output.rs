@@ -5,9 +5,10 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::plan::{Plan, Step, Transfer};
-use crate::block::{Buffer, Pipeline, read_block, read_records};
+use crate::block::{Pipeline, read_block, read_records};
 use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
+use crate::device::Buffer;
 use crate::device::Vdev;
 use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
@@ -257,7 +258,7 @@ pub(crate) fn write(
         chain: Chain::default(),
         batch: Vec::new(),
         batch_bytes: 0,
-        pipeline: Pipeline::new(threads),
+        pipeline: Pipeline::for_reading(threads),
         spare: None,
     };
     output.write_all(&mut [IoSlice::new(&stream::preamble())])?;

@@ -151,7 +151,7 @@ fn commit(shared: &Shared) {
         if shared.engine.tick() {
             busy_at = Some(Instant::now());
         } else if busy_at.take_if(|at| at.elapsed() > IDLE_TIME).is_some() {
-            shared.engine.trim_ballast();
+            shared.engine.rest();
         }
         crate::scrub::recount_if_due(&shared.engine);
     }

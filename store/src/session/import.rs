@@ -1,10 +1,10 @@
 //! Storing the batches of an import.
 //!
-//! A worker takes a batch through every stage while it is in that core's cache. Whichever worker
-//! finishes the oldest batch applies it, with any later ones that are ready. So a batch's share in
-//! the transaction ends without the help of the thread that submitted it, which may be stuck on a pipe.
+//! A worker reads and seals a batch, and passes it to the engine's write queue. Whichever thread has written the
+//! oldest batch applies it, with any later ones that are ready. So a batch's share in the transaction ends without
+//! the help of the thread that submitted it, which may be stuck on a pipe.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -16,25 +16,19 @@ use parking_lot::Mutex;
 use super::draft::NAME_BYTES;
 use super::import_steps::{Applier, Records, xattr_bytes};
 use super::request::{Report, Step};
-use crate::block::{Buffer, Pipeline};
-use crate::engine::{Admission, Gate, Handle, Joined, Need};
+use crate::block::{Pipeline, batch_bytes};
+use crate::device::Buffer;
+use crate::engine::{Admission, Gate, Handle, Joined, Need, Ticket};
 use crate::format::inode::{FileType, MAX_INLINE_BYTES};
 use crate::format::padded;
 use crate::fs::check_xattr;
 use crate::{Error, Result};
 
-/// The least that a batch holds: about a core's own cache. It also holds enough records to fill the cipher.
-const MIN_BATCH_BYTES: usize = 1 << 20;
-const MIN_BATCH_RECORDS: usize = 8;
-/// The most that all batches of a copy hold while they are in flight.
+/// The most that the batches of a copy hold while workers have them, or they wait for a worker.
 pub(crate) const WINDOW_BYTES: usize = 48 << 20;
 /// A long copy commits after this much.
 const COMMIT_BYTES: u64 = 4 << 30;
 const COMMIT_STEPS: u64 = 750_000;
-
-pub(crate) fn batch_bytes(record_bytes: u32) -> usize {
-    MIN_BATCH_BYTES.max(MIN_BATCH_RECORDS * record_bytes as usize)
-}
 
 /// A read from a host file, straight into a batch.
 pub(crate) struct Fetch {
@@ -80,7 +74,9 @@ struct Queue {
 
 pub(super) struct Import {
     /// Comes first, so that no worker outlives the rest.
-    pipeline: Pipeline<(usize, Buffer)>,
+    pipeline: Pipeline<(usize, Buffer, Ticket<()>)>,
+    /// The batches that have left the workers, and may not have been applied yet.
+    tickets: VecDeque<Ticket<()>>,
     queue: Arc<Mutex<Queue>>,
     handle: Arc<Handle>,
     /// The buffers that no worker has, with their numbers. The last is the current one.
@@ -105,6 +101,7 @@ impl Import {
         let queue = Queue { applier: Applier::new(handle.clone()), next: 0, ready: BTreeMap::new() };
         Ok(Self {
             pipeline: Pipeline::new(threads),
+            tickets: VecDeque::new(),
             queue: Arc::new(Mutex::new(queue)),
             handle: handle.clone(),
             spare: make_buffers(buffer_count, batch_bytes(record_bytes))?
@@ -169,7 +166,7 @@ impl Import {
             self.queue.lock().applier.halt(error);
         }
         if self.spare.is_empty() {
-            self.spare.extend(self.pipeline.next());
+            self.take_buffer();
         }
         Ok(self.report())
     }
@@ -177,6 +174,7 @@ impl Import {
     fn store(&mut self, mut steps: Vec<Step>, lengths: Vec<usize>, fetches: Vec<Fetch>) -> Result<()> {
         self.handle.engine.remove_unused(&self.handle.head)?;
         let need = self.need(&steps, &lengths)?;
+        self.handle.engine.yield_to_syncs(self.handle.head.id, need.pool_bytes);
         self.uncommitted = (self.uncommitted.0 + need.pool_bytes, self.uncommitted.1 + steps.len() as u64);
         if self.uncommitted.0 >= COMMIT_BYTES || self.uncommitted.1 >= COMMIT_STEPS {
             self.uncommitted = (0, 0);
@@ -199,8 +197,8 @@ impl Import {
         let job = self.job(steps, lengths, room)?;
         let (number, mut buffer) = self.spare.pop().expect("a buffer is current between two batches");
         let job = move || {
-            job(fetches, &mut buffer);
-            (number, buffer)
+            let ticket = job(fetches, &mut buffer, None);
+            (number, buffer, ticket)
         };
         if is_slight {
             self.pipeline.run_here(job)
@@ -228,7 +226,9 @@ impl Import {
             let is_hole = !own.is_empty() && crate::block::is_zero(&self.buffer()[start..][..own[0]]);
             let room =
                 self.handle.make_room(if is_hole { Need::bytes(0) } else { self.need(&steps, own)? })?;
-            self.job(steps, own.to_vec(), room)?(Vec::new(), &mut self.buffer()[start..]);
+            let job = self.job(steps, own.to_vec(), room)?;
+            let (_, buffer) = self.spare.last_mut().expect("a buffer is current between two batches");
+            job(Vec::new(), buffer, Some(start)).wait();
             if self.queue.lock().applier.is_halted {
                 break;
             }
@@ -236,38 +236,59 @@ impl Import {
         Ok(())
     }
 
-    /// Takes a share in the transaction for a batch, and returns the work that stores and applies it.
+    /// Takes a share in the transaction for a batch, and returns the work that stores and applies it. That
+    /// is given the buffer and, if the batch is only a piece of what that holds, where the piece starts.
     fn job(
         &mut self,
         mut steps: Vec<Step>,
         lengths: Vec<usize>,
         room: Admission,
-    ) -> Result<impl FnOnce(Vec<Fetch>, &mut [u8]) + use<>> {
+    ) -> Result<impl FnOnce(Vec<Fetch>, &mut Buffer, Option<usize>) -> Ticket<()> + use<>> {
         let gate = self.handle.pass_gate();
         self.handle.check_writable()?;
         let txn = self.handle.engine.join()?;
         let encoding = self.handle.head.state()?.files.fs.tree.encoding().clone();
-        let (queue, number) = (self.queue.clone(), self.submitted);
+        let (engine, queue, number) = (self.handle.engine.clone(), self.queue.clone(), self.submitted);
         self.submitted += 1;
-        Ok(move |fetches, buffer: &mut [u8]| {
-            Fetch::all(fetches, buffer, &mut steps);
-            let pointers = txn.blocks.write_records(&encoding, txn.txg(), buffer, &lengths);
-            // If there is no room for the dedup table now, the commit says so.
-            let _ = txn.blocks.settle(txn.txg());
-            let records = pointers.map(|pointers| pointers.into_iter().zip(lengths));
-            let queue = &mut *queue.lock();
-            queue.ready.insert(number, Stored { steps, records, txn, _held: (room, gate) });
-            while let Some(Stored { steps, records, txn, _held }) = queue.ready.remove(&queue.next) {
-                queue.applier.apply(&txn, steps, records);
-                queue.next += 1;
-            }
+        Ok(move |fetches, filled: &mut Buffer, piece: Option<usize>| {
+            Fetch::all(fetches, filled, &mut steps);
+            let prepared = engine.queue.buffer(filled.len()).and_then(|mut own| {
+                if filled.is_shared() || piece.is_some() {
+                    let bytes = lengths.iter().copied().map(padded).sum();
+                    own[..bytes].copy_from_slice(&filled[piece.unwrap_or(0)..][..bytes]);
+                } else {
+                    std::mem::swap(filled, &mut own);
+                }
+                Ok((txn.blocks.prepare(&encoding, txn.txg(), &mut own, &lengths)?, own))
+            });
+            engine.queue.write(txn, prepared, move |txn, pointers| {
+                // If there is no room for the dedup table now, the commit says so.
+                let _ = txn.blocks.settle(txn.txg());
+                let records = pointers.map(|pointers| pointers.into_iter().zip(lengths));
+                let queue = &mut *queue.lock();
+                queue.ready.insert(number, Stored { steps, records, txn, _held: (room, gate) });
+                while let Some(Stored { steps, records, txn, _held }) = queue.ready.remove(&queue.next) {
+                    queue.applier.apply(&txn, steps, records);
+                    queue.next += 1;
+                }
+            })
         })
     }
 
-    fn wait(&mut self) {
-        while let Some(buffer) = self.pipeline.next() {
-            self.spare.insert(0, buffer);
+    /// Waits for the buffer of the oldest batch that a worker has. False if there is none.
+    fn take_buffer(&mut self) -> bool {
+        let Some((number, buffer, ticket)) = self.pipeline.next() else { return false };
+        self.spare.insert(0, (number, buffer));
+        self.tickets.push_back(ticket);
+        while let Some(ticket) = self.tickets.pop_front_if(|ticket| ticket.is_ready()) {
+            ticket.wait();
         }
+        true
+    }
+
+    fn wait(&mut self) {
+        while self.take_buffer() {}
+        self.tickets.drain(..).for_each(Ticket::wait);
     }
 
     /// Waits until every batch has been applied.

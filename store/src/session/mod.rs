@@ -12,13 +12,13 @@ mod request;
 use std::path::Path;
 use std::sync::Arc;
 
-pub(crate) use import::{Fetch, WINDOW_BYTES, batch_bytes};
+pub(crate) use import::{Fetch, WINDOW_BYTES};
 pub(crate) use request::{Identity, Incoming, Reply, Report, Request, Step, Target, expect_reply};
 
 use self::draft::{Draft, NAME_BYTES};
 use self::import::Import;
 use self::names::{NameChange, create_orphan};
-use crate::block::Buffer;
+use crate::device::Buffer;
 use crate::engine::{Access, Engine, Handle, Need, Unsealed};
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, FileType, Inode};

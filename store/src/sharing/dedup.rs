@@ -7,13 +7,13 @@ use std::cell::RefCell;
 
 use super::Blocks;
 use super::table::Table;
-use crate::Result;
-use crate::block::{Encoding, is_zero, read_records, slots};
+use crate::block::{is_zero, read_records, slots};
 use crate::crypto::{Domain, Fingerprint, Seal};
 use crate::format::ids::{Address, Txg};
 use crate::format::padded;
 use crate::format::pointer::{Local, Pointer};
 use crate::format::sharing::{Count, Listing};
+use crate::{Error, Result};
 
 thread_local! {
     static READ_BACK: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
@@ -55,36 +55,56 @@ pub(super) fn reference(count: &Count, birth: Txg) -> Option<Local> {
     Some(Local { birth, checksum: count.listing.as_ref()?.checksum, placement: count.placement.clone() })
 }
 
+/// The searches for a batch's records. A record of zeros has none.
+pub(super) struct Searches {
+    domain: Domain,
+    each: Vec<Option<Search>>,
+}
+
+impl Searches {
+    /// Whether a record has to be written.
+    pub(super) fn is_new(&self, at: usize) -> bool {
+        self.each[at].as_ref().is_some_and(|search| search.found.is_none())
+    }
+}
+
 impl Blocks {
-    pub(super) fn write_deduplicated(
+    /// Looks for each record of a batch. A failure leaves no reference taken.
+    pub(super) fn search_all(
         &self,
-        encoding: &Encoding,
+        seal: &Seal,
         birth: Txg,
         buffer: &mut [u8],
         lengths: &[usize],
-    ) -> Result<Vec<Option<Pointer>>> {
-        let domain = encoding.seal.domain();
+    ) -> Result<Searches> {
+        let domain = seal.domain();
         let records = slots(buffer, lengths.iter().copied()).zip(lengths);
         let records: Vec<&[u8]> = records.map(|(slot, &length)| &slot[..length]).collect();
         let begin = |record: &&[u8]| {
             let fingerprint = (!is_zero(record)).then(|| domain.fingerprint(record))?;
             Some(Search { fingerprint, length: record.len(), tried: Vec::new(), found: None })
         };
-        let mut searches: Vec<Option<Search>> = records.iter().map(begin).collect();
+        let mut each: Vec<Option<Search>> = records.iter().map(begin).collect();
+        match self.search(seal, &domain, birth, &records, &mut each) {
+            Ok(()) => Ok(Searches { domain, each }),
+            Err(error) => self.drop_hits(&each, error),
+        }
+    }
 
-        let stored = self.search(&encoding.seal, &domain, birth, &records, &mut searches).and_then(|()| {
-            let is_new = |at: usize| searches[at].as_ref().is_some_and(|search| search.found.is_none());
-            self.writer.store_records(encoding, birth, buffer, lengths, is_new)
-        });
-        let stored = match stored {
-            Ok(stored) => stored,
-            Err(error) => {
-                let mut hits = searches.iter().flatten().filter_map(|search| search.found.as_ref());
-                return hits.try_for_each(|hit| self.free(&hit.local.placement, birth)).and(Err(error));
-            }
-        };
+    fn drop_hits<T>(&self, searches: &[Option<Search>], cause: Error) -> Result<T> {
+        let mut hits = searches.iter().flatten().filter_map(|search| search.found.as_ref());
+        hits.try_for_each(|hit| self.free(&hit.local.placement, hit.birth())).and(Err(cause))
+    }
+
+    /// Lists the records that have been written, and returns their pointers among those that were found.
+    pub(super) fn end_searches(
+        &self,
+        Searches { domain, each }: Searches,
+        written: Result<Vec<Option<Pointer>>>,
+    ) -> Result<Vec<Option<Pointer>>> {
+        let stored = written.or_else(|error| self.drop_hits(&each, error))?;
         let mut table = self.table();
-        let pointers = searches.into_iter().zip(stored).map(|outcome| match outcome {
+        let pointers = each.into_iter().zip(stored).map(|outcome| match outcome {
             (Some(search), Some(pointer)) => self.enter(&mut table, &domain, search, pointer).map(Some),
             (search, _) => Ok(search.and_then(|search| search.found)),
         });

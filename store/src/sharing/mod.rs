@@ -31,8 +31,9 @@ use parking_lot::{RwLock, RwLockWriteGuard};
 pub(crate) use received::Kinship;
 pub(crate) use table::Table;
 
+use self::dedup::Searches;
 use crate::Result;
-use crate::block::{BlockWriter, Contents, Encoding};
+use crate::block::{BlockWriter, Contents, Encoding, Sealed};
 use crate::format::UNIT;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
@@ -43,6 +44,21 @@ use crate::space::Priority;
 pub(crate) struct Blocks {
     writer: BlockWriter,
     table: RwLock<Table>,
+}
+
+/// A batch of records that is sealed, and has only to be written. It may hold references
+/// to the records that the pool has already, so it must be given to [`Blocks::write_prepared`].
+pub(crate) struct Prepared {
+    sealed: Sealed,
+    birth: Txg,
+    searches: Option<Searches>,
+}
+
+impl Prepared {
+    /// How much is to be written.
+    pub(crate) fn bytes(&self) -> usize {
+        self.sealed.bytes()
+    }
 }
 
 /// Blocks that are never shared are written directly.
@@ -96,9 +112,31 @@ impl Blocks {
         buffer: &mut [u8],
         lengths: &[usize],
     ) -> Result<Vec<Option<Pointer>>> {
-        match encoding.dedup {
-            true => self.write_deduplicated(encoding, birth, buffer, lengths),
-            false => self.writer.store_records(encoding, birth, buffer, lengths, |_| true),
+        let prepared = self.prepare(encoding, birth, buffer, lengths)?;
+        self.write_prepared(prepared, buffer)
+    }
+
+    /// The first half of [`Self::write_records`], which is all that needs much of a core.
+    pub(crate) fn prepare(
+        &self,
+        encoding: &Encoding,
+        birth: Txg,
+        buffer: &mut [u8],
+        lengths: &[usize],
+    ) -> Result<Prepared> {
+        let searches =
+            encoding.dedup.then(|| self.search_all(&encoding.seal, birth, buffer, lengths)).transpose()?;
+        let sealed =
+            encoding.seal_records(buffer, lengths, |at| searches.as_ref().is_none_or(|it| it.is_new(at)));
+        Ok(Prepared { sealed, birth, searches })
+    }
+
+    /// The second half.
+    pub(crate) fn write_prepared(&self, prepared: Prepared, buffer: &[u8]) -> Result<Vec<Option<Pointer>>> {
+        let written = self.writer.write_sealed(prepared.sealed, prepared.birth, buffer);
+        match prepared.searches {
+            Some(searches) => self.end_searches(searches, written),
+            None => written,
         }
     }
 

@@ -131,6 +131,17 @@ impl Disk {
         self.state.lock()
     }
 
+    /// Makes the writes to a range durable, and no others.
+    pub(super) fn flush_range(&self, bytes: Range<u64>) -> io::Result<()> {
+        let (state, units) = (&mut *self.state(), units(bytes));
+        state.points.push(state.now.clone());
+        let is_within = |change: &mut Change| matches!(change, Change::Write(at, _) if units.contains(at));
+        let changes: Vec<_> = state.now.unflushed.extract_if(.., is_within).collect();
+        state.enter(Call::Flush)?;
+        changes.iter().for_each(|change| state.now.durable.apply(change));
+        Ok(())
+    }
+
     /// The moments since the last call, and the present one.
     pub(super) fn take_points(&self) -> (Vec<CrashPoint>, CrashPoint) {
         let mut state = self.state();
@@ -176,6 +187,13 @@ impl Device for Disk {
         state.enter(Call::Flush)?;
         changes.iter().for_each(|change| state.now.durable.apply(change));
         Ok(())
+    }
+
+    /// As a direct write with `O_DSYNC` does, it leaves every other change in the volatile cache.
+    fn write_durably(&self, offset: u64, parts: &[&[u8]]) -> io::Result<bool> {
+        let bytes = parts.concat();
+        self.write(offset, &bytes)?;
+        self.flush_range(offset..offset + bytes.len() as u64).map(|()| true)
     }
 
     fn resize(&self, bytes: u64) -> io::Result<()> {

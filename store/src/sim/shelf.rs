@@ -89,6 +89,14 @@ impl Device for Bay {
         self.disk.flush()
     }
 
+    fn write_durably(&self, offset: u64, parts: &[&[u8]]) -> io::Result<bool> {
+        let bytes = parts.concat();
+        self.write(offset, &bytes)?;
+        let point = self.shelf.now();
+        self.shelf.points.lock().push(point);
+        self.disk.flush_range(offset..offset + bytes.len() as u64).map(|()| true)
+    }
+
     fn resize(&self, bytes: u64) -> io::Result<()> {
         self.disk.resize(bytes)
     }

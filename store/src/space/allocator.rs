@@ -396,11 +396,20 @@ impl Allocator {
 
     /// Gives the host what is free within `range`.
     pub(crate) fn give_back(&mut self, range: Range<Address>) -> Result<()> {
+        self.give_back_runs(range, 1)
+    }
+
+    /// Gives the host the free space that is worth a hole. Random writes leave many thousands of shorter runs.
+    pub(crate) fn give_back_all(&mut self) -> Result<()> {
+        self.give_back_runs(Address(0)..self.pages.root.end, MIN_HOLE_UNITS)
+    }
+
+    fn give_back_runs(&mut self, range: Range<Address>, least_units: usize) -> Result<()> {
         let geometry = *self.pages.vdev.geometry();
         let range = range.start..range.end.min(self.pages.root.end);
         let regions =
             geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);
-        regions.into_iter().try_for_each(|region| self.discard_free(region, &range, 1))
+        regions.into_iter().try_for_each(|region| self.discard_free(region, &range, least_units))
     }
 
     /// The bytes that are pending.

@@ -74,9 +74,7 @@ impl Nodes {
                 self.changes.born += pointer.usage();
                 self.dirty_bytes -= node.weight;
                 self.dirty_nodes -= 1;
-                if node.level > 0 {
-                    self.cache.insert(&pointer, node);
-                }
+                self.cache.insert(&pointer, node);
                 **link = Link::Stored(Box::new(pointer));
             }
         }

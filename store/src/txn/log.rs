@@ -249,7 +249,7 @@ impl LogCursor {
         bytes
     }
 
-    /// Makes `edits` durable, with one write and one flush. False if they do not fit.
+    /// Makes `edits` durable, with one write. False if they do not fit.
     pub(crate) fn append(&mut self, seal: &Seal, edits: Vec<u8>) -> Result<bool> {
         if edits.len() > MAX_FRAME_BYTES {
             return Ok(false);
@@ -260,9 +260,8 @@ impl LogCursor {
         if !self.has_room(bytes.len()) {
             return Ok(false);
         }
-        self.vdev.write_mirrored(&self.area, self.position_units, &bytes)?;
+        self.vdev.write_mirrored_durably(&self.area, self.position_units, &bytes)?;
         self.advance(&frame.parts, bytes.len());
-        self.vdev.flush()?;
         self.is_unconfirmed = true;
         Ok(true)
     }

@@ -28,7 +28,7 @@ pub(crate) struct Vfs {
 impl Vfs {
     pub(crate) fn new(handle: Handle, is_read_only: bool) -> Result<Self> {
         // If there is no room for that yet, the log stays, and the mount shows what it holds.
-        handle.recover().or_else(|error| if error.is_out_of_space() { Ok(()) } else { Err(error) })?;
+        handle.recover()?;
         let is_read_only = is_read_only || handle.check_writable().is_err();
         Ok(Self { handle, snapshots: Mutex::default(), is_read_only })
     }

@@ -61,10 +61,12 @@ impl Stat {
     pub(super) fn of(files: &Staged, node: Node) -> Result<Self> {
         let (ino, mut inode) = (node.ino(), inode_of(&files.fs, node.ino())?);
         let in_memory = files.records(Kind::Record.of(ino).onwards()).take(COUNTED_RECORDS);
-        let in_memory: usize = in_memory.map(|(_, bytes)| bytes.len().next_multiple_of(UNIT)).sum();
+        // Their lengths are not looked at, which would cost a database a cache miss for each at every `fsync`.
+        let in_memory = (in_memory.count() as u64 * u64::from(inode.record_bytes))
+            .min(inode.size.next_multiple_of(UNIT as u64));
         // Programs take a file with too few blocks for a sparse one, and with none for one big hole.
         inode.allocated_bytes =
-            inode.allocated_bytes.saturating_add(in_memory as u64).max(inode.size.min(UNIT as u64));
+            inode.allocated_bytes.saturating_add(in_memory).max(inode.size.min(UNIT as u64));
         if inode.first_link.is_none() && ino != Ino::ROOT {
             inode.links = 0;
         }

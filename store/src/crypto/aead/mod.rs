@@ -130,6 +130,15 @@ impl Aead {
         self.engine.seal(batch);
     }
 
+    /// How many messages it works on side by side.
+    pub(crate) fn lanes(cipher: Cipher) -> usize {
+        match Kernel::best(cipher) {
+            #[cfg(target_arch = "x86_64")]
+            Kernel::Simd(isa) => simd::max_lanes(isa),
+            Kernel::Ring | Kernel::Portable => 1,
+        }
+    }
+
     /// Decrypts each message in place and says which are authentic, comparing tags in
     /// constant time. The data of a rejected message is zeroed.
     #[must_use]

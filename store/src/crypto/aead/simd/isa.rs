@@ -17,7 +17,11 @@ impl Isa {
     /// Widest first.
     pub(in crate::crypto) fn detect() -> impl Iterator<Item = Self> {
         let aes_ni = is_x86_feature_detected!("aes") && is_x86_feature_detected!("ssse3");
-        let vaes_256 = aes_ni && is_x86_feature_detected!("vaes") && is_x86_feature_detected!("avx2");
+        // The variable lets a CPU with VAES be measured as one without.
+        let vaes_256 = aes_ni
+            && std::env::var_os("CENOTE_NO_VAES").is_none()
+            && is_x86_feature_detected!("vaes")
+            && is_x86_feature_detected!("avx2");
         let vaes_512 =
             vaes_256 && is_x86_feature_detected!("avx512f") && is_x86_feature_detected!("avx512bw");
         [(Width::Bits512, vaes_512), (Width::Bits256, vaes_256), (Width::Bits128, aes_ni)]

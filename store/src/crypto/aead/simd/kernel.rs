@@ -106,7 +106,7 @@ impl<'a, T: Text> Lane<'a, T> {
     }
 }
 
-pub(super) fn max_lanes(isa: Isa) -> usize {
+pub(in crate::crypto) fn max_lanes(isa: Isa) -> usize {
     match isa.width() {
         Width::Bits128 => MAX_VECTORS,
         Width::Bits256 | Width::Bits512 => BATCH_RECORDS,

@@ -13,6 +13,7 @@ mod vector;
 use subtle::ConstantTimeEq;
 
 pub(in crate::crypto) use self::isa::Isa;
+pub(super) use self::kernel::max_lanes;
 use self::kernel::{Absorb, Chain, Lane, Open, Seal};
 use self::keys::RoundKeys;
 use super::{Engine, Message};
