@@ -80,6 +80,11 @@ fn mounted_benchmarks_report_every_arm() {
     let oltp = rows(&sandbox, "oltp --size 1M --seconds 0.02");
     assert_eq!(labels(&oltp, "encryption"), ARMS);
     assert!(oltp.iter().all(|row| is_positive(&row["iops"]) && row["p50"].as_f64() <= row["p99"].as_f64()));
+    let wide = rows(&sandbox, "wide --files 300");
+    assert_eq!(labels(&wide, "case"), ["200 directories", "1 directory"].repeat(2));
+    assert!(wide.iter().all(|row| is_positive(&row["ratio"])));
+    let phases = sandbox.run("cenote bench oltp --size 1M --beside resilver -H 2>/dev/null | cut -f2 | uniq");
+    assert_eq!(phases.lines().collect::<Vec<_>>(), ["on", "resilver", "on"]);
 }
 
 #[test]
@@ -164,16 +169,6 @@ fn layouts_reports_whole_and_degraded_pools() {
         ["1 of 1", "2 of 2", "6 of 6", "1 of 1", "2 of 2", "6 of 6", "1 of 2", "4 of 6"]
     );
     assert!(rows.iter().all(|row| is_positive(&row["vs_single"])) && is_positive(&rows[7]["vs_whole"]));
-}
-
-#[test]
-fn wide_reports_one_directory_against_many() {
-    if !crate::support::can_mount() {
-        return;
-    }
-    let rows = rows(&Sandbox::new(), "wide --files 300");
-    assert_eq!(labels(&rows, "case"), ["200 directories", "1 directory"].repeat(2));
-    assert!(rows.iter().all(|row| is_positive(&row["ratio"])));
 }
 
 #[test]

@@ -70,7 +70,7 @@ impl Engine {
     }
 
     /// A server keeps freed space, since punching holes and refilling them makes the host commit its own journal at the next `fsync`.
-    pub(super) fn freed_space(&self) -> Freed {
+    pub(crate) fn freed_space(&self) -> Freed {
         if self.account.is_serving() { Freed::Stays } else { Freed::GoesBack }
     }
 

@@ -84,7 +84,7 @@ impl Pool {
         let RecryptJob { name, top, before, goal, new_key, options } = job;
         let mut follower =
             Follower::new((*top, *before), goal.clone(), &self.unlocked, self.threads, progress);
-        let mut txn = self.begin(Priority::Grow)?;
+        let mut txn = self.engine.begin(Priority::Grow, self.engine.freed_space())?;
         if rebuild::job(Catalog(&txn.catalog), *top)?.is_none_or(|job| job.stage != Stage::Converting) {
             // An earlier job may have been cut short while it was erasing. This one will erase for both.
             recrypt::discard(&mut txn, *top)?;
@@ -109,7 +109,7 @@ impl Pool {
             if !is_close {
                 pace.rest()?;
             }
-            txn = self.begin(Priority::Grow)?;
+            txn = self.engine.begin(Priority::Grow, self.engine.freed_space())?;
         }
     }
 

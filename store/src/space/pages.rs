@@ -116,14 +116,29 @@ impl Pages {
         }
     }
 
-    /// Records a change to a region's bitmap in every summary above it.
+    /// Records one allocation or free in every summary above its region. `update` may raise `longest_free` and set
+    /// `oldest_pending`, but not the reverse, so no other region need be looked at. [`Self::recount`] is for the rest.
     pub(super) fn changed(&mut self, region: u64, update: impl FnOnce(&mut Totals)) -> Result<()> {
+        let totals = &mut self.summary(PageId::region(region))?.totals;
+        let old = *totals;
+        update(totals);
+        let new = *totals;
+        self.mark_above(region, |pages, page| {
+            let totals = &mut pages.summary(page)?.totals;
+            totals.used = totals.used.saturating_sub(old.used);
+            totals.pending = totals.pending.saturating_sub(old.pending);
+            *totals = totals.merge(new);
+            Ok(())
+        })
+    }
+
+    /// Marks a region's page as changed, and then has `update` bring each page above it up to date.
+    fn mark_above(&mut self, region: u64, update: impl Fn(&mut Self, PageId) -> Result<()>) -> Result<()> {
         let mut page = PageId::region(region);
-        update(&mut self.summary(page)?.totals);
         self.dirty.insert(page);
         while page != self.top() {
             page = page.parent().0;
-            self.total_up(page)?;
+            update(self, page)?;
             self.dirty.insert(page);
         }
         Ok(())
@@ -139,7 +154,8 @@ impl Pages {
     pub(super) fn recount(&mut self, region: u64) -> Result<()> {
         let units = self.all_units();
         let totals = Self::totals_of(self.bitmap(region)?, units);
-        self.changed(region, |old| *old = totals)
+        self.summary(PageId::region(region))?.totals = totals;
+        self.mark_above(region, Self::total_up)
     }
 
     /// Brings the next region into use.
