@@ -5,7 +5,8 @@
 #   tests/peers.sh [RUNS [PERCENT [WORKLOAD...]]]
 #
 # RUNS defaults to 3. PERCENT scales the data: 100 is a 1.3 GiB file, 20,000 small files, 200,000 writes
-# of 4 KiB and a 1 GiB table. WORKLOAD is any of: copy files stream oltp. Work is done in TMPDIR.
+# of 4 KiB and a 1 GiB table. ARMS, if set, lists the only arms to run beside the host.
+# WORKLOAD is any of: copy files stream oltp. Work is done in TMPDIR.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
 runs=${1:-3} percent=${2:-100} workloads=("${@:3}")
@@ -130,8 +131,9 @@ for workload in "${workloads[@]}"; do
     arms=(host mount-on mount-ccm gocryptfs securefs)
     [[ $workload != copy && $workload != files ]] || arms+=(cp-on cp-ccm restic borg)
     [[ $workload != copy ]] || arms+=(age)
+    [[ -z ${ARMS:-} ]] || mapfile -t arms < <(printf '%s\n' "${arms[@]}" | grep -xE "host|${ARMS// /|}")
     for ((round = 0; round < runs; round++)); do
-        turn=$((round * 3 % ${#arms[@]}))
+        turn=$((round % ${#arms[@]}))
         for arm in "${arms[@]:turn}" "${arms[@]:0:turn}"; do "trial_$workload" "$arm"; done
     done
 done

@@ -7,8 +7,9 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Device, FileDevice, Lock, WRITER_LOCK};
-use crate::{Pool, PoolOptions};
+use super::{Buffer, Device, FileDevice, Lock, WRITER_LOCK};
+use crate::format::UNIT;
+use crate::{Copier, Pool, PoolOptions, Progress};
 
 /// A scratch directory, and a script that undoes what was set up in it.
 struct Scratch {
@@ -155,4 +156,63 @@ fn a_reopened_descriptor_has_locks_of_its_own() {
         |device: &FileDevice| FileDevice::from_file(device.reopen().unwrap(), file.path()).unwrap();
     assert!(!reading.is_writable() && !reopened(&reading).is_writable());
     assert!(try_write_lock(&writing).unwrap() && !try_write_lock(&reopened(&writing)).unwrap());
+}
+
+/// A file system with direct I/O, mounted on `m`.
+fn with_ext4() -> Option<Scratch> {
+    Scratch::new("truncate -s 64M disk && mkfs.ext4 -q disk && mkdir m && mount -o loop disk m", "umount m")
+}
+
+#[test]
+fn direct_and_buffered_writes_are_seen_by_every_kind_of_read() {
+    let Some(scratch) = with_ext4() else { return };
+    let writer = FileDevice::create(&scratch.path("m/member")).unwrap();
+    let reader = FileDevice::open(&scratch.path("m/member")).unwrap();
+    let (mut model, mut rng) = (vec![0; 8 << 20], fastrand::Rng::with_seed(1));
+    let mut buffer = Buffer::new(4 << 20).unwrap();
+    writer.resize(model.len() as u64).unwrap();
+    for step in 0..60 {
+        let (start, length) = (rng.usize(..1024) * UNIT, rng.usize(1..1024) * UNIT);
+        let (offset, bytes) = (start as u64, &mut buffer[..length]);
+        bytes.chunks_mut(512).for_each(|sector| sector.fill(rng.u8(..)));
+        let is_done = match step % 3 {
+            0 => writer.write_direct(offset, bytes).unwrap(),
+            1 => writer.write_durably(offset, &[&bytes[..UNIT], &bytes[UNIT..]]).unwrap(),
+            _ => false,
+        };
+        assert_eq!(is_done, step % 3 < 2 && writer.has_direct_io());
+        if !is_done {
+            writer.write(offset, bytes).unwrap();
+        }
+        model[start..][..length].copy_from_slice(bytes);
+        let start = rng.usize(..1024) * UNIT;
+        if step % 2 == 0 || !reader.read_direct(start as u64, &mut buffer).unwrap() {
+            reader.read(start as u64, &mut buffer).unwrap();
+        }
+        assert!(buffer[..] == model[start..][..buffer.len()], "step {step}");
+    }
+    assert!(
+        !writer.write_direct(0, &buffer[1..=UNIT]).unwrap(),
+        "unaligned memory is left to the page cache"
+    );
+    writer.flush().unwrap();
+}
+
+#[test]
+fn a_copy_that_fills_the_host_between_direct_writes_keeps_the_files_before() {
+    let Some(scratch) = with_ext4() else { return };
+    let name = "tank".parse().unwrap();
+    let pool = Pool::create(scratch.path("m/pool"), &name, &PoolOptions::default(), None).unwrap();
+    let mut noise = vec![0; 80 << 20];
+    fastrand::Rng::with_seed(2).fill(&mut noise);
+    let sources = [("fits", &noise[..9 << 20]), ("too-large", &noise[..])]
+        .map(|(name, bytes)| fs::write(scratch.path(name), bytes).map(|()| scratch.path(name)).unwrap());
+    let (progress, mut report) = (Progress::default(), |_| {});
+    let mut writer = pool.write(&name).unwrap();
+    let refusal = writer.copy_in(&sources, "/", &mut Copier::new(&progress, &mut report)).unwrap_err();
+    assert!(refusal.is_out_of_space(), "{refusal}");
+    writer.commit().unwrap();
+    let (reader, mut kept) = (pool.read(&name.into()).unwrap(), Vec::new());
+    reader.copy_to_stream("/fits", &mut kept, &mut Copier::new(&progress, &mut report)).unwrap();
+    assert!(kept == noise[..9 << 20] && reader.metadata("/too-large").is_err());
 }

@@ -251,3 +251,12 @@ impl Head {
         }
     }
 }
+
+#[test]
+fn records_that_are_being_stored_lie_in_no_gap() {
+    let key = |index| Key::new(5, 1, index);
+    let storing = Storing { next: key(25), batches: vec![(key(30)..key(40), 0), (key(10)..key(20), 0)] };
+    let ahead = [key(25)..key(30), key(40)..Key::MAX];
+    let round = [Key::MIN..key(10), key(20)..key(30), key(40)..Key::MAX];
+    assert_eq!(storing.gaps().collect::<Vec<_>>(), [&ahead[..], &round].concat());
+}

@@ -65,6 +65,12 @@ struct Stored {
     _held: (Admission, Gate),
 }
 
+/// The work that stores and applies a batch. It is given the reads that are still due,
+/// the buffer and, if the batch is only a piece of what that holds, where the piece starts.
+trait Job: FnOnce(Vec<Fetch>, &mut Buffer, Option<usize>) -> Ticket<()> {}
+
+impl<F: FnOnce(Vec<Fetch>, &mut Buffer, Option<usize>) -> Ticket<()>> Job for F {}
+
 struct Queue {
     applier: Applier,
     /// The number of the batch that is applied next.
@@ -236,14 +242,13 @@ impl Import {
         Ok(())
     }
 
-    /// Takes a share in the transaction for a batch, and returns the work that stores and applies it. That
-    /// is given the buffer and, if the batch is only a piece of what that holds, where the piece starts.
+    /// Takes a share in the transaction for a batch, and returns the work that stores and applies it.
     fn job(
         &mut self,
         mut steps: Vec<Step>,
         lengths: Vec<usize>,
         room: Admission,
-    ) -> Result<impl FnOnce(Vec<Fetch>, &mut Buffer, Option<usize>) -> Ticket<()> + use<>> {
+    ) -> Result<impl Job + use<>> {
         let gate = self.handle.pass_gate();
         self.handle.check_writable()?;
         let txn = self.handle.engine.join()?;
