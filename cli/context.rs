@@ -116,6 +116,7 @@ impl Context {
         }
         pool.on_long_wait(|what| text::say(format_args!("waiting for {what}")));
         pool.warning().into_iter().chain(pool.feature_warning()).for_each(text::warn);
+        crate::commands::bucket::warn(&pool);
         if pool.is_redundant() || files.len() > 1 {
             discovery::warn(&pool);
         }
@@ -163,7 +164,8 @@ impl Context {
             found => Err(Failure::other(format_args!("'{}' now holds the pool '{found}'", file.display()))),
         });
         let pool = opened.map_err(|failure| {
-            let members = Pool::examine(&files).ok().filter(|members| members.spare.is_none());
+            let members = (!Pool::is_link(file)).then(|| Pool::examine(&files).ok()).flatten();
+            let members = members.filter(|members| members.spare.is_none());
             self.faulted.borrow_mut().extend(members.map(|members| (name.into(), members)));
             let hint = format_args!(
                 "if it has moved, use 'cenote pool import FILE'; to forget it, 'cenote pool export {name}'"

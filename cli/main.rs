@@ -84,9 +84,11 @@ fn main() -> ExitCode {
     };
     raise_open_file_limit();
     signals::survive_file_size_limit();
+    cenote_store::on_bucket_retry(|cause| text::say(text::escape(cause)));
     let context = Context::new(globals);
     context.check(command.run(&context));
     commands::members::finish(&context);
+    commands::bucket::finish(&context);
     if context.exit() == Exit::Success {
         context.check(close_stdout(Ok(())));
     }

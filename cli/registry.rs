@@ -11,11 +11,30 @@ use std::{env, fs, io};
 use crate::failure::{About, Failure, Result};
 use crate::output;
 
+fn variable(name: &str) -> Option<PathBuf> {
+    env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
+}
+
 /// The directory of the registry and of the servers' logs.
 pub fn home() -> Option<PathBuf> {
-    let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let config = || variable("XDG_CONFIG_HOME").or_else(|| Some(env::home_dir()?.join(".config")));
     variable("CENOTE_HOME").or_else(|| Some(config()?.join("cenote")))
+}
+
+/// The directory of the links that stand for pools in buckets.
+pub fn links() -> Result<PathBuf> {
+    Ok(home().ok_or_else(no_home)?.join("buckets"))
+}
+
+/// Where caches go by default. With `CENOTE_HOME` set, nothing is put outside that.
+pub fn caches() -> Result<PathBuf> {
+    let usual =
+        || Some(variable("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")))?.join("cenote"));
+    variable("CENOTE_HOME").map(|home| home.join("cache")).or_else(usual).ok_or_else(no_home)
+}
+
+fn no_home() -> Failure {
+    Failure::other("there is no home directory; set CENOTE_HOME")
 }
 
 fn directory() -> Option<PathBuf> {
@@ -75,8 +94,7 @@ pub fn add(name: &str, files: &[PathBuf], missing: &[PathBuf]) -> Result {
 }
 
 fn write(name: &str, paths: &[PathBuf]) -> Result {
-    let directory =
-        directory().ok_or_else(|| Failure::other("there is no home directory; set CENOTE_HOME"))?;
+    let directory = directory().ok_or_else(no_home)?;
     let paths: Vec<_> = paths.iter().map(|path| path.as_os_str().as_bytes()).collect();
     output::create_directory(&directory)
         .and_then(|()| output::replace(&directory.join(name), &paths.join(&0)))

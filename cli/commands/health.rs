@@ -13,7 +13,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::each_pool::for_each_pool_or_faulted;
-use super::members;
+use super::{bucket, members};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::progress::Job;
@@ -47,12 +47,17 @@ pub struct Status {
     names: Vec<String>,
 }
 
+fn bucket_trouble(pool: &Pool) -> Option<(String, &'static str)> {
+    bucket::trouble(&pool.bucket_status().ok()??)
+}
+
 /// A pool's `health` property.
 pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str {
     let is_damaged = !health.damaged.is_empty()
         || health.unlisted_blocks > 0
         || !health.losses.is_empty()
-        || health.has_unlisted_losses;
+        || health.has_unlisted_losses
+        || bucket_trouble(pool).is_some();
     match pool.members().map(|members| members::state(&members)) {
         Ok(state) if !is_damaged && status.truncated.is_none() && pool.warning().is_none() => state,
         _ => "DEGRADED",
@@ -220,7 +225,7 @@ fn describe(scrub: &ScrubSummary) -> String {
 
 /// What is wrong with a pool, each with what to do about it.
 fn troubles(pool: &Pool, status: &PoolStatus, health: &Health) -> Vec<(String, &'static str)> {
-    let mut troubles = Vec::new();
+    let mut troubles = Vec::from_iter(bucket_trouble(pool));
     let restore = "Put a whole copy of the file in its place, or copy the data out to a new pool.";
     troubles.extend(status.truncated.as_ref().map(|error| (error.to_string(), restore)));
     troubles.extend(
@@ -349,14 +354,18 @@ impl Status {
         let damaged = health.damaged.iter().map(|damaged| {
             json!({ "name": damaged.name, "files": self.verbose.then(|| files(context, pool, damaged)) })
         });
-        json!({
+        let mut object = json!({
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
             "size": status.size, "allocated": status.allocated, "free": status.free,
             "layout": members.layout.to_string(), "members": members::to_json(members),
             "status": member_advice(pool.name().as_str(), members, health),
             "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
             "losses": losses.collect::<Vec<_>>(),
-        })
+        });
+        if let Ok(Some(bucket)) = pool.bucket_status() {
+            object["bucket"] = bucket::to_json(&bucket);
+        }
+        object
     }
 
     fn print(
@@ -380,6 +389,7 @@ impl Status {
             format_size(status.allocated),
             format_size(status.free)
         )?;
+        pool.bucket_status()?.iter().try_for_each(|status| bucket::print(&mut out, status))?;
         members::print(&mut out, members, self.verbose)?;
         writeln!(out, " scrub: {}", health.last_scrub.as_ref().map_or("never".into(), describe))?;
         let troubles = troubles(pool, status, health);

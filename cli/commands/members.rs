@@ -186,6 +186,10 @@ pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(S
         let (path, is_faulted) = (&member.path, members.spare.is_none());
         let (what, remedy) = match member.state {
             MemberState::Online if member.errors.is_zero() => return None,
+            MemberState::Online if Pool::is_link(path) => (
+                "has had errors in its bucket",
+                format!("Run 'cenote pool scrub {name}', and then 'cenote pool clear {name}'."),
+            ),
             MemberState::Online if is_just_scrubbed => (
                 "has had errors",
                 format!("Run 'cenote pool clear {name}' or, if they go on, {}.", replace(path)),

@@ -1,5 +1,6 @@
 //! The commands, a file for each family.
 
+pub mod bucket;
 mod copy;
 mod dataset;
 mod diff;
@@ -14,6 +15,7 @@ pub mod manual;
 pub mod members;
 mod pool;
 mod pool_properties;
+mod pool_settings;
 mod properties;
 mod recrypt;
 mod replication;

@@ -7,8 +7,8 @@ use cenote_store::{Error, Layout, MemberState, Pool, PoolOptions};
 use clap::{Args, Subcommand};
 
 use super::each_pool::for_each_pool;
-use super::pool_properties::{self, parse_size_setting};
-use super::{health, members, parse_settings};
+use super::pool_settings::PoolSetting;
+use super::{bucket, health, members, parse_settings, pool_properties};
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{Group, Sorted, quoted};
 use crate::failure::{About, Failure, Result};
@@ -17,7 +17,7 @@ use crate::text::{escape, local_time};
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Make a pool in a file or on a block device, or over several
+    /// Make a pool in a file or on a block device, over several, or in a bucket
     Create(Create),
     /// List pools with their size and health
     List(pool_properties::List),
@@ -34,20 +34,41 @@ pub enum Command {
     Members(members::Command),
     /// Show properties of pools
     Get(pool_properties::Get),
-    /// Change the size that a pool may grow to
+    /// Change a property of a pool
     Set {
-        /// size=N, or size=none to let the host's disk be the limit
+        /// size=N, or size=none to let the host's disk be the limit; in a bucket also cachesize=N, and
+        /// fsync=cache or fsync=bucket
         #[arg(value_name = "PROPERTY=VALUE")]
         setting: String,
         name: String,
     },
     /// Record where a pool's members are, so that commands find it by name
     Import {
+        /// Take a pool in a bucket over from a host that has not exported it
+        #[arg(short)]
+        force: bool,
+        /// For a pool in a bucket: readonly=on, cachedir=DIR, cachesize=N, bucketkey=FILE, credentials=SOURCE or fsync=bucket
+        #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
+        settings: Vec<String>,
+        /// The pool's members, or s3://BUCKET/PREFIX
         #[arg(required = true, value_name = "FILE")]
         files: Vec<PathBuf>,
     },
     /// Unmount pools and forget them, and leave their files as they are
     Export {
+        /// Give up a pool in a bucket even if its changes cannot be published
+        #[arg(short)]
+        force: bool,
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Commit what has been written to a pool's mounts, and wait until its bucket has everything
+    Sync {
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+    },
+    /// Give unused space back now, to the host or to the pool's bucket
+    Trim {
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
@@ -63,17 +84,18 @@ pub enum Command {
 #[derive(Args)]
 #[command(after_long_help = super::properties_help())]
 pub struct Create {
-    /// Overwrite a file that is not empty
+    /// Overwrite a file that is not empty, or use a prefix that has other objects
     #[arg(short)]
     force: bool,
-    /// Limit the size that each file may grow to
-    #[arg(short = 'o', value_name = "size=N")]
+    /// size=N, which each file may grow to; in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE,
+    /// credentials=SOURCE or fsync=bucket
+    #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     pool_settings: Vec<String>,
     /// Set a property of the root dataset
     #[arg(short = 'O', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
     name: String,
-    /// The pool's file [default: NAME.pool]; or mirror, raidz1, raidz2 or raidz3, and then its members
+    /// The pool's file [default: NAME.pool]; or mirror, raidz1, raidz2 or raidz3, and then its members; or s3://BUCKET/PREFIX
     #[arg(value_name = "[LAYOUT] FILE")]
     files: Vec<PathBuf>,
 }
@@ -92,10 +114,27 @@ impl Command {
             Self::Members(command) => command.run(context),
             Self::Get(get) => get.run(context),
             Self::Set { setting, name } => {
-                let size = parse_size_setting(&setting).about("set property for", &name)?;
-                context.pool_named(&name)?.set_size(size).about("set property for", &name)
+                let setting = PoolSetting::parse(&setting).about("set property for", &name)?;
+                setting.apply(&*context.pool_named(&name)?).about("set property for", &name)
             }
-            Self::Import { files } => {
+            Self::Sync { names } => {
+                context.for_each("sync", &names, |name| Ok(context.pool_named(name)?.sync()?));
+                Ok(())
+            }
+            Self::Trim { names } => {
+                context.for_each("trim", &names, |name| Ok(context.pool_named(name)?.trim()?));
+                Ok(())
+            }
+            Self::Import { force, settings, files } => {
+                if let Some(url) = bucket::url_among(&files).about("import", "the pool")? {
+                    let settings = PoolSetting::parse_all(&settings, true);
+                    return settings
+                        .and_then(|settings| bucket::import(&url, &settings, force))
+                        .about("import", &url);
+                } else if force || !settings.is_empty() {
+                    let cause = Failure::other("-f and -o apply only to a pool in a bucket, at an s3:// URL");
+                    return Err(cause.about("import", files[0].display()));
+                }
                 let sorted = Sorted::new(&files);
                 sorted.check_unmixed("import")?;
                 for (file, failure) in sorted.unusable {
@@ -106,8 +145,8 @@ impl Command {
                 }
                 Ok(())
             }
-            Self::Export { names } => {
-                context.for_each("export", &names, |name| export(context, name));
+            Self::Export { force, names } => {
+                context.for_each("export", &names, |name| export(context, name, force));
                 Ok(())
             }
             Self::Destroy { name } => destroy(context, &name).about("destroy", &name),
@@ -117,11 +156,11 @@ impl Command {
 }
 
 /// The files, other than `files`, in which an imported pool of this name is still to be found.
-fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
+pub fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
     let mut recorded = registry::find(name)?;
     recorded.retain(|recorded| {
         !files.iter().any(|file| registry::is_same(file, recorded))
-            && Pool::identify(recorded).is_ok_and(|label| label.name == name)
+            && (Pool::is_link(recorded) || Pool::identify(recorded).is_ok_and(|label| label.name == name))
     });
     Ok(recorded)
 }
@@ -141,16 +180,28 @@ impl Create {
 
     fn run(&self, context: &Context) -> Result {
         let (name, (layout, files)) = (parse_pool_name(&self.name)?, self.layout_and_files()?);
-        let size = self.pool_settings.iter().try_fold(None, |_, setting| parse_size_setting(setting))?;
+        let url = bucket::url_among(&self.files)?;
+        let settings = PoolSetting::parse_all(&self.pool_settings, url.is_some())?;
+        let size = settings
+            .iter()
+            .rev()
+            .find_map(|it| if let PoolSetting::Size(size) = it { Some(*size) } else { None });
         let mut options = PoolOptions::default();
         options.force = self.force;
-        options.size = size;
+        options.size = size.flatten();
         options.settings = parse_settings(&self.settings)?;
         if let others @ [_, ..] = &namesakes(name.as_str(), &files)?[..] {
             return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));
         }
         let secret =
             context.keys.choose_first(&name, Pool::key_needed(&name, &options.settings)?.as_ref())?;
+        if let Some(url) = url {
+            let options = (&bucket::options(&settings, self.force)?, &options);
+            return bucket::record(
+                &Pool::create_in_bucket(&url, registry::links()?, &name, options, secret.as_ref())?,
+                &settings,
+            );
+        }
         Pool::create_over(layout, &files, &name, &options, secret.as_ref())?;
         let hint = format_args!("the pool was created, and can be used with --pool {}", quoted(&files));
         registry::add(name.as_str(), &files, &[]).map_err(|failure| failure.with_hint(hint))
@@ -173,12 +224,17 @@ fn import(context: &Context, Group { name, files, .. }: &Group) -> Result {
     Ok(())
 }
 
-fn export(context: &Context, name: &str) -> Result {
+fn export(context: &Context, name: &str, force: bool) -> Result {
+    let link = registry::find(parse_pool_name(name)?.as_str())?.into_iter().find(|file| Pool::is_link(file));
+    if force && link.is_none() {
+        return Err(Failure::other("-f applies only to a pool in a bucket"));
+    }
     // A pool whose file has gone can be exported too.
-    if let Ok(pool) = context.pool_named(name) {
+    if let Ok(pool) = context.take_pool(name) {
         crate::mount::unmount_all(&pool)?;
         pool.unload_all_keys()?;
     }
+    link.map(|link| Pool::export_bucket(link, force)).transpose()?;
     match registry::remove(parse_pool_name(name)?.as_str())? {
         true => Ok(()),
         false => Err(Failure::other("no such pool").about("open", name)),

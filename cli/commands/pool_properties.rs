@@ -1,6 +1,6 @@
 //! The properties of pools, and `cenote pool list` and `get`, which show them.
 
-use cenote_store::{Pool, PoolStatus, Source, parse_size};
+use cenote_store::{BucketStatus, Pool, PoolStatus, Source};
 use clap::{Args, ValueEnum};
 
 use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
@@ -10,9 +10,9 @@ use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};
 use crate::table::{Cell, Column, Style, Table, text, word};
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 #[value(rename_all = "lower")]
-enum PoolProperty {
+pub enum PoolProperty {
     Name,
     Size,
     #[value(alias = "alloc")]
@@ -24,17 +24,25 @@ enum PoolProperty {
     DedupRatio,
     Health,
     Guid,
+    // The rest belong to pools in buckets.
+    Bucket,
+    CacheDir,
+    CacheSize,
+    BucketKey,
+    Credentials,
+    Fsync,
+    ReadOnly,
 }
 
 impl PoolProperty {
     fn column(&self) -> Column {
         let key = word(self);
         match self {
-            Self::Name | Self::Health => Column::left(&key),
-            Self::Size | Self::Free | Self::Guid => Column::right(&key),
+            Self::Size | Self::Free | Self::Guid | Self::CacheSize => Column::right(&key),
             Self::Allocated => Column { heading: "ALLOC".into(), ..Column::right(&key) },
             Self::Capacity => Column { heading: "CAP".into(), ..Column::right(&key) },
             Self::DedupRatio => Column { heading: "DEDUP".into(), ..Column::right(&key) },
+            _ => Column::left(&key),
         }
     }
 
@@ -50,6 +58,19 @@ impl PoolProperty {
             Self::DedupRatio => Cell::Ratio(status.dedup_ratio),
             Self::Health => text(pool.health().map_or("DEGRADED", |health| state(pool, status, &health))),
             Self::Guid => Cell::Number(status.guid),
+            _ => pool.bucket_status().ok().flatten().map_or(Cell::Absent, |bucket| self.of_bucket(&bucket)),
+        }
+    }
+
+    fn of_bucket(self, bucket: &BucketStatus) -> Cell {
+        match self {
+            Self::CacheDir => text(bucket.cache_directory.display()),
+            Self::CacheSize => Cell::Bytes(bucket.cache_bytes),
+            Self::BucketKey => bucket.key_file.as_ref().map_or(text("none"), |path| text(path.display())),
+            Self::Credentials => text(&bucket.credentials),
+            Self::Fsync => text(if bucket.syncs_to_bucket { "bucket" } else { "cache" }),
+            Self::ReadOnly => text(if bucket.is_follower || bucket.fenced.is_some() { "on" } else { "off" }),
+            _ => text(&bucket.url),
         }
     }
 
@@ -61,25 +82,8 @@ impl PoolProperty {
         }
     }
 
-    fn parse(name: &str) -> Result<Self, String> {
+    pub fn parse(name: &str) -> Result<Self, String> {
         Self::from_str(name, true).map_err(|_| format!("invalid pool property '{name}'"))
-    }
-}
-
-/// Parses `size=N` or `size=none`, the one pool property that can be set.
-pub fn parse_size_setting(setting: &str) -> Result<Option<u64>> {
-    let no_value = || Failure::other(format_args!("'{setting}' has no value; write PROPERTY=VALUE"));
-    let (name, value) = setting.split_once('=').ok_or_else(no_value)?;
-    let bad_size = || Failure::other(format_args!("'size' must be a size or none, not '{value}'"));
-    match PoolProperty::parse(name) {
-        Ok(PoolProperty::Size) if value.eq_ignore_ascii_case("none") => Ok(None),
-        Ok(PoolProperty::Size) => parse_size(value).map(Some).ok_or_else(bad_size),
-        Ok(_) => Err(Failure::other(format_args!("'{name}' is read-only"))),
-        Err(cause) if name.parse::<cenote_store::Property>().is_ok() => {
-            Err(Failure::other(cause)
-                .with_hint("it belongs to datasets: use 'pool create -O', or 'cenote set'"))
-        }
-        Err(cause) => Err(Failure::other(cause)),
     }
 }
 
@@ -124,7 +128,8 @@ pub struct Get {
     style: Style,
     #[command(flatten)]
     fields: Fields,
-    /// all, or some of size, allocated, free, capacity, dedupratio, health and guid
+    /// all, or some of size, allocated, free, capacity, dedupratio, health and guid; in a bucket also
+    /// bucket, cachedir, cachesize, bucketkey, credentials, fsync and readonly
     #[arg(value_name = "all|PROPERTY,...")]
     properties: String,
     #[arg(value_name = "NAME")]
@@ -145,7 +150,10 @@ impl Get {
         let mut table = Table::new(self.style, self.fields.columns());
         for_each_pool(context, &self.names, |pool| {
             let status = pool.status()?;
-            for property in &properties {
+            let is_shown = |it: &&PoolProperty| {
+                self.properties != "all" || **it < PoolProperty::Bucket || pool.is_in_bucket()
+            };
+            for property in properties.iter().filter(is_shown) {
                 let value = property.value(pool, &status, self.style);
                 table.row(&self.fields.row(
                     pool.name(),

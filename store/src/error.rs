@@ -2,7 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fmt;
-use std::io;
+use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -92,6 +92,9 @@ pub enum Error {
     /// A mount has ended, and not all that was written to it has been kept.
     #[error("it is unmounted, but writes that were not fsynced are lost: {cause}")]
     WritesLost { cause: String },
+    /// The bucket that a pool is in cannot be reached, or does not hold what it should.
+    #[error("{url}: {reason}")]
+    Bucket { url: String, reason: String },
     #[error("another command is resilvering the pool")]
     Resilvering,
     #[error("{0}")]
@@ -210,6 +213,8 @@ pub enum Fault {
     Authentication,
     /// The checksum holds, and the named part breaks the format.
     Malformed(#[serde(with = "serial")] Text),
+    /// The bucket lacks the object that should hold it.
+    MissingObject,
 }
 
 impl fmt::Display for Damage {
@@ -219,6 +224,7 @@ impl fmt::Display for Damage {
             Fault::Unreadable => write!(f, "data is damaged: the device cannot read it"),
             Fault::Truncated => write!(f, "data is damaged: the pool file is truncated"),
             Fault::Authentication => write!(f, "data is damaged: authentication failed"),
+            Fault::MissingObject => write!(f, "data is damaged: an object is missing from the bucket"),
             Fault::Malformed(part) => write!(f, "data is damaged: invalid {part}"),
         }?;
         match &self.location {
@@ -310,7 +316,26 @@ impl Error {
                 | Self::Device { .. }
                 | Self::ReadOnly { .. }
                 | Self::ServerLost { .. }
+                | Self::Bucket { .. }
+                | Self::PoolReadOnly { .. }
         ) || self.is_out_of_space()
+    }
+
+    /// The error for a failed call on a device. A device that has a better one passes it on inside `source`.
+    pub(crate) fn of_device(path: &Path, source: io::Error) -> Self {
+        match (source.kind(), source.downcast()) {
+            (_, Ok(own)) => own,
+            (ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge, _) => {
+                Self::HostFull { path: path.into() }
+            }
+            (_, Err(source)) => Self::Device { path: path.into(), source },
+        }
+    }
+
+    /// The same error once more, for one that several callers must hear of.
+    pub(crate) fn duplicate(&self) -> Self {
+        let copy = postcard::to_stdvec(self).and_then(|bytes| postcard::from_bytes(&bytes));
+        copy.unwrap_or(Self::Aborted)
     }
 
     pub(crate) fn host(source: impl Into<io::Error>) -> Self {

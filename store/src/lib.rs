@@ -53,6 +53,8 @@ mod space;
 
 mod block;
 
+mod bucket;
+
 mod tree;
 
 mod sharing;
@@ -80,6 +82,9 @@ mod pool;
 #[cfg(test)]
 mod sim;
 
+#[doc(hidden)]
+pub use bucket::on_bucket_retry;
+pub use bucket::{BucketOptions, BucketStatus, BucketUrl, Credentials};
 pub use copy::{Copier, Notice};
 #[doc(hidden)]
 pub use crypto::speed::{CipherSpeed, measure_ciphers};

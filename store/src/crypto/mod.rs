@@ -5,6 +5,7 @@ mod fingerprint;
 mod kernel;
 mod keys;
 mod locked;
+mod objects;
 mod random;
 mod seal;
 mod secret;
@@ -15,6 +16,7 @@ pub(crate) use fingerprint::{Domain, Fingerprint};
 pub use kernel::KernelKeyring;
 pub(crate) use kernel::Loaded;
 pub(crate) use keys::{MasterKey, NameHasher};
+pub(crate) use objects::{Chunks, ObjectSeal, with_room_for_tags};
 #[cfg(test)]
 pub(crate) use random::SEEDED;
 pub(crate) use random::{random, random_guid};

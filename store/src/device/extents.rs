@@ -15,7 +15,7 @@ use crate::format::ids::Address;
 use crate::format::members::MemberEntry;
 use crate::format::pointer::Extent;
 use crate::format::{UNIT, bytes_in};
-use crate::{Damage, Error, Fault, Result};
+use crate::{Error, Fault, Result};
 
 /// Transfers at least this long go past the host's cache where they can. Other writes of this length, over all
 /// columns, are sent on their way at once, to keep the disks busy. Both have their space allocated in one step.
@@ -194,9 +194,10 @@ impl MemberSet {
 impl Vdev {
     /// The error for a fault at an offset of a column.
     pub(super) fn damage(&self, fault: Fault, column: u32, offset: u64) -> Error {
-        let location =
-            self.member_set().candidates(column).next().map(|member| (member.path().into(), offset));
-        Error::Damaged(Damage { fault, location })
+        self.member_set()
+            .candidates(column)
+            .next()
+            .map_or(fault.into(), |member| member.damage(fault, offset))
     }
 
     /// Whether a transfer of this many bytes goes past the host's cache. A stripe's pieces are too short for that.
@@ -251,7 +252,10 @@ impl Vdev {
     pub(crate) fn erase_extents(&self, extents: &[Extent]) -> Result<()> {
         let zeros = vec![0; extents.iter().map(|extent| extent.units as usize * UNIT).sum()];
         Stripes::new(self.geometry(), extents)?.encode(&zeros, |pieces| {
-            self.write_pieces(pieces)?;
+            self.mutate(|entry, member| {
+                let mut own = pieces.iter().filter(|piece| piece.column == entry.column);
+                own.try_for_each(|it| member.device.erase(it.offset..it.offset + it.bytes.len() as u64))
+            })?;
             // A failure here is ignored, because a resilver zeroes a stale member's free space
             // before it is current again.
             for (entry, member) in self.member_set().present().filter(|(entry, _)| !entry.is_current()) {

@@ -118,7 +118,7 @@ impl Device for FileDevice {
     }
 
     fn read_vectored(&self, offset: u64, parts: &mut [&mut [u8]]) -> io::Result<()> {
-        let length = parts.iter().map(|part| part.len()).sum();
+        let length: usize = parts.iter().map(|part| part.len()).sum();
         let mut slices: Vec<_> = parts.iter_mut().map(|part| IoSliceMut::new(part)).collect();
         match rustix::io::preadv(&self.file, &mut slices, offset) {
             Ok(read) if read == length => Ok(()),
@@ -228,8 +228,19 @@ impl Device for FileDevice {
         if self.is_block_device {
             return None;
         }
-        let held = self.file.metadata().ok()?.blocks() * 512 + self.ballast.bytes();
+        let held = self.held_bytes() + self.ballast.bytes();
         Some((free_bytes(&self.file)? / sharers).saturating_add(held))
+    }
+
+    fn held_bytes(&self) -> u64 {
+        self.file.metadata().map_or(0, |metadata| metadata.blocks() * 512)
+    }
+
+    fn next_data(&self, offset: u64) -> Option<u64> {
+        match rustix::fs::seek(&self.file, rustix::fs::SeekFrom::Data(offset)) {
+            Err(Errno::NXIO) => None,
+            found => Some(found.unwrap_or(offset)),
+        }
     }
 
     fn owner(&self) -> Option<u32> {

@@ -29,8 +29,13 @@ impl Vdev {
         offsets: &[u64],
         is_good: impl Fn(&[u8]) -> bool,
     ) -> Result<Vec<u8>> {
-        let good = self.read_fixed(offsets).flatten().find(|unit| is_good(unit));
-        good.ok_or_else(|| self.damage(Fault::Checksum, 0, offsets[0]))
+        let mut first_error = None;
+        let mut units = self
+            .read_fixed(offsets)
+            .flat_map(|unit| unit.map_err(|error| _ = first_error.get_or_insert(error)));
+        let good = units.find(|unit| is_good(unit));
+        drop(units);
+        good.ok_or_else(|| first_error.unwrap_or_else(|| self.damage(Fault::Checksum, 0, offsets[0])))
     }
 
     /// Rewrites each copy of a fixed unit that differs from `good`.

@@ -31,7 +31,7 @@ pub(crate) fn read_label(device: &dyn Device) -> Result<Label> {
                 error = Error::Damaged(Damage { fault: Fault::Malformed("label"), location });
             }
             Err(source) if source.kind() != ErrorKind::UnexpectedEof => {
-                error = Error::Device { path: path.clone(), source };
+                error = Error::of_device(&path, source);
             }
             Ok(Err(Rejected::Foreign)) | Err(_) => {}
         }
@@ -70,14 +70,19 @@ impl Member {
     }
 
     pub(super) fn error(&self, source: std::io::Error) -> Error {
-        Error::Device { path: self.path().into(), source }
+        source.downcast().unwrap_or_else(|source| Error::Device { path: self.path().into(), source })
     }
 
     pub(super) fn damage(&self, fault: Fault, offset: u64) -> Error {
-        Error::Damaged(Damage { fault, location: Some((self.path().into(), offset)) })
+        self.device
+            .excuse()
+            .unwrap_or_else(|| Error::Damaged(Damage { fault, location: Some((self.path().into(), offset)) }))
     }
 
     pub(super) fn read_error(&self, error: &std::io::Error, offset: u64) -> Error {
+        if let Some(own) = error.get_ref().and_then(|inner| inner.downcast_ref::<Error>()) {
+            return own.duplicate();
+        }
         let is_short = error.kind() == ErrorKind::UnexpectedEof;
         self.damage(if is_short { Fault::Truncated } else { Fault::Unreadable }, offset)
     }

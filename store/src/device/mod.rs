@@ -25,6 +25,7 @@ mod repair;
 mod tests;
 mod vdev;
 
+use std::any::Any;
 use std::fs::File;
 use std::io;
 use std::ops::Range;
@@ -41,12 +42,14 @@ pub(crate) use membership::Joining;
 pub(crate) use repair::Repair;
 pub(crate) use vdev::Vdev;
 
+use crate::Error;
+
 /// One member of a pool.
 ///
 /// Until `flush` returns, any part of an earlier write, resize or discard may
 /// be lost, in any order. The methods with defaults are hints and host
 /// services: the pool's integrity does not rest on them.
-pub(crate) trait Device: Send + Sync {
+pub(crate) trait Device: Any + Send + Sync {
     /// Fills `buffer`, or fails with `UnexpectedEof` past the end.
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()>;
 
@@ -104,6 +107,26 @@ pub(crate) trait Device: Send + Sync {
         write_zeros(self, range)
     }
 
+    /// Overwrites a secret with zeros, in place.
+    fn erase(&self, range: Range<u64>) -> io::Result<()> {
+        write_zeros(self, range)
+    }
+
+    /// Why reads may have failed, or have returned other bytes than they should, although nothing is damaged.
+    fn excuse(&self) -> Option<Error> {
+        None
+    }
+
+    /// The first offset, from `offset` on, that may not lie in a hole.
+    fn next_data(&self, offset: u64) -> Option<u64> {
+        self.length().is_ok_and(|length| offset < length).then_some(offset)
+    }
+
+    /// The space that it takes on the host.
+    fn held_bytes(&self) -> u64 {
+        self.length().unwrap_or(0)
+    }
+
     /// Opens the device at another path, as the same kind of device as this one.
     fn open_peer(&self, _path: &Path) -> Option<Arc<dyn Device>> {
         None
@@ -126,6 +149,11 @@ pub(crate) trait Device: Send + Sync {
 
     fn is_writable(&self) -> bool {
         true
+    }
+
+    /// Why it is not writable, if that is not for its file's sake.
+    fn why_read_only(&self) -> Option<String> {
+        None
     }
 
     /// Its present length, if writes cannot make it grow. Its administrator still can.

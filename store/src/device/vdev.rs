@@ -142,8 +142,12 @@ impl Vdev {
     }
 
     pub(crate) fn check_writable(&self) -> Result<()> {
-        if !self.member_set().sources().all(|(_, member)| member.device.is_writable()) {
-            return Err(Error::PoolReadOnly { reason: "its file cannot be opened for writing".into() });
+        if let Some((_, member)) =
+            self.member_set().sources().find(|(_, member)| !member.device.is_writable())
+        {
+            let reason =
+                member.device.why_read_only().unwrap_or("its file cannot be opened for writing".into());
+            return Err(Error::PoolReadOnly { reason });
         }
         self.check_features()
     }
@@ -159,7 +163,7 @@ impl Vdev {
             Ok(()) => Ok(()),
             Err(source) => match source.kind() {
                 ErrorKind::StorageFull | ErrorKind::QuotaExceeded | ErrorKind::FileTooLarge => {
-                    Err(Error::HostFull { path: member.path().into() })
+                    Err(Error::of_device(member.path(), source))
                 }
                 _ => self.give_up(member, source),
             },

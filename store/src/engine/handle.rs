@@ -136,7 +136,10 @@ impl Engine {
             return Ok(());
         }
         let txn = self.begin(Priority::Destroy, Freed::GoesBack)?;
-        txn.blocks.allocator().give_back_all()?;
+        // A bucket has been told of each free as it happened.
+        if self.store.vdev.bucket().is_none() {
+            txn.blocks.allocator().give_back_all()?;
+        }
         txn.commit()
     }
 }

@@ -20,6 +20,7 @@ mod cache;
 mod change;
 mod commit;
 mod contents;
+mod follow;
 mod handle;
 mod head;
 mod inodes;
@@ -59,7 +60,7 @@ use self::cache::RecordCache;
 use self::pace::Foreground;
 use self::write_queue::WriteQueue;
 use crate::format::health::LossCause;
-use crate::format::ids::{Generation, Ino, ObjectId};
+use crate::format::ids::{Generation, Ino, ObjectId, Serial};
 use crate::tree::NodeCache;
 use crate::txn::{Store, Txn};
 
@@ -75,6 +76,8 @@ pub(crate) struct Engine {
     has_leaked: Arc<AtomicBool>,
     /// The generation of the last root that was committed only to release pending space.
     retired: Mutex<Generation>,
+    /// The head that the open datasets were last brought up to, on a host that follows another.
+    followed: Mutex<Serial>,
     budget: AtomicUsize,
     pub queue: WriteQueue,
     foreground: Foreground,
@@ -97,6 +100,7 @@ impl Engine {
             losses: Mutex::default(),
             has_leaked: Arc::default(),
             retired: Mutex::default(),
+            followed: Mutex::default(),
             budget: budget.0.into(),
             queue,
             foreground: Foreground::default(),

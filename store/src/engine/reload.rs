@@ -143,7 +143,7 @@ impl Engine {
     }
 
     /// Takes up a dataset's committed tree. After a `pause` its changes were all committed before.
-    fn reload(&self, head: &Head, pause: Option<&Pause<'_>>) -> Result<()> {
+    pub(super) fn reload(&self, head: &Head, pause: Option<&Pause<'_>>) -> Result<()> {
         let view = self.store.view()?;
         let tree = self.store.pool_tree(view.root.catalog.clone());
         let (catalog, mut log) = (Catalog(&tree), head.log.lock());
@@ -177,10 +177,14 @@ impl Engine {
         let mut inodes = head.inodes.lock();
         let changed = changed.unwrap_or_else(|| {
             let is_file = |ino| state.files.fs.regular_file(ino).is_ok();
+            let changed_at = |state: &State, ino| Some(state.files.fs.try_inode(ino).ok()??.changed);
             let is_written = |ino| {
                 state.written.contains(&ino)
                     || state.committing.contains(&ino)
                     || (state.has_replayed && is_file(ino))
+                    || (!head.is_writable()
+                        && is_file(ino)
+                        && changed_at(&state, ino) != changed_at(&new, ino))
             };
             inodes.all_held().into_iter().map(|ino| (ino, is_written(ino))).collect()
         });

@@ -28,6 +28,12 @@ impl Handle {
         if !self.head.is_writable() {
             return self.head.check();
         }
+        self.sync_locally()?;
+        let bucket = self.engine.store.vdev.bucket().filter(|bucket| bucket.syncs_to_bucket());
+        bucket.map_or(Ok(()), |bucket| bucket.publish_for_sync())
+    }
+
+    fn sync_locally(&self) -> Result<()> {
         let _timed = self.engine.foreground.time();
         let mut log = self.head.log.lock();
         let mut state = self.head.state_mut()?;

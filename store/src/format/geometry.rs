@@ -27,7 +27,8 @@ pub(crate) const LABEL_AREA_UNITS: u64 = RING_SLOTS + 2;
 pub(crate) const NOTES_UNITS: u64 = 8;
 
 const LABEL_UNITS: [u64; FIXED_COPIES] = [0, 256];
-const FIRST_REGION_UNIT: u64 = 272;
+/// The units before this one hold the labels, the ring and the notes.
+pub(crate) const FIRST_REGION_UNIT: u64 = 272;
 const HEADER_COPY_UNITS: u64 = spacemap::LEVELS as u64 * spacemap::SLOTS as u64;
 /// The units of space-map slots at the start of each region.
 pub(crate) const HEADER_UNITS: u64 = HEADER_COPY_UNITS * FIXED_COPIES as u64;

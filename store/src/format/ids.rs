@@ -67,6 +67,10 @@ counter! {
     /// A dead list: the txg that began it.
     ListId
 }
+counter! {
+    /// The number of a head in a bucket. It rises by one with each.
+    Serial
+}
 
 opaque! {
     /// A random identity that survives renames and replication.
@@ -101,6 +105,12 @@ impl Txg {
 }
 
 impl Generation {
+    pub(crate) fn next(self) -> Self {
+        Self(self.0 + 1)
+    }
+}
+
+impl Serial {
     pub(crate) fn next(self) -> Self {
         Self(self.0 + 1)
     }

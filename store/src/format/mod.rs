@@ -5,6 +5,7 @@
 //! Decoders treat their input as hostile: they bound every length and every
 //! number that later code does arithmetic on, and return [`Malformed`].
 
+pub(crate) mod bucket;
 pub(crate) mod catalog;
 mod cipher;
 pub(crate) mod feature;
@@ -15,6 +16,7 @@ pub(crate) mod ids;
 pub(crate) mod inode;
 pub(crate) mod label;
 pub(crate) mod layout;
+pub(crate) mod link;
 pub(crate) mod log;
 pub(crate) mod members;
 pub(crate) mod node;

@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::bucket::{Bucket, ThisHost, is_link};
 use crate::device::{Device, FileDevice, is_stored_in, read_label};
 use crate::format::UNIT;
 use crate::format::geometry::label_offsets;
@@ -89,8 +90,12 @@ pub(super) fn from_client(path: &Path, file: std::os::fd::OwnedFd) -> Result<Arc
     Ok(Arc::new(FileDevice::from_file(file.into(), path).map_err(device_error(path))?))
 }
 
+/// Opens a member, or the bucket that a link stands for.
+pub(super) fn open_device(path: &Path) -> Result<Arc<dyn Device>> {
+    let file = Arc::new(FileDevice::open(path).map_err(device_error(path))?);
+    Ok(if is_link(&*file) { Bucket::open(Arc::new(ThisHost), file)? } else { file })
+}
+
 pub(super) fn open_devices(paths: &[impl AsRef<Path>]) -> Result<Vec<Arc<dyn Device>>> {
-    let open =
-        |path: &Path| Ok(Arc::new(FileDevice::open(path).map_err(device_error(path))?) as Arc<dyn Device>);
-    paths.iter().map(|path| open(path.as_ref())).collect()
+    paths.iter().map(|path| open_device(path.as_ref())).collect()
 }

@@ -46,6 +46,12 @@ impl Operation {
             Self::AdoptSlots { key, opened } => done(pool.adopt_slots_here(*key, opened)),
             Self::RestoreKey { name, sets } => done(pool.restore_key_here(name, sets)),
             Self::SetSize { size } => done(pool.set_size_here(*size)),
+            Self::SetCacheSize { bytes } => done(pool.with_bucket(|bucket| bucket.set_cache_bytes(*bytes))),
+            Self::SetSyncsToBucket { is_on } => {
+                done(pool.with_bucket(|bucket| bucket.set_syncs_to_bucket(*is_on)))
+            }
+            Self::Sync => done(pool.sync_here()),
+            Self::Trim => done(pool.trim_here()),
             Self::ClearErrors => done(pool.clear_errors_here()),
             Self::Check => done(pool.check_here()),
             Self::Scrub { options } => done(pool.scrub_here(options, progress)),

@@ -245,6 +245,11 @@ impl Pool {
     pub fn destroy(self) -> Result<()> {
         self.server_process()?;
         let (vdev, _lock) = (&self.store.vdev, self.store.lock_unshared(&self.name)?);
+        if let Some(bucket) = vdev.bucket() {
+            // The names of the loaded keys are in the pool.
+            let _ = self.unload_all_keys();
+            return bucket.destroy().and_then(|()| bucket.unlink());
+        }
         // A pool too damaged to list its keys can be destroyed all the same.
         let keyrings =
             self.inspect(|catalog, _| Ok(keyring::keyrings().all(catalog.0).flatten().collect::<Vec<_>>()));

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::Pool;
-use super::devices::{device_error, open_devices};
+use super::devices::{open_device, open_devices};
 use super::operations::Operation;
 use crate::dataset::losses;
-use crate::device::{FileDevice, Vdev, read_label};
+use crate::device::{Vdev, read_label};
 use crate::format::layout::{self, MAX_MEMBERS};
 use crate::format::members::MemberEntry;
 use crate::space::Priority;
@@ -196,7 +196,7 @@ impl Members {
 impl Pool {
     /// Reads the label of a file or block device.
     pub fn identify(path: impl AsRef<Path>) -> Result<Identity> {
-        let label = read_label(&FileDevice::open(path.as_ref()).map_err(device_error(path.as_ref()))?)?;
+        let label = read_label(&*open_device(path.as_ref())?)?;
         Ok(Identity { name: label.name, pool: label.pool.number(), member: label.member.number() })
     }
 

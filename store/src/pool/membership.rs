@@ -155,7 +155,12 @@ impl Pool {
 
     fn add_file(&self, purpose: Purpose, old: &Path, new: &Path, force: bool) -> Result<()> {
         let (old, existed) = (self.find_member(old)?, new.symlink_metadata().is_ok());
-        if purpose == Purpose::Attach && self.store.vdev.geometry().layout.parity > 0 {
+        if self.store.vdev.bucket().is_some() {
+            return Err(Error::refused(
+                new.display(),
+                "a pool in a bucket has no other members; use 'send' to copy it",
+            ));
+        } else if purpose == Purpose::Attach && self.store.vdev.geometry().layout.parity > 0 {
             return Err(Error::refused(
                 new.display(),
                 "a raidz pool keeps its number of members; use 'cenote pool replace'",

@@ -1,5 +1,6 @@
 //! The public face of the store: a pool, and readers and writers of its datasets.
 
+mod bucket;
 mod changes;
 mod channel;
 mod datasets;

@@ -62,7 +62,11 @@ impl Mount {
         outlives: Option<impl FnOnce(Result<()>)>,
         dismiss: fn(Vec<std::os::unix::net::UnixStream>),
     ) -> Result<()> {
-        let ended = self.client.take().ok_or(Error::Aborted)?.ask_patiently(&Request::AwaitEnd);
+        let mut client = self.client.take().ok_or(Error::Aborted)?;
+        // A mount outlasts any outage.
+        client.watch = None;
+        let ended = client.ask_patiently(&Request::AwaitEnd);
+        drop(client);
         let loss = ended.and_then(|reply| expect_reply!(reply, Reply::Unmounted { loss, .. } => loss));
         let mut outcome = loss.and_then(|loss| loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause })));
         if let Some(server) = self.server.take().and_then(Arc::into_inner).and_then(|mut own| own.0.take()) {
@@ -262,6 +266,8 @@ impl Pool {
             ))
         } else if !directory.is_dir() {
             Err(refused("is not a directory"))
+        } else if self.store.vdev.bucket().is_some_and(|bucket| is_beneath(&bucket.cache_directory())) {
+            Err(refused("holds the pool's cache, which the mount would hide"))
         } else if self.store.vdev.members().any(|member| is_beneath(member.path())) {
             Err(refused("holds the pool's file, which the mount would hide"))
         } else {

@@ -100,6 +100,14 @@ pub(super) enum Operation {
     SetSize {
         size: Option<u64>,
     },
+    SetCacheSize {
+        bytes: u64,
+    },
+    SetSyncsToBucket {
+        is_on: bool,
+    },
+    Sync,
+    Trim,
     ClearErrors,
     Check,
     Scrub {

@@ -121,7 +121,8 @@ impl Pool {
                 Some(Job { progress, input: Some(&mut next), notice: &mut notice }),
             )
             .map(drop)
-        })
+        })?;
+        self.publish()
     }
 
     fn receiver<'a>(&'a self, top: &'a Name, options: &'a ReceiveOptions) -> Receiver<'a> {

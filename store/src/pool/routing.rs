@@ -1,14 +1,41 @@
 //! Making each change to a pool where its writer is: in this process, or in the pool's server.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use serde::de::DeserializeOwned;
 
 use super::Pool;
 use super::operations::{Envelope, Operation};
-use crate::server::{self, Call, Client, Job, Patience};
+use crate::server::{self, Call, Client, Job, Patience, Request};
+use crate::txn::Store;
 use crate::{Error, Progress, Result};
+
+/// Adds to a failure to publish that `what` is not lost.
+pub(super) fn unpublished(error: Error, what: &str) -> Error {
+    let Error::Bucket { url, reason } = error else { return error };
+    Error::Bucket { url, reason: format!("{reason}; {what} will wait in the cache for 'cenote pool sync'") }
+}
+
+/// Returns once the bucket, if the pool is in one, has all that has been committed.
+pub(super) fn publish(store: &Arc<Store>) -> Result<()> {
+    try_publish(store).map_err(|error| unpublished(error, "the changes"))
+}
+
+fn try_publish(store: &Arc<Store>) -> Result<()> {
+    let Some(bucket) = store.vdev.bucket() else { return Ok(()) };
+    while bucket.has_work()? {
+        if let Some(mut client) = Client::to_writer(store, Patience::Endless)? {
+            return client.ask_patiently(&Request::Publish).map(drop);
+        }
+        match store.lock_file() {
+            Err(Error::Served { .. }) => {}
+            lock => return lock.and_then(|_lock| bucket.publish()),
+        }
+    }
+    Ok(())
+}
 
 impl Pool {
     /// Makes a change, and returns its outcome.
@@ -35,6 +62,10 @@ impl Pool {
                 )
             },
         )?;
+        // A reader that has a mount commit need not wait for the bucket.
+        if !matches!(operation, Operation::Commit { .. }) {
+            self.publish()?;
+        }
         server::decode(&outcome).map_err(Error::host)
     }
 

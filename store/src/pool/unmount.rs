@@ -6,6 +6,7 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Pool;
+use crate::bucket::Watch;
 use crate::dataset::listing::Mounted;
 use crate::server::{Client, Notify, Patience, Reply, Request};
 use crate::session::expect_reply;
@@ -119,11 +120,14 @@ impl Servers {
         };
         client.set_patience(Patience::Endless);
         client.ask(&Request::Select { device: point.device })?;
+        let link = expect_reply!(client.ask(&Request::Link)?, Reply::Link(path) => path)?;
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;
         point.detach(false)?;
+        client.watch = link.and_then(|path| Watch::of_link(path.as_ref()));
         let (loss, is_last) = match client.ask(&Request::Unmounted) {
             Err(error @ Error::ServerLost { .. }) => (Some(error.to_string()), false),
+            Err(error) => return Err(super::routing::unpublished(error, "it is unmounted, and its writes")),
             reply => expect_reply!(reply?, Reply::Unmounted { loss, is_last } => (loss, is_last))?,
         };
         if is_last {

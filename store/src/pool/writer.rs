@@ -181,6 +181,6 @@ impl Writer {
             }
             Channel::There { .. } => self.engine.store.has_committed.store(true, Relaxed),
         }
-        Ok(())
+        super::routing::publish(&self.engine.store)
     }
 }

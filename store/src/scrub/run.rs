@@ -77,6 +77,7 @@ impl Scrub<'_> {
         let (store, mut found, mut report) = (&self.engine.store, Found::default(), ScrubReport::default());
         // A good copy in memory says nothing of the one on the disk.
         store.vdev.members().for_each(|member| member.forget_cached());
+        self.verify_bucket(&mut found)?;
         let (verifier, mut is_map_lost, damaged_logs) = self.fixed_areas(&mut found)?;
 
         let view = store.view()?;
@@ -98,7 +99,13 @@ impl Scrub<'_> {
         scan.finish()?;
         sharers::note(&inventory, &mut found)?;
         found.repair.repaired_bytes += store.vdev.take_healed_bytes();
-        if found.repair.repaired_bytes > 0 {
+        if let Some(bucket) = store.vdev.bucket() {
+            bucket.check_reads()?;
+            let repair = || {
+                store.lock_file().and_then(|_lock| bucket.write_repairs().and_then(|()| store.vdev.flush()))
+            };
+            (found.repair.repaired_bytes > 0).then(repair).transpose()?;
+        } else if found.repair.repaired_bytes > 0 {
             store.vdev.flush()?;
         }
         if self.keys.is_none() || !report.locked.is_empty() {
@@ -138,6 +145,20 @@ impl Scrub<'_> {
             unlisted_blocks: found.unlisted,
             ..report
         })
+    }
+
+    /// Verifies the bucket's copy of what the scan will find in the cache, and repairs it from there.
+    fn verify_bucket(&self, found: &mut Found) -> Result<()> {
+        let store = &self.engine.store;
+        let Some(bucket) = store.vdev.bucket() else { return Ok(()) };
+        let rescued = bucket.verify_cached(self.progress)?;
+        if !store.vdev.is_writable() {
+            found.repair.unrepaired_bytes += rescued.bytes();
+        } else if rescued.bytes() > 0 {
+            store.lock_file().and_then(|_lock| bucket.upload_again(&rescued))?;
+            found.repair.repaired_bytes += rescued.bytes();
+        }
+        Ok(())
     }
 
     /// Verifies what is overwritten in place, whatever readers pin, and so needs

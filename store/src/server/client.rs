@@ -12,6 +12,7 @@ use rustix::fs::{Mode, OFlags};
 
 use super::protocol::{self, Call, Reply, Request, VERSION};
 use super::socket;
+use crate::bucket::Watch;
 use crate::dataset::listing::Mounted;
 use crate::format::ids::ObjectId;
 use crate::session::expect_reply;
@@ -38,6 +39,8 @@ pub(crate) struct Client {
     pub server: ServerId,
     notify: Notify,
     patience: Patience,
+    /// Set if it is to give up on replies that wait for the pool's bucket through a long outage.
+    pub watch: Option<Watch>,
 }
 
 impl Client {
@@ -65,7 +68,15 @@ impl Client {
                 if !socket::is_trusted(Some(&store.vdev), user) && store.writer_process()? != Some(process) {
                     return Err(Error::Busy { reason: "the pool is served by another user".into() });
                 }
-                match (Self { stream, server, notify: notify.clone(), patience }).greet() {
+                match (Self {
+                    stream,
+                    server,
+                    notify: notify.clone(),
+                    patience,
+                    watch: store.vdev.bucket().map(|it| it.watch()),
+                })
+                .greet()
+                {
                     // A server that is ending hangs up.
                     Err(Error::ServerLost { .. }) => {}
                     greeted => return greeted.map(Some),
@@ -93,7 +104,7 @@ impl Client {
             // No key goes over such a connection, and root may ask any user's server about its mounts.
             let is_root = rustix::process::geteuid().is_root();
             (is_root || socket::is_trusted(None, socket::peer_of(&stream).ok()?.0)).then_some(())?;
-            Self { stream, server, notify: notify.clone(), patience }.greet().ok()
+            Self { stream, server, notify: notify.clone(), patience, watch: None }.greet().ok()
         };
         socket::servers_in_namespace()
             .into_iter()
@@ -157,6 +168,9 @@ impl Client {
     }
 
     fn receive_silently(&mut self) -> Result<(Reply, Vec<OwnedFd>)> {
+        while self.watch.is_some() && !self.is_ready(PollFlags::IN, JOB_INTERVAL) {
+            self.watch.iter_mut().try_for_each(Watch::check)?;
+        }
         match protocol::receive(&self.stream) {
             Ok(Some((Reply::Failed(error), _))) => Err(error),
             Ok(Some(reply)) => Ok(reply),
@@ -240,6 +254,7 @@ impl Client {
         };
         let (mut counted, mut heard) = ([0; 3], Some(Instant::now()));
         loop {
+            self.watch.iter_mut().try_for_each(Watch::check)?;
             if progress.check_cancelled().is_err() {
                 // The server takes this as the word to stop, and still says how far the job has come.
                 let _ = self.stream.shutdown(Shutdown::Write);

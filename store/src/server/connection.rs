@@ -17,6 +17,7 @@ use super::shared::{Context, Shared, Use};
 use super::socket;
 use crate::dataset::listing::Mounted;
 use crate::device::Buffer;
+use crate::device::Device;
 use crate::engine::{Access, Budget, Cut, Unsealed};
 use crate::format::ids::ObjectId;
 use crate::fuse::{self, OpenFiles};
@@ -96,6 +97,8 @@ impl Connection<'_> {
         if self.alive.is_none() {
             return Err(out_of_order());
         }
+        let bucket = || shared.engine.store.vdev.bucket();
+        let publish = || bucket().map_or(Ok(()), |bucket| bucket.publish());
         match request {
             Request::Mounts => {
                 let with_key = |mount: Arc<Mount>| {
@@ -153,6 +156,7 @@ impl Connection<'_> {
                 let commit =
                     || shared.engine.commit(std::slice::from_ref(&mount.files.vfs.handle.head), Cut::Any);
                 let loss = mount.outcome.get().cloned().unwrap_or_else(|| mount.loss(commit()));
+                loss.is_none().then(publish).transpose()?;
                 Ok(Reply::Unmounted {
                     loss,
                     is_last: self.alive.as_ref().is_some_and(|alive| alive.end_if_last(self.stream)),
@@ -162,7 +166,9 @@ impl Connection<'_> {
                 let mount = self.selected.take().ok_or_else(out_of_order)?;
                 // The mount itself keeps the server alive for as long as that is needed.
                 self.alive = None;
-                Ok(Reply::Unmounted { loss: mount.outcome.wait().clone(), is_last: false })
+                let loss = mount.outcome.wait().clone();
+                loss.is_none().then(publish).transpose()?;
+                Ok(Reply::Unmounted { loss, is_last: false })
             }
             Request::Write { dataset, process, threads } => {
                 self.session =
@@ -184,6 +190,10 @@ impl Connection<'_> {
                 shared.listeners.follow_members(&shared.engine.store.vdev);
                 outcome.map(Reply::Outcome)
             }
+            Request::Publish => publish().map(|()| Reply::Done),
+            Request::Link => {
+                Ok(Reply::Link(bucket().and_then(|it| std::path::absolute(it.path()).ok()).map(Into::into)))
+            }
             Request::Input(_) => Err(out_of_order()),
         }
     }
@@ -195,6 +205,8 @@ impl Connection<'_> {
         options: &MountOptions,
     ) -> Result<Reply> {
         let (engine, dataset) = (&self.shared.engine, Unsealed::from(dataset));
+        // The client may have seen a newer head than this process has.
+        engine.follow(true);
         let access = match snapshot {
             Some(id) => Access::Snapshot(id),
             None if options.is_read_only || self.shared.id.is_read_only() => Access::Read,

@@ -74,6 +74,8 @@ impl Server {
         shared.listeners.open(&store.vdev).map_err(Error::host)?;
         let announced = store.announce(id)?;
 
+        let bucket = store.vdev.bucket();
+        bucket.as_ref().inspect(|bucket| bucket.set_serving(true));
         let mut workers = Vec::new();
         // The threads that answer the kernel, and the programs that make it ask, need cores too.
         for at in 0..=threads / 2 {
@@ -95,6 +97,7 @@ impl Server {
             shared.has_ended.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
             let ending = store.announce_ending(id);
             shared.listeners.close();
+            bucket.as_ref().inspect(|bucket| bucket.set_serving(false));
             for worker in workers {
                 while !worker.is_finished() {
                     shared.engine.wake_all();
@@ -105,6 +108,9 @@ impl Server {
                 && let Err(error) = shared.engine.stop_serving()
             {
                 log::warn!("freed space was not given back to the host: {error}");
+            }
+            if let Some(Err(error)) = bucket.filter(|_| lock.is_some()).map(|bucket| bucket.publish()) {
+                log::error!("changes are waiting in the cache, for 'cenote pool sync': {error}");
             }
             log::info!("process {} has nothing left to serve", id.process());
             // A command that finds no server must find the write lock free.
@@ -154,5 +160,6 @@ fn commit(shared: &Shared) {
             shared.engine.rest();
         }
         crate::scrub::recount_if_due(&shared.engine);
+        shared.engine.follow(false);
     }
 }

@@ -26,7 +26,7 @@ use crate::format::ids::{Ino, KeyId, ObjectId};
 use crate::{Cipher, Error, MountOptions, session};
 
 /// Rises whenever a message changes.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const MAX_FRAME_BYTES: usize = 32 << 20;
 /// A frame can carry every member of a pool.
 const MAX_DESCRIPTORS: usize = 64;
@@ -105,6 +105,10 @@ pub(crate) enum Request {
     Session(session::Request),
     /// Ends the connection's requests, unless it is answered without being a job.
     Call(Call),
+    /// Waits until the pool's bucket, if it is in one, has all that has been committed.
+    Publish,
+    /// Asks for the path of the pool's link, if it is in a bucket.
+    Link,
     /// Input to a job. It has no reply.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
 }
@@ -135,6 +139,7 @@ pub(crate) enum Reply {
     Progress([u64; 3]),
     /// Something that a job has to tell before its reply.
     Notice(#[serde(with = "serde_bytes")] Vec<u8>),
+    Link(Option<OsString>),
     Outcome(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 

@@ -62,6 +62,7 @@ pub(crate) struct Allocator {
     frees: Vec<Free>,
     /// Free addresses that are promised to others, and that this transaction must leave.
     set_aside: u64,
+    is_in_bucket: bool,
 }
 
 impl Allocator {
@@ -78,6 +79,7 @@ impl Allocator {
     pub(crate) fn open(vdev: Arc<Vdev>, root: SpaceRoot, generation: Generation, size: Option<u64>) -> Self {
         let (limit, first) = (vdev.limit(size), Address(vdev.geometry().reserve_units.into()));
         Self {
+            is_in_bucket: vdev.bucket().is_some(),
             pages: Pages::open(vdev, root),
             generation,
             limit,
@@ -272,6 +274,7 @@ impl Allocator {
     pub(crate) fn free_now(&mut self, extent: Extent) -> Result<()> {
         let (region, run) = self.locate_used(extent)?;
         self.pages.bitmap(region)?.set(run.clone(), State::Free);
+        self.note_free(region, run.clone());
         self.cursors[0] = self.cursors[0].min(extent.address.max(self.reserve_end()));
         let longest = self.pages.all_units().end;
         self.pages.changed(region, |totals| {
@@ -321,10 +324,8 @@ impl Allocator {
     pub(crate) fn release_early(&mut self, frees: &[Free], give_back: bool) -> Result<()> {
         let mut regions = BTreeSet::new();
         for free in frees {
-            let bitmap = self.pages.bitmap(free.region)?;
-            for batch in 0..bitmap.batches.len() {
-                let runs: Vec<_> = bitmap.runs(free.units.clone(), State::Pending(batch)).collect();
-                runs.into_iter().for_each(|run| bitmap.set(run, State::Free));
+            for batch in 0..self.pages.bitmap(free.region)?.batches.len() {
+                self.release_batch(free.region, free.units.clone(), batch)?;
             }
             regions.insert(free.region);
         }
@@ -362,18 +363,31 @@ impl Allocator {
                 .try_for_each(|child| self.release_beneath(child, through, give_back));
         }
         let units = self.pages.all_units();
-        let bitmap = self.pages.bitmap(page.number)?;
-        for batch in 0..bitmap.batches.len() {
-            if bitmap.batches[batch].take_if(|last| *last <= through).is_some() {
-                let runs: Vec<_> = bitmap.runs(units.clone(), State::Pending(batch)).collect();
-                runs.into_iter().for_each(|run| bitmap.set(run, State::Free));
+        for batch in 0..self.pages.bitmap(page.number)?.batches.len() {
+            if self.pages.bitmap(page.number)?.batches[batch].take_if(|last| *last <= through).is_some() {
+                self.release_batch(page.number, units.clone(), batch)?;
             }
         }
         self.finish_release(page.number, give_back)
     }
 
+    fn release_batch(&mut self, region: u64, units: Range<u32>, batch: usize) -> Result<()> {
+        let bitmap = self.pages.bitmap(region)?;
+        let runs: Vec<_> = bitmap.runs(units, State::Pending(batch)).collect();
+        runs.iter().for_each(|run| bitmap.set(run.clone(), State::Free));
+        runs.into_iter().for_each(|run| self.note_free(region, run));
+        Ok(())
+    }
+
+    /// A bucket is told of every unit that becomes free, since that is how it learns which of its objects are dead.
+    fn note_free(&self, region: u64, run: Range<u32>) {
+        if self.is_in_bucket {
+            self.pages.vdev.discard(self.pages.addresses(region, run));
+        }
+    }
+
     fn finish_release(&mut self, region: u64, give_back: bool) -> Result<()> {
-        if give_back {
+        if give_back && !self.is_in_bucket {
             self.discard_free(region, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
         }
         self.pages.recount(region)
@@ -381,7 +395,9 @@ impl Allocator {
 
     /// Gives the host the free runs of `least_units` or more within `range` of a region, the reserve aside.
     fn discard_free(&mut self, region: u64, range: &Range<Address>, least_units: usize) -> Result<()> {
-        let units = self.units_within(region, &(range.start.max(self.reserve_end())..range.end));
+        let (first, least_units) =
+            if self.is_in_bucket { (Address(0), 1) } else { (self.reserve_end(), least_units) };
+        let units = self.units_within(region, &(range.start.max(first)..range.end));
         let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
         for run in runs.into_iter().filter(|run| run.len() >= least_units) {
             self.pages.vdev.discard(self.pages.addresses(region, run));
@@ -406,6 +422,10 @@ impl Allocator {
 
     fn give_back_runs(&mut self, range: Range<Address>, least_units: usize) -> Result<()> {
         let geometry = *self.pages.vdev.geometry();
+        // A member that is a file is cut back to the end instead.
+        if let Some(bucket) = self.pages.vdev.bucket().filter(|_| range.end >= self.pages.root.end) {
+            bucket.free_beyond(geometry.member_bytes(self.pages.root.end))?;
+        }
         let range = range.start..range.end.min(self.pages.root.end);
         let regions =
             geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);

@@ -94,6 +94,9 @@ impl Txn {
         let mut txn = Self::begin_unreleased(lock, priority)?;
         txn.freed = freed;
         txn.release()?;
+        if let Some(bucket) = txn.store().vdev.bucket().filter(|bucket| bucket.needs_free_space()) {
+            txn.blocks.allocator().give_back_all().and_then(|()| bucket.note_free_space())?;
+        }
         txn.work_off_backlog()?;
         Ok(txn)
     }
@@ -165,7 +168,10 @@ impl Txn {
             let allocator = self.blocks.allocator();
             let totals = allocator.totals();
             let on_host = self.store().vdev.host_limit().0.saturating_sub(totals.used + totals.pending);
-            (totals.pending, allocator.room(Priority::Data).min(on_host))
+            // A bucket is never short of room, but is paid for by what it holds.
+            let in_bucket =
+                self.store().vdev.bucket().map_or(u64::MAX, |_| (totals.used * 8).max(GIVE_BACK_BYTES / 64));
+            (totals.pending, allocator.room(Priority::Data).min(on_host).min(in_bucket))
         };
         if pending > room / 64 {
             self.retire_fallback()?;

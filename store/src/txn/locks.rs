@@ -150,7 +150,9 @@ impl Store {
             locks.try_lock(own_id(), Lock::Exclusive)?;
             locks.try_lock(TURNSTILE, Lock::Released)
         })?;
-        self.check_no_old_mounts()
+        self.check_no_old_mounts()?;
+        let tell = || self.tell_of_wait("another process, which is filling the pool's cache");
+        self.vdev.bucket().map_or(Ok(()), |bucket| bucket.begin_writing(LONG_WAIT, tell))
     }
 
     /// Fails while the first release has a dataset mounted.
@@ -168,6 +170,7 @@ impl Store {
     }
 
     fn release_file_lock(&self) {
+        self.vdev.bucket().inspect(|bucket| bucket.end_writing());
         *self.locks.recent_frees.lock() = Vec::new();
         [own_id(), WRITER, TURNSTILE].into_iter().for_each(|number| self.unlock(number));
     }
@@ -240,9 +243,14 @@ impl Store {
         Ok(SharedLock(self.clone(), number))
     }
 
+    /// The lowest of `numbers` that this handle has locked.
+    pub(super) fn lowest_own_lock(&self, numbers: Range<u64>) -> Option<u64> {
+        self.locks.shared.lock().range(numbers).next().map(|(number, _)| *number)
+    }
+
     /// The lowest of `numbers` that this handle or another has locked, counted from the start of the range.
     pub(super) fn lowest_shared_lock(&self, numbers: Range<u64>) -> Result<Option<u64>> {
-        let own = self.locks.shared.lock().range(numbers.clone()).next().map(|(number, _)| *number);
+        let own = self.lowest_own_lock(numbers.clone());
         let other = self.vdev.locks(|locks| locks.lowest_lock(numbers.clone()))?;
         Ok(own.into_iter().chain(other).min().map(|number| number - numbers.start))
     }

@@ -274,7 +274,11 @@ impl LogCursor {
         }
         let mut unit = vec![0; UNIT];
         self.link.stamp(self.position_units, &mut unit);
-        self.vdev.write_mirrored(&self.area, self.position_units, &unit)
+        match self.vdev.bucket() {
+            // A bucket is given what was written durably all together, and must not get the stamp without the frames.
+            Some(_) => self.vdev.write_mirrored_durably(&self.area, self.position_units, &unit),
+            None => self.vdev.write_mirrored(&self.area, self.position_units, &unit),
+        }
     }
 
     /// Verifies the remaining frames without a key, and tells `tally` the length of each and what it

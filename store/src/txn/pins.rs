@@ -102,6 +102,11 @@ impl Pins {
 impl Store {
     /// Pins the newest root. It never waits for a writer.
     pub(crate) fn view(self: &Arc<Self>) -> Result<View> {
+        if let Some(bucket) =
+            self.vdev.bucket().filter(|_| self.lowest_own_lock(Pinned::Generation.numbers()).is_none())
+        {
+            bucket.refresh()?;
+        }
         let mut seen = ring::newest(&self.vdev)?.0;
         loop {
             let other_locks =

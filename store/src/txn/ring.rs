@@ -104,6 +104,8 @@ pub(crate) fn has_history(vdev: &Vdev, member: &Arc<Member>) -> bool {
 fn look(vdev: &Vdev) -> Result<Newest> {
     let member_set = vdev.member_set();
     let mut rings: Vec<_> = member_set.open.iter().map(|member| Ring::read(vdev, member)).collect();
+    // A slot that is only out of reach may hold the newest root.
+    vdev.bucket().map(|bucket| bucket.check_reads()).transpose()?;
     if let Some(newer) = rings.iter_mut().find_map(|ring| ring.newer.take()) {
         return Err(newer.into());
     }

@@ -1,0 +1,78 @@
+//! The properties that a pool can be given, by `-o` or `pool set`.
+
+use std::path::PathBuf;
+
+use cenote_store::{Credentials, Pool, parse_size};
+
+use super::pool_properties::PoolProperty;
+use crate::failure::{Failure, Result};
+
+#[derive(Clone)]
+pub enum PoolSetting {
+    Size(Option<u64>),
+    CacheDirectory(PathBuf),
+    CacheSize(u64),
+    BucketKey(PathBuf),
+    Credentials(Credentials),
+    SyncsToBucket(bool),
+    ReadOnly(bool),
+}
+
+impl PoolSetting {
+    pub fn parse(setting: &str) -> Result<Self> {
+        let no_value = || Failure::other(format_args!("'{setting}' has no value; write PROPERTY=VALUE"));
+        let (name, value) = setting.split_once('=').ok_or_else(no_value)?;
+        let must_be = |what: &str| {
+            Failure::other(format_args!("'{}' must be {what}, not '{value}'", name.to_lowercase()))
+        };
+        let either = |no: &str, yes: &str| match value.to_ascii_lowercase() {
+            word if word == no || word == yes => Ok(word == yes),
+            _ => Err(must_be(&format!("{no} or {yes}"))),
+        };
+        let path = || if value.is_empty() { Err(must_be("a path")) } else { Ok(PathBuf::from(value)) };
+        let property =
+            PoolProperty::parse(name).map_err(|cause| match name.parse::<cenote_store::Property>() {
+                Ok(_) => Failure::other(cause)
+                    .with_hint("it belongs to datasets: use 'pool create -O', or 'cenote set'"),
+                Err(_) => Failure::other(cause),
+            });
+        Ok(match property? {
+            PoolProperty::Size if value.eq_ignore_ascii_case("none") => Self::Size(None),
+            PoolProperty::Size => {
+                Self::Size(Some(parse_size(value).ok_or_else(|| must_be("a size or none"))?))
+            }
+            PoolProperty::CacheDir => Self::CacheDirectory(path()?),
+            PoolProperty::CacheSize => Self::CacheSize(parse_size(value).ok_or_else(|| must_be("a size"))?),
+            PoolProperty::BucketKey => Self::BucketKey(path()?),
+            PoolProperty::Credentials => Self::Credentials(value.parse()?),
+            PoolProperty::Fsync => Self::SyncsToBucket(either("cache", "bucket")?),
+            PoolProperty::ReadOnly => Self::ReadOnly(either("off", "on")?),
+            _ => return Err(Failure::other(format_args!("'{name}' is read-only"))),
+        })
+    }
+
+    /// Parses the `-o` options of a command. Only a pool in a bucket takes any but `size`.
+    pub fn parse_all(settings: &[String], is_in_bucket: bool) -> Result<Vec<Self>> {
+        let parse = |setting: &String| match Self::parse(setting)? {
+            parsed if is_in_bucket || matches!(parsed, Self::Size(_)) => Ok(parsed),
+            _ => Err(Failure::other(format_args!(
+                "'{setting}' applies only to a pool in a bucket, at an s3:// URL"
+            ))),
+        };
+        settings.iter().map(parse).collect()
+    }
+
+    /// Changes a pool that exists.
+    pub fn apply(&self, pool: &Pool) -> Result {
+        Ok(match self {
+            Self::Size(size) => pool.set_size(*size)?,
+            Self::CacheSize(bytes) => pool.set_cache_size(*bytes)?,
+            Self::SyncsToBucket(is_on) => pool.set_syncs_to_bucket(*is_on)?,
+            _ => {
+                return Err(Failure::other(
+                    "it can only be given to 'pool create' or 'pool import', for a pool in a bucket",
+                ));
+            }
+        })
+    }
+}
