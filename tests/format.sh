@@ -23,3 +23,16 @@ for archive in "$project"/testdata/*/*.tar.xz; do
         echo "$name: $dataset is as expected"
     done < contents
 done
+
+# No frozen pool has a volume yet, so one is made.
+cd "$(mktemp -dp "$work")"
+cenote() { CENOTE_HOME=home cargo run --quiet --manifest-path "$project/Cargo.toml" -- "$@"; }
+(umask 077 && head -c 32 /dev/urandom > key)
+head -c 100000 /dev/urandom > image
+cenote pool create tank
+cenote create -V 1M -o encryption=on -o keyformat=raw -o keylocation=key tank/disk
+cenote cp-in image tank/disk
+"$environment/bin/python" "$project/tests/read_pool.py" --key-file key tank/disk found tank.pool
+truncate -s 1M image
+cmp image found/volume
+echo "a volume is as expected"

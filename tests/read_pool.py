@@ -122,7 +122,8 @@ def unframe(member, unit, letter):
     if magic != b"CENOTE\0" + letter or crc != zlib.crc32(frame[12:]):
         return None
     body = Fields(frame[16:])
-    check(version == 1 and body.number() == 0, "version or features")
+    features = {name for name, _ in body.list(lambda: (body.string(), body.string()))}
+    check(version == 1 and features <= {b"volumes"}, "version or features")
     return body
 
 

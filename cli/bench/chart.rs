@@ -13,6 +13,7 @@ pub enum Kind {
     Timeline,
     Ciphers,
     Steps,
+    Volume,
 }
 
 pub struct Chart {
@@ -45,7 +46,7 @@ impl Chart {
             heading: self.heading(&rows[0]),
             scale: match self.kind {
                 // What follows a comma names a variant of the step.
-                Kind::Steps => rows[0].label("step").split(',').take(1).collect(),
+                Kind::Steps | Kind::Volume => rows[0].label("step").split(',').take(1).collect(),
                 _ => String::new(),
             },
             bars: rows.iter().enumerate().map(|(index, row)| self.bar(row, index)).collect(),
@@ -83,6 +84,8 @@ impl Chart {
                 (kernel, "yes") => (kernel.into(), Role::Compared),
                 (kernel, _) => (kernel.into(), Role::Aside),
             },
+            Kind::Volume if row.label("case").starts_with("qemu") => (row.label("case").into(), Role::Aside),
+            Kind::Volume => (row.label("case").into(), by_place),
             Kind::Steps => (row.label("case").into(), row.number("ratio").map_or(Role::Alone, |_| by_place)),
         };
 

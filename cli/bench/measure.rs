@@ -50,6 +50,11 @@ impl Summary {
         }
     }
 
+    /// How many times a second it ran: the median, the least and the most.
+    pub fn rates(&self) -> [f64; 3] {
+        [self.typical.seconds, self.slowest_seconds, self.fastest_seconds].map(f64::recip)
+    }
+
     /// Its median time over another's.
     pub fn over(&self, baseline: &Self) -> f64 {
         self.typical.seconds / baseline.typical.seconds

@@ -6,10 +6,12 @@ mod ciphers;
 mod copy;
 mod corpus;
 mod data;
+mod exports;
 mod layouts;
 mod measure;
 mod mounted;
 mod mounts;
+mod nbd;
 mod oltp;
 mod recrypt;
 mod reduction;
@@ -21,6 +23,7 @@ mod snapshots;
 mod steps;
 mod stream;
 mod svg;
+mod volume;
 mod wide;
 
 use std::io::{self, Write};
@@ -101,6 +104,20 @@ pub enum Command {
         /// Show the rate over time while this job runs in the same pool
         #[arg(long, value_name = "JOB", conflicts_with = "recrypt")]
         beside: Option<oltp::Job>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Measure a volume's random and sequential I/O over NBD, beside qemu-nbd if it is installed, and time a clone
+    Volume {
+        /// The size of each disk
+        #[arg(long, default_value = "1G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// The volumes' block size
+        #[arg(long, default_value = "16K", value_name = "N", value_parser = size)]
+        volblocksize: u64,
+        /// The length of each run of random I/O
+        #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
+        seconds: Duration,
         #[command(flatten)]
         options: Options,
     },
@@ -321,6 +338,7 @@ impl Command {
                 if recrypt || beside.is_some() { Kind::Timeline } else { Kind::Operations },
                 format!("Random 8K reads and writes in a mounted {} file", format_size(size)),
             ),
+            Self::Volume { size, .. } => (Kind::Volume, format!("A {} disk over NBD", format_size(size))),
             Self::Ciphers { .. } => (Kind::Ciphers, "Sealing 128K records on one core".into()),
             Self::Layouts { size, .. } => {
                 (Kind::Layouts, format!("A {} file in each layout", format_size(size)))
@@ -366,6 +384,10 @@ impl Command {
             Self::Oltp { size, seconds, options, .. } => {
                 ("oltp", options.measure(context, &chart, |common| oltp::run(size, seconds, common)))
             }
+            Self::Volume { size, volblocksize, seconds, options } => (
+                "volume",
+                options.measure(context, &chart, |common| volume::run([size, volblocksize], seconds, common)),
+            ),
             Self::Ciphers { runs, output: output @ Output { style, .. }, .. } => {
                 ("ciphers", output.show(&chart, 1, || ciphers::run(Duration::from_millis(100) * runs, style)))
             }

@@ -79,6 +79,16 @@ pub fn label(arm: Arm) -> &'static str {
     arm.map_or("(host)", |(_, encryption)| encryption)
 }
 
+/// Adds the options that choose `encryption`, and the target's key.
+pub fn encrypt(target: &Target, command: Invocation, encryption: &str) -> Invocation {
+    if encryption == "off" {
+        return command;
+    }
+    let mut location = std::ffi::OsString::from("-okeylocation=");
+    location.push(target.key_file());
+    command.arg(format!("-oencryption={encryption}")).arg("-okeyformat=raw").arg(location)
+}
+
 impl Site {
     /// Keys are raw, so that no KDF hides in the figures.
     pub fn new(common: &Common, bytes: u64, recordsize: &str) -> io::Result<Self> {
@@ -92,19 +102,9 @@ impl Site {
                 &format!("recordsize={recordsize}"),
                 &format!("{POOL}/{name}"),
             ]);
-            site.encrypt(create, encryption).run()?;
+            encrypt(&site.target, create, encryption).run()?;
         }
         Ok(site)
-    }
-
-    /// Adds the options that choose `encryption`, and the site's key.
-    pub fn encrypt(&self, command: Invocation, encryption: &str) -> Invocation {
-        if encryption == "off" {
-            return command;
-        }
-        let mut location = std::ffi::OsString::from("-okeylocation=");
-        location.push(self.target.key_file());
-        command.arg(format!("-oencryption={encryption}")).arg("-okeyformat=raw").arg(location)
     }
 
     pub fn open(&self, arm: Arm) -> io::Result<Place> {

@@ -13,23 +13,27 @@ use fastrand::Rng;
 use super::Common;
 use super::child::{Invocation, POOL};
 use super::measure::{Sample, check_interrupt, interleave};
-use super::mounted::{Place, Site, arms, label};
+use super::mounted::{Place, Site, arms, encrypt, label};
 use super::report::{Figure, Report};
 
-const PAGE_BYTES: usize = 8192;
-const READ_PERCENT: u32 = 70;
-const WRITES_PER_SYNC: u64 = 32;
-const NOISE_BYTES: usize = 4 << 20;
+pub const PAGE_BYTES: usize = 8192;
+pub const READ_PERCENT: u32 = 70;
+pub const WRITES_PER_SYNC: u64 = 32;
+pub const NOISE_BYTES: usize = 4 << 20;
 /// The resolution of the timeline beside a job, and how many intervals come before and after.
 const INTERVAL: Duration = Duration::from_millis(500);
 const MARGIN: u32 = 4;
 
 /// How long operations took, in nanoseconds. A write that is followed by `fdatasync` includes that.
 #[derive(Default)]
-struct Latencies(Vec<u32>);
+pub struct Latencies(Vec<u32>);
 
 impl Latencies {
-    fn figures<const N: usize>(&mut self, fractions: [f64; N]) -> [Figure; N] {
+    pub fn push(&mut self, latency: Duration) {
+        self.0.push(latency.as_nanos().try_into().unwrap_or(u32::MAX));
+    }
+
+    pub fn figures<const N: usize>(&mut self, fractions: [f64; N]) -> [Figure; N] {
         self.0.sort_unstable();
         let at = |fraction: f64| self.0.get((self.0.len().saturating_sub(1) as f64 * fraction) as usize);
         fractions.map(|fraction| {
@@ -88,7 +92,7 @@ impl<'a> Table<'a> {
                 }
             }
             let before = std::mem::replace(&mut now, Instant::now());
-            latencies.0.push((now - before).as_nanos().try_into().unwrap_or(u32::MAX));
+            latencies.push(now - before);
             operations += 1;
         }
         Ok(operations)
@@ -163,10 +167,7 @@ pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report
         let (table, latencies, _) = &mut *table.borrow_mut();
         table.verify()?;
         let mut row = vec![label(arm).into()];
-        row.extend(
-            [own.typical.seconds, own.slowest_seconds, own.fastest_seconds]
-                .map(|seconds| Figure::Number(1.0 / seconds)),
-        );
+        row.extend(own.rates().map(Figure::Number));
         row.push(Figure::Number(own.typical.cpu_seconds * 1e6));
         row.extend(latencies.figures([0.5, 0.99, 0.999, 1.0]));
         row.push(arm.map_or(Figure::Absent, |_| Figure::Ratio(summaries[1][0].over(own))));
@@ -197,7 +198,7 @@ impl Job {
     fn command(self, site: &Site, dataset: &str, source: &Path) -> Invocation {
         let target = &site.target;
         match self {
-            Self::Recrypt => site.encrypt(target.command(["recrypt", &format!("{POOL}/{dataset}")]), "on"),
+            Self::Recrypt => encrypt(target, target.command(["recrypt", &format!("{POOL}/{dataset}")]), "on"),
             Self::Scrub => target.command(["pool", "scrub", POOL]),
             Self::Resilver => {
                 target.command(["pool", "attach", POOL]).arg(&target.file).arg(site.home.join("mirror"))

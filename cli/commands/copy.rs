@@ -24,7 +24,7 @@ const HOST_CLEANUP: Duration = Duration::from_secs(30);
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Copy files, trees or standard input into a dataset
+    /// Copy files, trees or standard input into a dataset, or a raw image into a volume
     #[command(override_usage = "cenote cp-in [OPTIONS] <SOURCE>... <DATASET[:/PATH]>")]
     CpIn {
         #[command(flatten)]
@@ -34,7 +34,7 @@ pub enum Command {
         #[arg(required = true, value_name = "OPERAND")]
         operands: Vec<OsString>,
     },
-    /// Copy files or trees out of a dataset or snapshot
+    /// Copy files or trees out of a dataset or snapshot, or the raw image out of a volume
     #[command(override_usage = "cenote cp-out [OPTIONS] <DATASET[@SNAPSHOT]:/PATH>... <DESTINATION>")]
     CpOut {
         #[command(flatten)]

@@ -15,11 +15,13 @@ use crate::text::warn;
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Create a dataset
+    /// Create a file system or a volume
     #[command(after_long_help = super::properties_help())]
     Create {
         #[command(flatten)]
         options: Creation,
+        #[command(flatten)]
+        volume: Volume,
         dataset: String,
     },
     /// Destroy a dataset, snapshots or a bookmark
@@ -57,6 +59,28 @@ impl Creation {
     }
 }
 
+/// The options that make a volume. Each is short for a property.
+#[derive(Args)]
+pub struct Volume {
+    /// Make a volume of this size, rounded up to whole blocks
+    #[arg(short = 'V', value_name = "SIZE")]
+    size: Option<String>,
+    /// Reserve no space for the volume
+    #[arg(short, requires = "size")]
+    sparse: bool,
+    /// The volume's block size [default: 16K]
+    #[arg(short, value_name = "SIZE", requires = "size")]
+    block_size: Option<String>,
+}
+
+impl Volume {
+    fn settings(&self) -> Vec<String> {
+        let size = self.size.iter().map(|size| format!("volsize={size}"));
+        let block_size = self.block_size.iter().map(|size| format!("volblocksize={size}"));
+        size.chain(block_size).chain(self.sparse.then(|| "refreservation=none".into())).collect()
+    }
+}
+
 #[derive(Args)]
 pub struct Destroy {
     /// Destroy descendants and snapshots too
@@ -81,7 +105,8 @@ pub struct Destroy {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::Create { options, dataset } => {
+            Self::Create { mut options, volume, dataset } => {
+                options.settings.extend(volume.settings());
                 create(context, &dataset, &options).about("create", &dataset)
             }
             Self::Destroy(destroy) => destroy.run(context).about("destroy", &destroy.name),

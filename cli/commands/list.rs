@@ -116,7 +116,7 @@ impl List {
         let order = Order(keys.chain(tie_breaker).collect());
 
         let mut unsorted = Vec::new();
-        self.scope.visit(context, &self.names, Type::Filesystem, |entry| {
+        self.scope.visit(context, &self.names, Type::Dataset, |entry| {
             let row = values(entry, &self.properties)?;
             if order.0.is_empty() {
                 return table.row(&row).map_err(host);

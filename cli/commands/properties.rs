@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use cenote_store::{Name, Property, Source};
+use cenote_store::{Name, Property, Setting, Source};
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::scope::{Scope, Type};
@@ -17,8 +17,11 @@ pub enum Command {
     #[command(after_long_help = properties_help())]
     Get(Get),
     /// Set properties
-    #[command(override_usage = "cenote set PROPERTY=VALUE... NAME...", after_long_help = properties_help())]
+    #[command(override_usage = "cenote set [-f] PROPERTY=VALUE... NAME...", after_long_help = properties_help())]
     Set {
+        /// Let volsize shrink, which discards the end of the volume
+        #[arg(short, long)]
+        force: bool,
         /// The settings, and then the datasets or snapshots to set them on
         #[arg(required = true, value_name = "PROPERTY=VALUE|NAME")]
         operands: Vec<String>,
@@ -38,7 +41,7 @@ impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
             Self::Get(get) => get.run(context),
-            Self::Set { operands } => set(context, &operands),
+            Self::Set { force, operands } => set(context, &operands, force),
             Self::Inherit { recursive, property, names } => {
                 context.for_each(&format!("inherit {property} for"), &names, |name| {
                     let name: Name = name.parse()?;
@@ -50,7 +53,7 @@ impl Command {
     }
 }
 
-fn set(context: &Context, operands: &[String]) -> Result {
+fn set(context: &Context, operands: &[String], force: bool) -> Result {
     let (settings, names) =
         operands.split_at(operands.iter().take_while(|operand| operand.contains('=')).count());
     if settings.is_empty() || names.is_empty() {
@@ -58,7 +61,13 @@ fn set(context: &Context, operands: &[String]) -> Result {
     }
     context.for_each("set property for", names, |name| {
         let name: Name = name.parse()?;
-        Ok(context.pool_holding(&name)?.set(&name, &parse_settings(settings)?)?)
+        let (pool, settings) = (context.pool_holding(&name)?, parse_settings(settings)?);
+        if settings.iter().any(Setting::is_resize) {
+            context.unlocked(&name)?;
+        } else if force {
+            return Err(Failure::new(Exit::Usage, "-f applies only to volsize"));
+        }
+        Ok(if force { pool.force_set(&name, &settings) } else { pool.set(&name, &settings) }?)
     });
     Ok(())
 }

@@ -10,14 +10,16 @@ use crate::failure::Result;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Type {
-    #[value(aliases = ["fs", "dataset"])]
+    #[value(alias = "fs")]
     Filesystem,
+    #[value(alias = "vol")]
+    Volume,
+    /// File systems and volumes
+    #[value(hide = true)]
+    Dataset,
     #[value(alias = "snap")]
     Snapshot,
     Bookmark,
-    /// Accepted for the sake of ZFS scripts; there are none
-    #[value(alias = "vol", hide = true)]
-    Volume,
     All,
 }
 
@@ -35,10 +37,15 @@ pub struct Scope {
 }
 
 impl Scope {
-    fn selection(&self, has_names: bool, default: Type) -> Selection {
+    fn includes(&self, wanted: Type, default: Type) -> bool {
         let types = if self.types.is_empty() { &[default][..] } else { &self.types };
-        let includes = |wanted| types.contains(&wanted) || types.contains(&Type::All);
-        let datasets = includes(Type::Filesystem);
+        let is_dataset = matches!(wanted, Type::Filesystem | Type::Volume);
+        types.iter().any(|&it| it == wanted || it == Type::All || (it == Type::Dataset && is_dataset))
+    }
+
+    fn selection(&self, has_names: bool, default: Type) -> Selection {
+        let includes = |wanted| self.includes(wanted, default);
+        let datasets = includes(Type::Filesystem) || includes(Type::Volume);
         // Asking for only the snapshots of a dataset implies looking beneath it.
         let depth = if self.recursive || !has_names { usize::MAX } else { usize::from(!datasets) };
         let mut selection = Selection::default();
@@ -66,6 +73,11 @@ impl Scope {
             by_pool.entry(name.dataset().pool().into()).or_default().push(name);
             Ok(())
         });
+        let mut visit = |entry: &Entry<'_>| {
+            let own = if entry.is_volume() { Type::Volume } else { Type::Filesystem };
+            let is_left_out = matches!(entry.name(), Name::Dataset(_)) && !self.includes(own, default);
+            if is_left_out { Ok(()) } else { visit(entry) }
+        };
         let pools: Vec<_> = by_pool.keys().collect();
         context.for_each("list", &pools, |&pool| {
             Ok(context.pool_named(pool)?.list(&by_pool[pool], &selection, &mut visit)?)

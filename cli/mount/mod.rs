@@ -1,13 +1,15 @@
-//! `cenote mount`, `unmount` and `serve`.
+//! `cenote mount`, `unmount`, `share`, `unshare` and `serve`.
 
 mod daemon;
 mod logging;
 mod serving;
+mod sharing;
 mod unmounting;
 
 use std::path::PathBuf;
 
-use clap::Subcommand;
+use cenote_store::Endpoint;
+use clap::{ArgGroup, Subcommand};
 
 pub use self::unmounting::unmount_all;
 use crate::context::Context;
@@ -34,7 +36,7 @@ fn memory(text: &str) -> Result<u64, &'static str> {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Mount a dataset or snapshot on a directory, or list what is mounted
+    /// Mount a dataset or snapshot on a directory, or a volume on a file, or list what is mounted
     #[command(after_help = MOUNT_HELP)]
     Mount {
         /// Mount options, separated by commas
@@ -50,7 +52,7 @@ pub enum Command {
         style: Style,
         #[arg(value_name = "DATASET[@SNAPSHOT]", requires = "directory")]
         name: Option<String>,
-        #[arg(value_name = "DIR")]
+        #[arg(value_name = "DIR|FILE")]
         directory: Option<PathBuf>,
     },
     /// Unmount, and wait until every write is durable
@@ -58,6 +60,28 @@ pub enum Command {
     Unmount {
         #[arg(required = true, value_name = "DIR|DATASET")]
         targets: Vec<PathBuf>,
+    },
+    /// Serve a volume or its snapshot over NBD, or list what is shared
+    #[command(group(ArgGroup::new("endpoint").args(["socket", "listen"]).requires("name")))]
+    Share {
+        /// Listen on a TCP port instead of a socket; beyond loopback that needs --tls
+        #[arg(long, value_name = "HOST:PORT")]
+        listen: Option<String>,
+        /// Require TLS and client certificates, with ca-cert.pem, server-cert.pem, server-key.pem and
+        /// any ca-crl.pem from this directory
+        #[arg(long, value_name = "DIR", requires = "listen", conflicts_with = "socket")]
+        tls: Option<PathBuf>,
+        #[command(flatten)]
+        style: Style,
+        #[arg(value_name = "VOLUME[@SNAPSHOT]", requires = "endpoint")]
+        name: Option<String>,
+        /// The Unix socket to make, which clients reach as nbd+unix:///?socket=SOCKET
+        socket: Option<PathBuf>,
+    },
+    /// Disconnect the clients of a shared volume, and wait until every write is durable
+    Unshare {
+        #[arg(required = true, value_name = "VOLUME[@SNAPSHOT]")]
+        names: Vec<String>,
     },
     /// Run a pool's server in the foreground, for a service manager
     Serve {
@@ -78,6 +102,18 @@ impl Command {
                 serving::mount(context, &parsed, &directory, &options, foreground).about("mount", &name)
             }
             Self::Mount { style, verbose, .. } => unmounting::list(style, verbose),
+            Self::Share { name, socket, listen, tls, style } => {
+                let endpoint =
+                    socket.map(Endpoint::Socket).or(listen.map(|address| Endpoint::Tcp { address, tls }));
+                match name.zip(endpoint) {
+                    Some((name, endpoint)) => sharing::share(context, &name, &endpoint).about("share", &name),
+                    None => sharing::list(context, style),
+                }
+            }
+            Self::Unshare { names } => {
+                context.for_each("unshare", &names, |name| sharing::unshare(context, name));
+                Ok(())
+            }
             Self::Serve { memory, name } => serving::serve(context, &name, memory).about("serve", &name),
             Self::Unmount { targets } => {
                 for target in &targets {

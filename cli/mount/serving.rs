@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use cenote_store::{Error, Mount, MountOptions, MountPoint, Name, Servers};
+use cenote_store::{Error, Mount, MountOptions, MountPoint, Name, Pool, Servers};
 
 use super::daemon::{self, Parent, Role};
 use super::logging;
@@ -24,12 +24,24 @@ fn map_large_buffers() {
     }
 }
 
-/// Takes this process's mounts off their directories. Programs that are using them may go on.
-fn detach_own_mounts() {
-    let mut points: Vec<_> = Servers::in_this_process().mounts().filter(|(_, is_here)| *is_here).collect();
+/// Takes this process's mounts off their directories, and ends its shares. Programs that are using the mounts may go on.
+pub fn stop_serving() {
+    let servers = Servers::in_this_process();
+    let mut points: Vec<_> = servers.mounts().filter(|(_, is_here)| *is_here).collect();
     // A mount that lies inside another goes first.
     points.reverse();
     points.iter().for_each(|(point, _)| drop(point.detach(true)));
+    servers.unshare_all();
+}
+
+/// Readies this process to become the server of a pool, and opens that with `name` unlocked.
+pub fn pool_to_serve(context: &Context, name: &Name) -> Result<Pool> {
+    map_large_buffers();
+    drop(context.unlocked(name)?);
+    // The server holds a key for as long as a mount or share needs it, and the context's handle would hold it longer.
+    let pool = context.take_pool(name.dataset().pool())?;
+    logging::to_file(pool.name().as_str());
+    Ok(pool)
 }
 
 /// Mounts from a child process, which becomes the pool's server if that has none.
@@ -49,18 +61,12 @@ pub fn mount(
         Role::Child(parent) => parent,
     };
     foreground.then(|| parent.share_fate()).transpose()?;
-    map_large_buffers();
-    drop(context.unlocked(name)?);
-    // The server holds a key for as long as a mount needs it, and this handle would hold it longer.
-    let pool = context.take_pool(name.dataset().pool())?;
-    logging::to_file(pool.name().as_str());
-    let mount = pool.mount(name, directory, options)?;
-    drop(pool);
+    let mount = pool_to_serve(context, name)?.mount(name, directory, options)?;
     if foreground {
         return stay_with(mount, parent, name);
     }
     let Some(mount) = mount.leave() else { return Ok(()) };
-    signals::on_termination(detach_own_mounts)?;
+    signals::on_termination(stop_serving)?;
     parent.release(Exit::Success)?;
     // Whoever unmounts hears how that went, and so does the log.
     mount.serve_until_exit(drop).about("commit", name)
@@ -72,7 +78,7 @@ fn stay_with(mount: Mount, parent: Parent, name: &Name) -> Result {
     let point = mount.point().clone();
     signals::on_termination(move || {
         if IS_RELEASED.load(SeqCst) {
-            detach_own_mounts();
+            stop_serving();
         } else if MountPoint::all().is_ok_and(|all| all.contains(&point)) {
             drop(point.detach(true));
         }
@@ -95,7 +101,7 @@ pub fn serve(context: &Context, pool: &str, memory_bytes: Option<u64>) -> Result
     logging::to_stderr();
     let serving = pool.serve(memory_bytes)?;
     signals::on_termination(move || {
-        detach_own_mounts();
+        stop_serving();
         let _ = signalled.send(());
     })?;
     // A service manager starts what depends on the server only after this.

@@ -82,8 +82,9 @@ pub fn unmount(context: &Context, target: &Path) -> Result {
     points.iter().try_for_each(|point| Ok(server_of(context, point).unmount(point)?))
 }
 
-/// Unmounts all that a pool has mounted here, innermost first. It fails if the pool is still served after that.
+/// Ends a pool's shares, and unmounts all that it has mounted here, innermost first. It fails if the pool is still served after that.
 pub fn unmount_all(pool: &Pool) -> Result {
+    super::sharing::unshare_idle(pool)?;
     let mut points: Vec<_> =
         Servers::of(pool).mounts().filter(|(_, is_here)| *is_here).map(|(point, _)| point).collect();
     points.sort_by(|one, other| other.directory.cmp(&one.directory));

@@ -241,6 +241,9 @@ pub enum Severity {
 }
 
 impl Error {
+    pub(crate) const NO_FILES: Self =
+        Self::InvalidPath { reason: "a volume holds no files; it is copied whole, shared or mounted" };
+
     /// The class of this error.
     pub fn severity(&self) -> Severity {
         match self {

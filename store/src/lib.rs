@@ -66,9 +66,11 @@ mod engine;
 
 mod session;
 mod vfs;
+mod volume;
 
 mod copy;
 mod fuse;
+mod nbd;
 mod recrypt;
 mod scrub;
 mod send;
@@ -97,12 +99,13 @@ pub use format::members::ErrorCounts;
 pub use format::slot::KeyFormat;
 pub use fuse::{MountOptions, MountPoint};
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
-pub use pool::Mount;
+pub use nbd::Endpoint;
 pub use pool::{
     Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Identity, Layout, MemberState,
     MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus, Reader, ResilverReport, Writer,
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
+pub use pool::{Mount, Share, ShareStatus};
 #[doc(hidden)]
 pub use pool::{MountState, Servers, Serving};
 pub use progress::Progress;

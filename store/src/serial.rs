@@ -17,6 +17,7 @@ use crate::format::recrypt::Goal;
 use crate::format::sharing::Hint;
 use crate::format::slot::{Slot, SlotSet};
 use crate::format::stream::{Begin, Message};
+use crate::format::volume::VolumeSize;
 use crate::format::{Cipher, Malformed, Wire};
 
 macro_rules! as_stored {
@@ -37,7 +38,7 @@ macro_rules! as_stored {
 
 as_stored!(
     Attributes, Begin, Cipher, Encryption, Entry, FileType, Goal, Guid, Hint, Ino, Inode, Key, KeyId,
-    Message, ObjectId, Slot, SlotSet
+    Message, ObjectId, Slot, SlotSet, VolumeSize
 );
 
 /// Implements `serde`'s traits for types that are displayed and parsed.

@@ -31,6 +31,20 @@ fn is_positive(figure: &Value) -> bool {
 }
 
 #[test]
+fn volume_compares_every_step_and_two_clones() {
+    let rows = rows(&Sandbox::new(), "volume --size 2M --seconds 0.05");
+    // The other rows are qemu-nbd's, where that is installed.
+    let own: Vec<_> =
+        rows.iter().filter(|row| !row["case"].as_str().unwrap().starts_with("qemu")).cloned().collect();
+    assert_eq!(
+        labels(&own, "case"),
+        [&["encryption=off", "encryption=on"].repeat(3)[..], &["1M", "2M"]].concat()
+    );
+    assert!(rows.iter().all(|row| is_positive(&row["iops"]) && is_positive(&row["vs_first"])), "{rows:?}");
+    assert!(own[..6].iter().all(|row| is_positive(&row["p99"])), "{rows:?}");
+}
+
+#[test]
 fn copy_prints_the_datasets_and_then_every_arm_in_both_directions() {
     let sandbox = Sandbox::new();
     let printed = sandbox.run("cenote -q bench copy --size 300K --runs 2 --out-dir . --no-mount");

@@ -26,6 +26,8 @@ mod losses;
 mod manual;
 mod members;
 mod mounts;
+#[path = "../../cli/bench/nbd.rs"]
+mod nbd;
 mod newer;
 mod pools;
 mod prompts;
@@ -36,6 +38,8 @@ mod replication;
 mod secrecy;
 mod server;
 mod server_clients;
+mod shares;
 mod snapshots;
 mod space;
 mod support;
+mod volumes;

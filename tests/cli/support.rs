@@ -179,12 +179,16 @@ impl Drop for Sandbox {
             let outcome = self.outcome(&format!("cenote unmount '{}'", point.directory.display()));
             assert!(outcome.0 == 0 || thread::panicking(), "{}", outcome.1);
         }
-        if thread::panicking() || !self.ends_sound {
-            return;
-        }
         let files = fs::read_dir(&self.root).unwrap().map(|entry| entry.unwrap().path());
         let files = files.filter(|file| file.extension().is_some_and(|extension| extension == "pool"));
         for pool in files.flat_map(Pool::open) {
+            for share in pool.shares().unwrap_or_default() {
+                let outcome = pool.unshare(&share.name);
+                assert!(outcome.is_ok() || thread::panicking(), "{outcome:?}");
+            }
+            if thread::panicking() || !self.ends_sound {
+                continue;
+            }
             let check = pool.check().unwrap();
             assert!(check.is_clean(), "{check:#?}");
             let mut options = ScrubOptions::default();

@@ -1,18 +1,16 @@
 //! Walking host files and trees into a dataset.
 
 use std::collections::{HashMap, HashSet};
-use std::fs::File;
 use std::io::Read;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
-use rustix::fs::{self as sys, AtFlags, CWD, Dir, SeekFrom, Stat};
+use rustix::fs::{self as sys, AtFlags, CWD, Dir, Stat};
 use rustix::io::Errno;
 
 use super::host::{self, Handle};
-use super::import_batches::{self, Batches, Destination};
+use super::import_batches::{self, Batches, Destination, SMALL_FILE_BYTES};
 use super::{Copier, NEEDS_RECURSIVE, base_name, ends_in_slash};
 use crate::crypto::NameHasher;
 use crate::device::Vdev;
@@ -23,8 +21,6 @@ use crate::fs::{DirEntry, Follow, check_depth, entry_order};
 use crate::session::{Identity, Incoming, Reply, Request, Step, Target, expect_reply};
 use crate::{Error, Result};
 
-/// Up to this size a file is read at once, so that few are ever open.
-const SMALL_FILE_BYTES: u64 = 128 << 10;
 /// A directory is read, and put in the tree's order, this many names at a time.
 const NAMES_PER_PASS: usize = 128 << 10;
 
@@ -290,7 +286,7 @@ impl Importer<'_, '_, '_> {
         })));
 
         let size = match (fd, target) {
-            (Some(fd), _) if file_type == FileType::File => self.contents(fd.into(), stat)?,
+            (Some(fd), _) if file_type == FileType::File => self.batches.add_file(fd.into(), stat)?,
             (_, Some(target)) => {
                 self.batches.push(Step::Inline(target.as_bytes().into()));
                 Ok(target.as_bytes().len() as u64)
@@ -299,36 +295,5 @@ impl Importer<'_, '_, '_> {
         };
         self.batches.end_file(size);
         Ok(())
-    }
-
-    /// Queues a regular file's contents. The inner result is its size, or why it could not be read.
-    fn contents(&mut self, file: File, stat: &Stat) -> Result<Result<u64>> {
-        let size = stat.st_size as u64;
-        self.batches.copy.progress.expect_bytes(size);
-        if size <= SMALL_FILE_BYTES {
-            // Files such as those in /proc claim to be empty, and are not.
-            let mut file = file.take(if size == 0 { u64::MAX } else { size });
-            return Ok(self.batches.add_stream(&mut file)?.map_err(Error::host));
-        }
-
-        let (file, record) = (Arc::new(file), u64::from(self.batches.record_bytes));
-        let is_sparse = (stat.st_blocks as u64) < size / 512;
-        let mut done = 0;
-        while done < size {
-            let seek = |to| if is_sparse { sys::seek(&*file, to) } else { Err(Errno::NOTSUP) };
-            let (start, end) = match seek(SeekFrom::Data(done)) {
-                Ok(data) => (
-                    data / record * record,
-                    seek(SeekFrom::Hole(data))
-                        .map_or(size, |hole| hole.max(data + 1).next_multiple_of(record)),
-                ),
-                Err(Errno::NXIO) => (size, size),
-                Err(_) => (done, size),
-            };
-            self.batches.copy.progress.add_bytes(start.min(size) - done);
-            done = end.min(size);
-            self.batches.add_range(&file, start..done)?;
-        }
-        Ok(Ok(size))
     }
 }

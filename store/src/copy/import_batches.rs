@@ -6,6 +6,9 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use rustix::fs::{self as sys, SeekFrom, Stat};
+use rustix::io::Errno;
+
 use super::Copier;
 use crate::block::batch_bytes;
 use crate::format::padded;
@@ -13,6 +16,8 @@ use crate::fs::is_inline;
 use crate::session::{Fetch, Reply, Report, Request, Step, expect_reply};
 use crate::{Error, Result};
 
+/// Up to this size a file is read at once, so that few are ever open.
+pub(super) const SMALL_FILE_BYTES: u64 = 128 << 10;
 /// A batch is sent off with this many steps, however few its bytes.
 const STEPS_PER_BATCH: usize = 1024;
 /// It is also sent off once its steps carry this many bytes of small files and attributes.
@@ -97,6 +102,37 @@ impl Batches<'_, '_> {
         } else {
             Ok(())
         }
+    }
+
+    /// Queues a regular file's contents. The inner result is its size, or why it could not be read.
+    pub(super) fn add_file(&mut self, file: File, stat: &Stat) -> Result<Result<u64>> {
+        let size = stat.st_size as u64;
+        self.copy.progress.expect_bytes(size);
+        if size <= SMALL_FILE_BYTES {
+            // Files such as those in /proc claim to be empty, and are not.
+            let mut file = file.take(if size == 0 { u64::MAX } else { size });
+            return Ok(self.add_stream(&mut file)?.map_err(Error::host));
+        }
+
+        let (file, record) = (Arc::new(file), u64::from(self.record_bytes));
+        let is_sparse = (stat.st_blocks as u64) < size / 512;
+        let mut done = 0;
+        while done < size {
+            let seek = |to| if is_sparse { sys::seek(&*file, to) } else { Err(Errno::NOTSUP) };
+            let (start, end) = match seek(SeekFrom::Data(done)) {
+                Ok(data) => (
+                    data / record * record,
+                    seek(SeekFrom::Hole(data))
+                        .map_or(size, |hole| hole.max(data + 1).next_multiple_of(record)),
+                ),
+                Err(Errno::NXIO) => (size, size),
+                Err(_) => (done, size),
+            };
+            self.copy.progress.add_bytes(start.min(size) - done);
+            done = end.min(size);
+            self.add_range(&file, start..done)?;
+        }
+        Ok(Ok(size))
     }
 
     /// Queues a byte range of a file, starting at a record boundary, to be read with its batch.

@@ -6,6 +6,7 @@
 mod export;
 mod export_batches;
 mod host;
+mod image;
 mod import;
 mod import_batches;
 mod publish;
@@ -15,6 +16,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 pub(crate) use export::export;
+pub(crate) use image::{Image, check_is_whole, export_image, import_image};
 pub(crate) use import::{import, import_stream};
 pub(crate) use import_batches::Destination;
 pub(crate) use stream::export_stream;

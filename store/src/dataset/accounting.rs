@@ -1,13 +1,17 @@
 //! What datasets use and may still use, as ZFS reckons it.
 
+use std::borrow::Cow;
+
 use super::catalog::Catalog;
 use super::inherited::Settings;
 use super::log;
 use crate::device::Vdev;
 use crate::format::catalog::{Dataset, Kind};
+use crate::format::feature::VOLUMES;
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::root::Root;
+use crate::format::volume::RefReservation;
 use crate::sharing;
 use crate::space::Priority;
 use crate::txn::{Store, Txn};
@@ -26,9 +30,21 @@ impl Dataset {
         self.used_by_dataset + self.used_by_snapshots + self.used_by_children
     }
 
-    /// The `used` property, in which descendants' reservations count.
+    /// The `used` property, in which descendants' reservations and its own `refreservation` count.
     pub(crate) fn used_bytes(&self) -> u64 {
-        self.used().allocated.saturating_add(self.reserved_by_children)
+        self.used().allocated.saturating_add(self.reserved_within())
+    }
+
+    fn reserved_within(&self) -> u64 {
+        self.reserved_by_children.saturating_add(self.unused_refreservation())
+    }
+
+    /// What is left of its `refreservation` by the blocks that no snapshot shares with it.
+    pub(crate) fn unused_refreservation(&self) -> u64 {
+        self.refreservation.map_or(0, |own| {
+            let shared = own.snapshot_bytes.saturating_sub(self.dead.total.allocated);
+            own.bytes.saturating_sub(self.version.referenced.allocated.saturating_sub(shared))
+        })
     }
 
     fn unused_reservation(&self) -> u64 {
@@ -38,15 +54,24 @@ impl Dataset {
     pub(crate) fn charge(&self) -> Charge {
         Charge {
             used: self.used(),
-            reserved: self.reserved_by_children.saturating_add(self.unused_reservation()),
+            reserved: self.reserved_within().saturating_add(self.unused_reservation()),
         }
     }
 }
 
 /// Stores a dataset's record, and passes the change in its charge up to its ancestors.
 pub(crate) fn save(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()> {
-    let before = Catalog(&txn.catalog).try_dataset(id)?.map(|old| old.charge()).unwrap_or_default();
-    txn.catalog.put(Kind::Dataset.of(id), dataset)?;
+    let (catalog, mut dataset) = (Catalog(&txn.catalog), Cow::Borrowed(dataset));
+    let before = catalog.try_dataset(id)?.map(|old| old.charge()).unwrap_or_default();
+    if let Some(own) = dataset.refreservation {
+        let previous = dataset.previous.map(|id| catalog.snapshot(id)).transpose()?;
+        let snapshot_bytes = previous.map_or(0, |snapshot| snapshot.version.referenced.allocated);
+        dataset.to_mut().refreservation = Some(RefReservation { snapshot_bytes, ..own });
+    }
+    if dataset.volume.is_some() {
+        txn.root.write_features.add(VOLUMES);
+    }
+    txn.catalog.put(Kind::Dataset.of(id), &*dataset)?;
     recharge(txn, dataset.parent, before, dataset.charge())
 }
 
@@ -117,7 +142,7 @@ impl Allowance {
 /// What each `quota` along a lineage leaves to the first dataset. Unused reservations between that dataset
 /// and the quota already count as used, but the dataset may spend them, so they are added back.
 pub(crate) fn quota_allowances(lineage: &[(ObjectId, Dataset)]) -> impl Iterator<Item = Allowance> {
-    let mut reserved = 0u64;
+    let mut reserved = lineage.first().map_or(0, |(_, dataset)| dataset.unused_refreservation());
     lineage.iter().filter_map(move |(id, dataset)| {
         let limit = dataset.quota.map(|quota| quota.saturating_add(reserved));
         reserved = reserved.saturating_add(dataset.unused_reservation());
@@ -135,10 +160,16 @@ pub(crate) fn refquota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allo
     Some(Allowance::new(dataset.refquota?, dataset.version.referenced.allocated, *id, "refquota"))
 }
 
-/// The pool's free bytes that are promised to datasets outside a lineage.
+/// The pool's free bytes that are promised to datasets outside a lineage, or to a volume's writes.
 pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
     let all = lineage.last().map_or(0, |(_, root)| root.charge().reserved);
     lineage.iter().fold(all, |rest, (_, dataset)| rest.saturating_sub(dataset.unused_reservation()))
+}
+
+/// The pool's free bytes that writes to the first dataset of a lineage must leave alone.
+pub(crate) fn reserved_from_writes(lineage: &[(ObjectId, Dataset)]) -> u64 {
+    let own = lineage.first().map_or(0, |(_, dataset)| dataset.unused_refreservation());
+    reserved_by_others(lineage).saturating_sub(own)
 }
 
 /// The pool's free space as of one root, as far as `available` depends on it.
@@ -175,9 +206,10 @@ impl Free {
         // The log of a dataset that is not open has been left by a crash, and its replay needs room.
         let promised_bytes = log::promised(catalog, |id| !is_open(id))?;
         let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
-        let pool_free = catalog.0.vdev().geometry().in_records_of(record_bytes, pool_free);
-        let in_pool = pool_free.saturating_sub(reserved_by_others(lineage).saturating_add(promised_bytes));
-        let in_pool = in_pool.saturating_sub(pool_free / 64 + COMMIT_BYTES);
+        let in_records = |bytes| catalog.0.vdev().geometry().in_records_of(record_bytes, bytes);
+        let in_pool = in_records(pool_free.saturating_sub(reserved_from_writes(lineage)));
+        let in_pool =
+            in_pool.saturating_sub(promised_bytes).saturating_sub(in_records(pool_free) / 64 + COMMIT_BYTES);
         let in_pool = match reduction.dedup {
             true => sharing::room_for_records(in_pool, record_bytes, listed_blocks),
             false => in_pool,

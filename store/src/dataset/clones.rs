@@ -28,6 +28,7 @@ pub(crate) fn create(
         lineage: source.lineage,
         origin: Some(origin),
         previous: Some(origin),
+        volume: snapshot.volume,
         ..new_record(id, Some(parent), name, snapshot.version)
     };
     attach(txn, id, &clone).map(|()| id)

@@ -2,9 +2,9 @@
 
 use super::catalog::{Catalog, names};
 use super::keyring::{self, KeyLocation, KeyRequest, Unlocked};
-use super::property::{Native, Property, Setting};
+use super::property::{Native, Property, Setting, value_of};
 use super::settings;
-use super::{accounting, partial};
+use super::{accounting, partial, refreservation, volume};
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal, Secret, random_guid, slots};
 use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Trust, Version};
@@ -12,6 +12,7 @@ use crate::format::ids::{KeyId, ObjectId};
 use crate::format::inode::{RECORD_BYTES, Timestamp};
 use crate::format::pointer::Usage;
 use crate::format::slot::{Kdf, KdfCost, KeyFormat, SlotHeader, SlotSet};
+use crate::format::volume::VolumeSize;
 use crate::format::{Cipher, Malformed};
 use crate::fs::Fs;
 use crate::tree::Tree;
@@ -24,7 +25,7 @@ use crate::{DatasetName, Error, Result};
 pub struct DatasetOptions {
     /// Make missing ancestors too, and succeed if the dataset exists.
     pub parents: bool,
-    /// Its properties.
+    /// Its properties. With `volsize` it is a volume, whose space is reserved unless they set `refreservation`.
     pub settings: Vec<Setting>,
 }
 
@@ -56,10 +57,6 @@ pub(crate) enum Choice {
         is_default: bool,
         key: KeyChoice,
     },
-}
-
-fn value_of(settings: &[Setting], native: Native) -> Option<&str> {
-    settings.iter().find(|setting| setting.native() == Some(native)).map(|setting| setting.value.as_str())
 }
 
 impl KeyChoice {
@@ -176,7 +173,10 @@ pub(crate) fn ancestors(
             Some(_) if !parents && !missing.is_empty() => {
                 return Err(Error::NoSuchParent { name: name.to_string() });
             }
-            Some(id) => return partial::check_complete(catalog, id).map(|()| (id, missing)),
+            Some(id) => {
+                volume::check_takes_children(catalog, id)?;
+                return partial::check_complete(catalog, id).map(|()| (id, missing));
+            }
             None => missing.insert(0, ancestor),
         }
     }
@@ -190,6 +190,7 @@ pub(crate) fn plan(
     options: &DatasetOptions,
 ) -> Result<(Choice, CreatePlan)> {
     let (ancestor, missing) = ancestors(catalog, name, options.parents)?;
+    volume::size_at_creation(&options.settings)?;
     let above = catalog.dataset(ancestor)?.encryption;
     let choice = Choice::new(above, &options.settings)?;
     let uses_key_above = above.is_some() && (!missing.is_empty() || matches!(choice, Choice::Inherit(_)));
@@ -222,6 +223,10 @@ pub(crate) fn create(
     unlocked: &Unlocked,
 ) -> Result<ObjectId> {
     parent.map_or(Ok(()), |parent| accounting::check_room(txn, parent))?;
+    let size = volume::size_at_creation(settings)?;
+    if size.is_some() && parent.is_none() {
+        return Err(Error::refused(name, "a pool's root dataset cannot be a volume"));
+    }
     let id = ObjectId(txn.take_txg().0);
     let above = parent.map(|parent| Catalog(&txn.catalog).dataset(parent)).transpose()?;
     let seal_with = |key: KeyId, cipher| {
@@ -249,18 +254,22 @@ pub(crate) fn create(
         };
     let seal =
         encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.cipher))?;
-    let version = empty_version(txn, seal)?;
+    let version = first_version(txn, seal, size)?;
     let dataset = Dataset {
         encryption,
         encryption_is_local: value_of(settings, Native::Encryption).is_some(),
         used_by_dataset: version.referenced,
+        volume: size,
         ..new_record(id, parent, name, version)
     };
     attach(txn, id, &dataset)?;
-    settings
-        .iter()
-        .filter(|setting| !setting.is_about_keys())
-        .try_for_each(|setting| settings::set(txn, id, setting))?;
+    let is_stored = |setting: &Setting| {
+        setting.is_about_keys() || matches!(setting.native(), Some(Native::VolSize | Native::VolBlockSize))
+    };
+    settings.iter().filter(|it| !is_stored(it)).try_for_each(|setting| settings::set(txn, id, setting))?;
+    if let Some(size) = size.filter(|_| value_of(settings, Native::RefReservation).is_none()) {
+        refreservation::set(txn, id, Some(refreservation::auto_bytes(txn.store().vdev.geometry(), size)))?;
+    }
     Ok(id)
 }
 
@@ -290,6 +299,8 @@ pub(crate) fn new_record(
         quota: None,
         refquota: None,
         reservation: None,
+        volume: None,
+        refreservation: None,
     }
 }
 
@@ -306,9 +317,15 @@ pub(crate) fn attach(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<(
 }
 
 pub(crate) fn empty_version(txn: &Txn, seal: Seal) -> Result<Version> {
+    first_version(txn, seal, None)
+}
+
+/// The tree of an empty file system, or of a volume that is all holes.
+fn first_version(txn: &Txn, seal: Seal, volume: Option<VolumeSize>) -> Result<Version> {
     let (store, encoding) = (txn.store(), Encoding::new(seal.clone(), Compression::Off));
     let mut fs = Fs::new(Tree::open(store.vdev.clone(), None, encoding, Contents::DatasetNode, store.limits));
     fs.format(*RECORD_BYTES.start(), txn.client)?;
+    volume.map_or(Ok(()), |size| fs.add_image(size))?;
     fs.sync()?;
     let root = fs.tree.flush(&txn.blocks, txn.txg())?.ok_or(Malformed("empty dataset"))?;
     Ok(Version { mac: seal.root_mac(&root.portable), root, referenced: fs.tree.take_changes().born })

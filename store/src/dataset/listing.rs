@@ -67,7 +67,7 @@ impl fmt::Display for Source {
 pub struct Selection {
     /// How many levels to descend. A snapshot is one level below its dataset.
     pub depth: usize,
-    /// Whether to list datasets.
+    /// Whether to list datasets, which are file systems and volumes.
     pub datasets: bool,
     /// Whether to list snapshots.
     pub snapshots: bool,
@@ -85,7 +85,7 @@ pub(crate) struct Listing<'a> {
     pub free: accounting::Free,
 }
 
-/// A dataset or snapshot that a server has mounted.
+/// A dataset or snapshot that a server has mounted, or shares.
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Mounted {
     pub id: ObjectId,
@@ -100,6 +100,23 @@ pub(crate) struct Mounted {
     pub key: Option<KeyId>,
     /// Whether the caller's namespace has it on a directory, which is then `directory`.
     pub is_here: bool,
+    /// Set for a share, which has neither directory nor device.
+    pub share: Option<Listening>,
+}
+
+impl Mounted {
+    /// One that is nowhere yet.
+    pub(crate) fn new(id: ObjectId, name: String) -> Self {
+        Self { id, name, directory: PathBuf::new(), device: 0, key: None, is_here: false, share: None }
+    }
+}
+
+/// Where a volume is shared.
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+pub(crate) struct Listening {
+    pub uri: String,
+    /// How many connections it has.
+    pub clients: usize,
 }
 
 enum Object {
@@ -219,6 +236,11 @@ impl Entry<'_> {
         &self.name
     }
 
+    /// Whether it is a volume, or a snapshot or bookmark of one.
+    pub fn is_volume(&self) -> bool {
+        self.lineage[0].1.volume.is_some()
+    }
+
     /// The properties that apply to it: cenote's, and then the user's in order.
     pub fn properties(&self) -> Result<Vec<Property>> {
         let mut properties = Vec::new();
@@ -275,6 +297,7 @@ impl Entry<'_> {
         use PropertyValue::{Bytes, Number, Time};
         let (id, dataset) = &self.lineage[0];
         let (kind, created, txg, guid) = match &self.object {
+            Object::Dataset if self.is_volume() => ("volume", dataset.created, id.0, dataset.guid),
             Object::Dataset => ("filesystem", dataset.created, id.0, dataset.guid),
             Object::Snapshot(id, snapshot) => ("snapshot", snapshot.created, id.0, snapshot.guid),
             Object::Bookmark(bookmark) => ("bookmark", bookmark.created, bookmark.txg.0, bookmark.guid),
@@ -286,6 +309,7 @@ impl Entry<'_> {
             (Native::CreateTxg, _) => Number(txg),
             (Native::Guid, _) => Number(guid.number()),
             (_, Object::Bookmark(_)) => PropertyValue::Absent,
+            _ if !native.applies(self.is_volume()) => PropertyValue::Absent,
             (Native::Encryption, _) => return self.encryption(),
             (Native::Cipher | Native::EncryptionRoot | Native::KeyStatus, _) => {
                 return self.key_property(native);
@@ -295,6 +319,9 @@ impl Entry<'_> {
                 .find(|mount| mount.id == ObjectId(txg) && mount.is_here)
                 .map_or(PropertyValue::Absent, |mount| text(mount.directory.display())),
             (_, Object::Dataset) => return self.dataset_property(native),
+            (Native::VolSize, Object::Snapshot(_, snapshot)) => {
+                snapshot.volume.map_or(PropertyValue::Absent, |size| Bytes(size.bytes))
+            }
             (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
             (Native::Referenced, Object::Snapshot(_, snapshot)) => {
                 Bytes(snapshot.version.referenced.allocated)
@@ -353,6 +380,12 @@ impl Entry<'_> {
             Native::Quota => return limit(dataset.quota),
             Native::RefQuota => return limit(dataset.refquota),
             Native::Reservation => return limit(dataset.reservation),
+            Native::RefReservation => return limit(dataset.refreservation.map(|own| own.bytes)),
+            Native::UsedByRefReservation => Bytes(dataset.unused_refreservation()),
+            Native::VolSize => return limit(dataset.volume.map(|size| size.bytes)),
+            Native::VolBlockSize => {
+                dataset.volume.map_or(PropertyValue::Absent, |size| Bytes(size.block_bytes.into()))
+            }
             Native::Compression | Native::Dedup | Native::ReadOnly | Native::RecordSize => {
                 let (value, levels) = inherited::resolve(catalog, self.lineage, native)?;
                 let value = value.parse().map_or(PropertyValue::Text(value), Bytes);

@@ -21,6 +21,7 @@ pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod rebuild;
 pub(crate) mod reclaim;
+pub(crate) mod refreservation;
 pub(crate) mod rename;
 pub(crate) mod settings;
 pub(crate) mod slots;
@@ -28,3 +29,4 @@ pub(crate) mod snapshot_index;
 pub(crate) mod snapshots;
 
 pub(crate) mod users;
+pub(crate) mod volume;

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use crate::block::Compression;
 use crate::format::inode::RECORD_BYTES;
 use crate::format::slot::{KDF_MEMORY_KIB, KDF_PASSES, KeyFormat};
+use crate::format::volume::MAX_VOLUME_BYTES;
 use crate::{Cipher, Error, Result, parse_size};
 
 const MAX_USER_NAME_BYTES: usize = 255;
@@ -13,6 +14,9 @@ const MAX_USER_VALUE_BYTES: usize = 8 << 10;
 
 /// What precedes the path in the stored form of a `keylocation` that names a file.
 pub(super) const FILE_SCHEME: &str = "file://";
+
+/// The `refreservation` that covers a whole volume.
+pub(crate) const AUTO: &str = "auto";
 
 /// Turns a value as typed into its stored form, or `None` if it is invalid.
 type Parser = fn(&str) -> Option<String>;
@@ -27,6 +31,8 @@ pub(crate) enum Access {
     Limit,
     /// Part of a dataset's encryption, which is chosen at creation.
     Key(Parser),
+    /// Part of a volume's record.
+    Volume(Parser),
 }
 
 pub(crate) struct Definition {
@@ -49,7 +55,7 @@ macro_rules! properties {
             pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub(crate) fn definition(self) -> Definition {
-                use Access::{Inherited, Key, Limit, ReadOnly};
+                use Access::{Inherited, Key, Limit, ReadOnly, Volume};
                 match self {
                     $(Self::$variant => Definition { name: $name, heading: $heading, is_numeric: $numeric, access: $access, values: $values },)*
                 }
@@ -60,7 +66,7 @@ macro_rules! properties {
 
 properties! {
     Name: "name", "NAME", false, ReadOnly, "the full name";
-    Type: "type", "TYPE", false, ReadOnly, "filesystem, snapshot or bookmark";
+    Type: "type", "TYPE", false, ReadOnly, "filesystem, volume, snapshot or bookmark";
     Creation: "creation", "CREATION", false, ReadOnly, "when it was made";
     Used: "used", "USED", true, ReadOnly, "space that it and its descendants take";
     Available: "available", "AVAIL", true, ReadOnly, "space for more files";
@@ -69,6 +75,8 @@ properties! {
     Origin: "origin", "ORIGIN", false, ReadOnly, "the snapshot that it is a clone of";
     Quota: "quota", "QUOTA", true, Limit, "a size or none";
     Reservation: "reservation", "RESERV", true, Limit, "a size or none";
+    VolSize: "volsize", "VOLSIZE", true, Volume(volume_size), "a size above 0, up to 1E";
+    VolBlockSize: "volblocksize", "VOLBLOCK", true, Volume(record_size), "a power of two from 4K to 1M";
     RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
     Mountpoint: "mountpoint", "MOUNTPOINT", false, ReadOnly, "where it is mounted";
     Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
@@ -76,10 +84,12 @@ properties! {
     ReadOnly: "readonly", "RDONLY", false, Inherited(on_off, "off"), "on or off";
     CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
     RefQuota: "refquota", "REFQUOTA", true, Limit, "a size or none";
+    RefReservation: "refreservation", "REFRESERV", true, Volume(limit_or_auto), "a size, none or auto";
     Guid: "guid", "GUID", true, ReadOnly, "an identity that survives renames and replication";
     UsedBySnapshots: "usedbysnapshots", "USEDSNAP", true, ReadOnly, "space that only its snapshots hold";
     UsedByDataset: "usedbydataset", "USEDDS", true, ReadOnly, "space that its own files take";
     UsedByChildren: "usedbychildren", "USEDCHILD", true, ReadOnly, "space that its descendants take";
+    UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that a volume reserves and has not written";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
     ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
@@ -155,6 +165,32 @@ fn limit(value: &str) -> Option<String> {
     Some(if bytes == 0 { "none".into() } else { bytes.to_string() })
 }
 
+fn limit_or_auto(value: &str) -> Option<String> {
+    if value.eq_ignore_ascii_case(AUTO) { Some(AUTO.into()) } else { limit(value) }
+}
+
+fn volume_size(value: &str) -> Option<String> {
+    parse_size(value).filter(|bytes| (1..=MAX_VOLUME_BYTES).contains(bytes)).map(|bytes| bytes.to_string())
+}
+
+impl Native {
+    /// Whether a volume has it, or else a file system.
+    pub(crate) fn applies(self, is_volume: bool) -> bool {
+        match self {
+            Self::VolSize | Self::VolBlockSize | Self::RefReservation | Self::UsedByRefReservation => {
+                is_volume
+            }
+            Self::Quota | Self::RefQuota | Self::RecordSize => !is_volume,
+            _ => true,
+        }
+    }
+}
+
+/// The value that `settings` give a property, in its stored form.
+pub(crate) fn value_of(settings: &[Setting], native: Native) -> Option<&str> {
+    settings.iter().find(|setting| setting.native() == Some(native)).map(|setting| setting.value.as_str())
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Which {
     Native(Native),
@@ -200,6 +236,8 @@ impl Property {
                 Access::Key(_) if *native == Native::Encryption => "recrypt",
                 Access::Key(_) if *native != Native::KeyLocation => "change-key",
                 Access::Limit | Access::Key(_) => "local",
+                Access::Volume(_) if *native == Native::VolBlockSize => "create -V",
+                Access::Volume(_) => "volume",
             };
             format!("  {name:<21}{access:<13}{values}\n")
         });
@@ -268,7 +306,7 @@ impl Setting {
                 let parse: Parser = match access {
                     Access::ReadOnly => return Err(property.invalid("is read-only")),
                     Access::Limit => limit,
-                    Access::Inherited(parse, _) | Access::Key(parse) => parse,
+                    Access::Inherited(parse, _) | Access::Key(parse) | Access::Volume(parse) => parse,
                 };
                 parse(value).ok_or_else(|| {
                     property.invalid(format!("must be {values}, not '{}'", value.escape_debug()))
@@ -282,6 +320,24 @@ impl Setting {
         match self.property.0 {
             Which::Native(native) => Some(native),
             Which::User(_) => None,
+        }
+    }
+
+    /// Whether it changes a volume's size, which takes the volume's key.
+    #[doc(hidden)]
+    pub fn is_resize(&self) -> bool {
+        self.native() == Some(Native::VolSize)
+    }
+
+    /// Refuses a property that only the other type of dataset has.
+    pub(crate) fn check_applies(&self, is_volume: bool) -> Result<()> {
+        match self.native() {
+            Some(native) if !native.applies(is_volume) => Err(self.property.invalid(if is_volume {
+                "does not apply to a volume"
+            } else {
+                "applies only to a volume"
+            })),
+            _ => Ok(()),
         }
     }
 

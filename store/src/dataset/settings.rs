@@ -1,9 +1,8 @@
 //! Setting properties, and clearing them so that they are inherited.
 
-use super::accounting;
 use super::catalog::{Catalog, names};
-use super::property::{Access, Native, Property, Setting, Which};
-
+use super::property::{AUTO, Access, Native, Property, Setting, Which};
+use super::{accounting, refreservation};
 use crate::format::catalog::Kind;
 use crate::format::ids::ObjectId;
 use crate::txn::Txn;
@@ -37,7 +36,18 @@ pub(crate) fn set_on_snapshot(txn: &mut Txn, id: ObjectId, setting: &Setting) ->
 pub(crate) fn set(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
     let Some(native) = setting.native() else { return store(txn, id, setting) };
     let catalog = Catalog(&txn.catalog);
+    let volume = catalog.dataset(id)?.volume;
+    setting.check_applies(volume.is_some())?;
     match native {
+        Native::RefReservation => {
+            let auto = volume.filter(|_| setting.value == AUTO);
+            let auto = auto.map(|size| refreservation::auto_bytes(txn.store().vdev.geometry(), size));
+            refreservation::set(txn, id, auto.or(setting.value.parse().ok()))
+        }
+        Native::VolSize => {
+            Err(setting.property.invalid("is that of the snapshot; change it afterwards, with set"))
+        }
+        Native::VolBlockSize => Err(setting.property.invalid("is fixed when the volume is created")),
         Native::Quota | Native::RefQuota | Native::Reservation => {
             set_limit(txn, id, native, setting.value.parse().ok())
         }
@@ -105,7 +115,7 @@ pub(crate) fn inherit(txn: &mut Txn, object: ObjectId, property: &Property) -> R
             Access::Limit => {
                 return Err(property.invalid(format!("cannot be inherited; set {property}=none instead")));
             }
-            Access::Key(_) => return Err(property.invalid("cannot be inherited")),
+            Access::Key(_) | Access::Volume(_) => return Err(property.invalid("cannot be inherited")),
         }
     }
     names::<String>(Kind::Property, object).remove(&mut txn.catalog, property.name().as_bytes()).map(drop)

@@ -4,7 +4,7 @@
 //! reclaim queue to be empty.
 
 use super::catalog::{Catalog, missing, names};
-use super::{accounting, dead, log, reclaim, snapshot_index};
+use super::{accounting, dead, log, reclaim, snapshot_index, volume};
 use crate::format::catalog::{Bookmark, DeadList, Job, Kind, Snapshot};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::inode::Timestamp;
@@ -50,6 +50,7 @@ pub(crate) fn add(
         dead: std::mem::replace(&mut dataset.dead, DeadList::new(id.txg())),
         unique_bytes: 0,
         is_hidden,
+        volume: dataset.volume,
     };
     snapshot_index::enter(txn, id, &snapshot)?;
     accounting::save(txn, dataset_id, &dataset)?;
@@ -132,7 +133,8 @@ pub(crate) fn revert(txn: &mut Txn, dataset_id: ObjectId) -> Result<()> {
         snapshot.unique_bytes = 0;
         txn.catalog.put(Kind::Snapshot.of(id), &snapshot)?;
     }
-    accounting::save(txn, dataset_id, &dataset)
+    accounting::save(txn, dataset_id, &dataset)?;
+    volume::record_size(txn, dataset_id, snapshot.volume)
 }
 
 /// A snapshot's holds: when each tag was placed.

@@ -5,6 +5,17 @@ use crate::format::ids::ObjectId;
 use crate::txn::{Txn, User};
 use crate::{Error, Result};
 
+/// The refusal that a dataset or snapshot's `user` causes.
+pub(crate) fn busy(name: impl std::fmt::Display, user: User) -> Error {
+    let state = match user {
+        User::Mount => "is mounted; unmount it first".into(),
+        User::Share => "is shared; unshare it first".into(),
+        User::Writer(process) => format!("is being copied into, or changed, by process {process}"),
+        User::Replay => "is having its log replayed; try again".into(),
+    };
+    Error::Busy { reason: format!("'{name}' {state}") }
+}
+
 /// Refuses if a dataset or snapshot has a user that `is_in_the_way`.
 pub(crate) fn check_idle(txn: &Txn, is_in_the_way: impl Fn(ObjectId, User) -> Result<bool>) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
@@ -14,21 +25,16 @@ pub(crate) fn check_idle(txn: &Txn, is_in_the_way: impl Fn(ObjectId, User) -> Re
                 Some(_) => catalog.name_of(id)?.to_string(),
                 None => catalog.snapshot_name(id)?.to_string(),
             };
-            let state = match user {
-                User::Mount => "is mounted; unmount it first".into(),
-                User::Writer(process) => format!("is being copied into, or changed, by process {process}"),
-                User::Replay => "is having its log replayed; try again".into(),
-            };
-            return Err(Error::Busy { reason: format!("'{name}' {state}") });
+            return Err(busy(name, user));
         }
     }
     Ok(())
 }
 
-/// Refuses to replace the files of a dataset that a writer has open. A mount is no obstacle,
+/// Refuses to replace the files of a dataset that a writer has open. A mount or share is no obstacle,
 /// since it takes up the new files.
 pub(crate) fn check_no_writer(txn: &Txn, dataset: ObjectId) -> Result<()> {
-    check_idle(txn, |id, user| Ok(id == dataset && user != User::Mount))
+    check_idle(txn, |id, user| Ok(id == dataset && !user.is_served()))
 }
 
 /// The dataset of a snapshot, or else the object itself.

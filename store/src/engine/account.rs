@@ -138,6 +138,8 @@ struct Figures {
     totals: Totals,
     /// The pool's free space at the last commit, as far as the host had room for it.
     free_bytes: u64,
+    /// The rest of the free space, while a command's transaction has that. It holds the reservations too.
+    lent_bytes: u64,
     /// What the host has been asked to set aside. `None` for an engine that accepts no write
     /// before it is stored.
     ballast_bytes: Option<u64>,
@@ -243,7 +245,7 @@ impl Account {
             .collect();
         committed.into_iter().for_each(|id| figures.update(id, |claim| claim.committing_bytes = 0));
         // The dead lists, the dedup table and the catalog take a share that no claim counts.
-        figures.free_bytes = free_bytes - free_bytes / 64;
+        (figures.free_bytes, figures.lent_bytes) = (free_bytes - free_bytes / 64, 0);
         self.epoch.fetch_add(1, SeqCst);
     }
 
@@ -261,7 +263,8 @@ impl Account {
         self.renew_figures(&mut figures, free_bytes);
         let promised = figures.totals.claimed_bytes + figures.totals.cache_bytes;
         let share = promised + (free_bytes.saturating_sub(promised) / 8).min(budget.record_bytes() as u64);
-        figures.free_bytes = figures.free_bytes.min(share);
+        figures.lent_bytes = figures.free_bytes.saturating_sub(share);
+        figures.free_bytes -= figures.lent_bytes;
         share
     }
 
@@ -318,13 +321,12 @@ impl Account {
                 });
             }
         }
-        let free = self.vdev.geometry().in_records_of(terms.record_bytes, figures.free_bytes);
-        if need.pool_bytes > 0
-            && (totals.claimed_bytes + kept)
-                .saturating_add(terms.reserved_by_others)
-                .saturating_add(need.pool_bytes)
-                > free
-        {
+        let reserved = terms.reserved_by_others.saturating_sub(figures.lent_bytes);
+        let free = self
+            .vdev
+            .geometry()
+            .in_records_of(terms.record_bytes, figures.free_bytes.saturating_sub(reserved));
+        if need.pool_bytes > 0 && (totals.claimed_bytes + kept).saturating_add(need.pool_bytes) > free {
             return Err(Error::PoolFull);
         }
         let unwritten = (totals.unwritten_bytes + kept).saturating_add(need.pool_bytes);

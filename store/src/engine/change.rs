@@ -53,7 +53,7 @@ impl Engine {
             );
             (state.settings, state.epoch, state.has_snapshot) =
                 (settings, epoch, lineage[0].1.previous.is_some());
-            let reserved_by_others = accounting::reserved_by_others(&lineage);
+            let reserved_by_others = accounting::reserved_from_writes(&lineage);
             self.account.set_terms(
                 head.id,
                 Terms { epoch, quotas, reserved_by_others, record_bytes: settings.record_bytes },

@@ -12,7 +12,7 @@ use super::head::{Head, Log};
 use super::state::State;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::ledger::Ledger;
-use crate::dataset::{log, losses};
+use crate::dataset::{accounting, log, losses};
 use crate::format::health::LossCause;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::node::Key;
@@ -177,9 +177,19 @@ impl Engine {
         Ok(left_out)
     }
 
+    /// The free space that a dataset's log may take a share of. No dataset is charged for a log, so that excludes what is reserved.
+    fn room_for_log(&self, txn: &Txn, id: ObjectId) -> Result<u64> {
+        let reserved = accounting::reserved_by_others(&Catalog(&txn.catalog).lineage(id)?);
+        Ok(self.account.spare_bytes().saturating_sub(reserved))
+    }
+
     /// Gives a dataset the log that it wants, as far as there is room.
     fn resize_log(&self, txn: &mut Txn, id: ObjectId, log: &mut Log) -> Result<()> {
-        let bytes = log.wanted_bytes.min(self.budget().log_bytes()).min(self.account.spare_bytes() / 32);
+        let wanted_bytes = log.wanted_bytes.min(self.budget().log_bytes());
+        if wanted_bytes <= log.capacity_bytes() {
+            return Ok(());
+        }
+        let bytes = wanted_bytes.min(self.room_for_log(txn, id)? / 32);
         if bytes > log.capacity_bytes() {
             self.account.spend(self.store.vdev.geometry().content_bytes(bytes >> 12));
             log::extend(txn, id, bytes)?;
@@ -225,7 +235,7 @@ impl Engine {
         match log::of(Catalog(&txn.catalog), id)? {
             Some(own) => {
                 let capacity = u64::from(self.store.vdev.mirrored_units(&own.area)) << 12;
-                log.promised_bytes = (PROMISE_FACTOR * capacity).min(self.account.spare_bytes() / 8);
+                log.promised_bytes = (PROMISE_FACTOR * capacity).min(self.room_for_log(txn, id)? / 8);
                 log::promise(txn, id, log.promised_bytes)?;
                 state.files.begin_journal(self.budget().journal_bytes());
             }

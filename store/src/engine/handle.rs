@@ -11,6 +11,7 @@ use super::commit::Cut;
 use super::head::{Head, Protection};
 use super::state::{Context, State, Unsealed};
 use crate::dataset::catalog::Catalog;
+use crate::dataset::users;
 use crate::format::ids::{Ino, ObjectId};
 use crate::fs::Fs;
 use crate::space::Priority;
@@ -77,6 +78,7 @@ impl Engine {
                 {
                     return Err(Error::Busy { reason: "it is already mounted".into() });
                 }
+                self.check_volume_is_free(Catalog(&tree), &head, user)?;
                 let registration = Some(self.store.users.register(id, user)).into();
                 Ok(Handle { engine: self.clone(), head, name, registration })
             });
@@ -84,6 +86,21 @@ impl Engine {
             *slot = None;
         }
         opened
+    }
+
+    /// Refuses a second user of a volume, since a disk has no way to tell one user of another's changes.
+    fn check_volume_is_free(&self, catalog: Catalog<'_>, head: &Head, user: User) -> Result<()> {
+        let is_in_the_way = |other: &User| match head.is_snapshot {
+            true => user == User::Share && *other == User::Share,
+            false => ![user, *other].contains(&User::Replay),
+        };
+        match self.store.users.of(head.id).into_iter().find(is_in_the_way) {
+            Some(other) if head.is_snapshot => Err(users::busy(catalog.snapshot_name(head.id)?, other)),
+            Some(other) if catalog.dataset(head.id)?.volume.is_some() => {
+                Err(users::busy(catalog.name_of(head.id)?, other))
+            }
+            _ => Ok(()),
+        }
     }
 
     fn find_or_load(
@@ -248,7 +265,7 @@ impl Handle {
         let (engine, head) = (&self.engine, &self.head);
         let mut slot = engine.txn.write();
         let Some(registration) = self.registration.lock().take() else { return Ok(()) };
-        let is_mount = registration.user() == User::Mount;
+        let is_mount = registration.user().is_served();
         // Nothing is lost if all that finds no room is a replayed log, which stays.
         let is_harmless = |error: &Error| {
             is_mount && error.is_out_of_space() && head.state().is_ok_and(|state| !state.has_own_changes())
@@ -257,7 +274,7 @@ impl Handle {
             finish(&mut slot).or_else(|error| if is_harmless(&error) { Ok(()) } else { Err(error) });
         drop(registration);
         if engine.store.users.of(head.id).is_empty() {
-            // Only a mount has told anybody that its uncommitted changes succeeded.
+            // Only a mount or a share has told anybody that its uncommitted changes succeeded.
             if head.is_writable() && is_mount && outcome.as_ref().is_err_and(Error::is_out_of_space) {
                 engine.list_as_lost(head);
             }

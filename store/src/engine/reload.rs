@@ -20,7 +20,7 @@ use crate::format::inode::{FileType, Kind};
 use crate::fs::Fs;
 use crate::space::Priority;
 use crate::tree::{Difference, NodeReader, diff_past_damage};
-use crate::txn::{Freed, Txn, View};
+use crate::txn::{Freed, Txn, User, View};
 use crate::{Error, Result};
 
 /// A head's `requests` and `gate`, taken whole.
@@ -113,7 +113,7 @@ impl Engine {
         for head in self.writable_heads().iter().filter(|head| is_fatal || head.is_in_transaction()) {
             if is_fatal {
                 head.fail(cause);
-            } else if head.is_mounted() {
+            } else if self.store.users.of(head.id).into_iter().any(User::is_served) {
                 self.list_as_lost(head);
             }
             self.reset(head);

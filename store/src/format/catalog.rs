@@ -6,6 +6,7 @@ use super::node::Key;
 use super::pointer::{Local, Placement, Pointer, Usage};
 use super::slot::MAX_WAITING;
 use super::stream::Position;
+use super::volume::{RefReservation, VolumeSize};
 use super::wire::{wire_enum, wire_struct};
 
 /// What a catalog item holds. Its key's object is a dataset or snapshot, or
@@ -136,6 +137,11 @@ wire_struct! {
         pub refquota: Option<u64>,
         pub reservation: Option<u64>,
     }
+    added {
+        /// `None` for a file system.
+        pub volume: Option<VolumeSize>,
+        pub refreservation: Option<RefReservation>,
+    }
 }
 
 wire_struct! {
@@ -156,6 +162,10 @@ wire_struct! {
         /// True for a snapshot that `recrypt` has taken to catch up with the dataset. It is
         /// neither listed nor sent.
         pub is_hidden: bool,
+    }
+    added {
+        /// The size that its volume had.
+        pub volume: Option<VolumeSize>,
     }
 }
 

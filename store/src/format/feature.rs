@@ -1,7 +1,4 @@
 //! Named additions to the formats, which let them grow without a new version.
-//!
-//! This build implements one, [`LOSSES`]. A build must know it to write a pool that uses
-//! it, but not to read one.
 
 use std::fmt;
 
@@ -9,6 +6,12 @@ use super::wire::wire_struct;
 
 /// The write feature whose data is the list of losses.
 pub(crate) const LOSSES: &str = "losses";
+
+/// The feature of a pool that has had a volume, and of a stream that holds one.
+pub(crate) const VOLUMES: &str = "volumes";
+
+/// The features of this build that a reader must know.
+const READ_FEATURES: &[&str] = &[VOLUMES];
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
@@ -34,9 +37,17 @@ wire_struct! {
 }
 
 impl Features {
-    /// The names of all these features, since this build implements no feature of a frame or of a stream.
-    pub(crate) fn unknown(&self) -> Vec<String> {
-        self.all.iter().map(|feature| feature.name.clone()).collect()
+    /// Lists a feature that has no data, unless it is listed already.
+    pub(crate) fn add(&mut self, name: &str) {
+        if self.all.iter().all(|feature| feature.name != name) {
+            self.all.push(Feature { name: name.into(), data: Box::default() });
+        }
+    }
+
+    /// Those of a root's features that its frame must list as well.
+    pub(crate) fn for_reading(&self) -> Self {
+        let needed = self.all.iter().filter(|feature| READ_FEATURES.contains(&feature.name.as_str()));
+        Self { all: needed.cloned().collect() }
     }
 
     /// Fails unless this build implements them all.
@@ -51,8 +62,9 @@ impl Features {
     }
 
     fn check_beyond(&self, known: &[&str]) -> Result<(), Newer> {
-        let mut unknown = self.unknown();
-        unknown.retain(|name| !known.contains(&name.as_str()));
+        let names = self.all.iter().map(|feature| feature.name.as_str());
+        let unknown = names.filter(|name| !known.contains(name) && !READ_FEATURES.contains(name));
+        let unknown: Vec<_> = unknown.map(String::from).collect();
         if unknown.is_empty() { Ok(()) } else { Err(Newer::Features(unknown)) }
     }
 }

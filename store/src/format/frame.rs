@@ -28,9 +28,8 @@ impl From<Malformed> for Rejected {
     }
 }
 
-fn begun(magic: &[u8; 8], body: &impl Wire) -> Vec<u8> {
-    [magic.as_slice(), &[0; 4], &VERSION.to_le_bytes(), &Features::default().encode(), &body.encode()]
-        .concat()
+fn begun(magic: &[u8; 8], features: &Features, body: &impl Wire) -> Vec<u8> {
+    [magic.as_slice(), &[0; 4], &VERSION.to_le_bytes(), &features.encode(), &body.encode()].concat()
 }
 
 fn finished(mut frame: Vec<u8>) -> Vec<u8> {
@@ -41,7 +40,17 @@ fn finished(mut frame: Vec<u8>) -> Vec<u8> {
 
 /// Frames `body` as whole units, padded with zeros. `None` if it does not fit.
 pub(super) fn frame(magic: &[u8; 8], body: &impl Wire, units: u64) -> Option<Vec<u8>> {
-    let (mut frame, length) = (begun(magic, body), bytes_in(units) as usize);
+    frame_with(magic, &Features::default(), body, units)
+}
+
+/// The same, for a body that it takes `features` to read.
+pub(super) fn frame_with(
+    magic: &[u8; 8],
+    features: &Features,
+    body: &impl Wire,
+    units: u64,
+) -> Option<Vec<u8>> {
+    let (mut frame, length) = (begun(magic, features, body), bytes_in(units) as usize);
     (frame.len() <= length).then(|| {
         frame.resize(length, 0);
         finished(frame)
@@ -49,7 +58,7 @@ pub(super) fn frame(magic: &[u8; 8], body: &impl Wire, units: u64) -> Option<Vec
 }
 
 pub(super) fn frame_unpadded(magic: &[u8; 8], body: &impl Wire) -> Vec<u8> {
-    finished(begun(magic, body))
+    finished(begun(magic, &Features::default(), body))
 }
 
 /// The body of a frame.

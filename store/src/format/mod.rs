@@ -27,6 +27,7 @@ pub(crate) mod spacemap;
 pub(crate) mod stream;
 #[cfg(test)]
 pub(crate) mod tests;
+pub(crate) mod volume;
 pub(crate) mod wire;
 
 pub use cipher::Cipher;

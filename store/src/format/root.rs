@@ -1,7 +1,7 @@
 //! The root record, whose write is the commit, and its commit marker.
 
 use super::feature::Features;
-use super::frame::{Rejected, frame, unframe};
+use super::frame::{Rejected, frame, frame_with, unframe};
 use super::ids::{Generation, Guid, Txg};
 use super::members::{MemberEntry, is_valid_table};
 use super::pointer::Pointer;
@@ -35,7 +35,7 @@ wire_struct! {
         pub dead_lists: Option<Pointer>,
         pub sharing: SharingRoot,
         /// The features that a build must know to write the pool. Those that it needs to
-        /// read it are in the frame.
+        /// read it are in the frame too.
         pub write_features: Features,
     }
     valid = |r| r.ancestors.len() <= ANCESTORS && is_valid_table(&r.members);
@@ -70,7 +70,7 @@ impl Root {
 
     /// `None` if the trees' roots lie in so many extents that the record overflows.
     pub(crate) fn to_unit(&self) -> Option<Vec<u8>> {
-        frame(ROOT_MAGIC, self, 1)
+        frame_with(ROOT_MAGIC, &self.write_features.for_reading(), self, 1)
     }
 
     pub(crate) fn from_unit(unit: &[u8]) -> Result<Self, Rejected> {

@@ -7,6 +7,7 @@ use super::node::{Key, Shape};
 use super::pointer::Portable;
 use super::sharing::Hint;
 use super::slot::{MAX_WAITING, SlotSet};
+use super::volume::VolumeSize;
 use super::wire::{Decoded, Wire, ensure, wire_enum, wire_struct};
 
 pub(crate) const MAGIC: [u8; 8] = *b"\x89cenote\n";
@@ -158,6 +159,10 @@ wire_struct! {
         pub lineage: Guid,
         pub sealing: Option<Sealing>,
         pub properties: Vec<SentProperty>,
+    }
+    added {
+        /// `None` for a snapshot of a file system.
+        pub volume: Option<VolumeSize>,
     }
 }
 

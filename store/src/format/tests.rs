@@ -283,6 +283,8 @@ fn catalog_records() {
     let version = Version { root: pointer(100), mac: [2; 32], referenced: usage };
     let dead = DeadList { id: ListId(41), total: usage };
     let (key, cipher) = (KeyId([3; 16]), Cipher::Aes192Ccm);
+    use super::volume::{RefReservation, VolumeSize};
+    let volume = Some(VolumeSize { bytes: 1 << 30, block_bytes: 16 << 10 });
     fuzz_wire(Dataset {
         parent: Some(ObjectId::ROOT),
         name: name.clone(),
@@ -302,6 +304,8 @@ fn catalog_records() {
         quota: Some(1 << 40),
         refquota: None,
         reservation: None,
+        volume,
+        refreservation: Some(RefReservation { bytes: 1 << 31, snapshot_bytes: 8192 }),
     });
     fuzz_wire(Snapshot {
         dataset: id,
@@ -313,6 +317,7 @@ fn catalog_records() {
         dead,
         unique_bytes: 1,
         is_hidden: true,
+        volume,
     });
     use super::recrypt::{Goal, Rebuild, Recrypt, Rekey, Stage};
     let goal = Goal { encryption: None, rekey: Rekey::Join, is_local: true, location: Some("prompt".into()) };

@@ -181,24 +181,51 @@ impl<T: Wire> Wire for Vec<T> {
     }
 }
 
+/// Decodes an optional field that a feature has added to the end of a structure.
+pub(crate) fn take_added<T: Wire>(input: &mut &[u8]) -> Decoded<Option<T>> {
+    if input.is_empty() {
+        return Ok(None);
+    }
+    let value: Option<T> = Wire::take(input)?;
+    ensure(value.is_some() || !input.is_empty(), "trailing bytes").map(|()| value)
+}
+
 /// Declares a struct whose encoding is its fields in order. An optional
 /// `valid` function rejects decoded values that break its invariants.
+///
+/// The fields under `added` belong to features. Those at the end that are `None` are left out, so a value
+/// that uses no feature is encoded as it always was. Nothing may follow such a struct in its input.
 macro_rules! wire_struct {
     (
         $(#[$meta:meta])*
         $vis:vis struct $name:ident { $($(#[$doc:meta])* $field_vis:vis $field:ident: $type:ty,)* }
+        $(added { $($(#[$added_doc:meta])* pub $added:ident: Option<$added_type:ty>,)* })?
         $(valid = $valid:expr;)?
     ) => {
         $(#[$meta])*
-        $vis struct $name { $($(#[$doc])* $field_vis $field: $type,)* }
+        $vis struct $name {
+            $($(#[$doc])* $field_vis $field: $type,)*
+            $($($(#[$added_doc])* pub $added: Option<$added_type>,)*)?
+        }
 
         impl $crate::format::Wire for $name {
             fn put(&self, out: &mut Vec<u8>) {
                 $($crate::format::Wire::put(&self.$field, out);)*
+                $(
+                    let mut end = out.len();
+                    $(
+                        $crate::format::Wire::put(&self.$added, out);
+                        end = if self.$added.is_some() { out.len() } else { end };
+                    )*
+                    out.truncate(end);
+                )?
             }
 
             fn take(input: &mut &[u8]) -> $crate::format::wire::Decoded<Self> {
-                let value = Self { $($field: $crate::format::Wire::take(input)?,)* };
+                let value = Self {
+                    $($field: $crate::format::Wire::take(input)?,)*
+                    $($($added: $crate::format::wire::take_added(input)?,)*)?
+                };
                 $(
                     let valid: fn(&Self) -> bool = $valid;
                     $crate::format::wire::ensure(valid(&value), stringify!($name))?;

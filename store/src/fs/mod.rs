@@ -8,6 +8,7 @@ mod census;
 mod contents;
 mod data;
 mod file_type;
+mod image;
 mod namespace;
 mod orphans;
 mod path;

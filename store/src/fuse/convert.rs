@@ -1,12 +1,14 @@
 //! The store's types as FUSE has them, and back.
 
+use std::io::IoSlice;
 use std::time::Duration;
 
 use fuser::{
-    Errno, FileAttr, Generation, INodeNo, Owner, ReplyAttr, ReplyEmpty, ReplyEntry, ReplyLseek, ReplyXattr,
-    Request, TimeOrNow,
+    Errno, FileAttr, Generation, INodeNo, Owner, ReplyAttr, ReplyData, ReplyEmpty, ReplyEntry, ReplyLseek,
+    ReplyXattr, Request, TimeOrNow,
 };
 
+use crate::engine::Seek;
 use crate::format::inode::{FileType, Timestamp};
 use crate::vfs::{Caller, Creation, Node, Stat};
 use crate::{Error, Result};
@@ -31,6 +33,24 @@ pub(super) fn timestamp(time: TimeOrNow) -> Timestamp {
     match time {
         TimeOrNow::SpecificTime(time) => time.into(),
         TimeOrNow::Now => Timestamp::for_files(),
+    }
+}
+
+/// Where an `lseek` starts, and what it looks for.
+pub(super) fn search(offset: i64, whence: i32) -> Result<(u64, Seek)> {
+    match (whence, u64::try_from(offset)) {
+        (libc::SEEK_DATA, Ok(offset)) => Ok((offset, Seek::Data)),
+        (libc::SEEK_HOLE, Ok(offset)) => Ok((offset, Seek::Hole)),
+        _ => Err(rustix::io::Errno::NXIO.into()),
+    }
+}
+
+/// Replies with the bytes that `read` delivers, or with its error.
+pub(super) fn reply_data(reply: ReplyData, read: impl FnOnce(&mut dyn FnMut(&[IoSlice<'_>])) -> Result<()>) {
+    let mut reply = Some(reply);
+    let read = read(&mut |slices| reply.take().into_iter().for_each(|reply| reply.data_vectored(slices)));
+    if let (Some(reply), Err(error)) = (reply, read) {
+        reply.error(errno(error));
     }
 }
 

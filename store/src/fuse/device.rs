@@ -27,7 +27,7 @@ fn unavailable(kind: io::ErrorKind, reason: impl std::fmt::Display) -> Error {
     Error::host(io::Error::new(kind, format!("FUSE is not available: {reason}")))
 }
 
-/// Mounts `name` on a canonical directory. Programs that use it wait until the returned device is served.
+/// Mounts `name` on a canonical directory, or a volume on a file. Programs that use it wait until the returned device is served.
 pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Result<(OwnedFd, MountPoint)> {
     let opened = File::options().read(true).write(true).open(DEVICE).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => unavailable(
@@ -37,8 +37,9 @@ pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Re
         kind => unavailable(kind, format_args!("cannot open {DEVICE}: {}", Error::host(error))),
     })?;
     let data = format!(
-        "fd={},rootmode=40000,user_id={},group_id={},{}",
+        "fd={},rootmode={:o},user_id={},group_id={},{}",
         opened.as_raw_fd(),
+        if directory.is_dir() { libc::S_IFDIR } else { libc::S_IFREG },
         getuid().as_raw(),
         getgid().as_raw(),
         options.for_fuse()

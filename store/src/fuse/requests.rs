@@ -17,15 +17,15 @@ use fuser::{
 
 use super::adapter::Adapter;
 use super::convert::{
-    attributes, caller, creation, errno, kind, lifetime, node, reply_attributes, reply_empty, reply_entry,
-    reply_offset, reply_xattr, timestamp,
+    attributes, caller, creation, errno, kind, lifetime, node, reply_attributes, reply_data, reply_empty,
+    reply_entry, reply_offset, reply_xattr, search, timestamp,
 };
-use crate::engine::{Origin, Seek};
+use crate::engine::Origin;
 use crate::format::UNIT;
 use crate::format::inode::{FileType, MAX_NAME_BYTES};
 use crate::vfs::{Changes, Creation, Existence, Rename, Vfs};
 
-const MAX_REQUEST_BYTES: u32 = 1 << 20;
+pub(super) const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The least that an empty file takes, from which `df -i` is told how many more would fit.
 const INODE_BYTES: u64 = 512;
 
@@ -306,16 +306,9 @@ impl Filesystem for Adapter {
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
-        if let Err(error) = self.check_known(node(ino)) {
-            return reply.error(errno(error));
-        }
-        let mut reply = Some(reply);
-        let read = self.vfs.read(node(ino), offset, size.into(), |slices| {
-            reply.take().into_iter().for_each(|reply| reply.data_vectored(slices))
+        reply_data(reply, |deliver| {
+            self.check_known(node(ino)).and_then(|()| self.vfs.read(node(ino), offset, size.into(), deliver))
         });
-        if let (Some(reply), Err(error)) = (reply, read) {
-            reply.error(errno(error));
-        }
     }
 
     fn write(
@@ -394,11 +387,7 @@ impl Filesystem for Adapter {
     }
 
     fn lseek(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: i64, whence: i32, reply: ReplyLseek) {
-        let (sought, offset) = match (whence, u64::try_from(offset)) {
-            (libc::SEEK_DATA, Ok(offset)) => (Seek::Data, offset),
-            (libc::SEEK_HOLE, Ok(offset)) => (Seek::Hole, offset),
-            _ => return reply.error(Errno::ENXIO),
-        };
+        let Ok((offset, sought)) = search(offset, whence) else { return reply.error(Errno::ENXIO) };
         let node = node(ino);
         if !self.files.is_open_for_writing(node) {
             reply_offset(reply, self.vfs.seek(node, offset, sought));

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use super::Pool;
 use crate::dataset::inherited::Reduction;
 use crate::dataset::ledger::open_fs;
-use crate::dataset::snapshots;
+use crate::dataset::{snapshots, volume};
 use crate::format::ids::{Ino, Txg};
 use crate::format::inode::{FileType, Link};
 use crate::fs::{Follow, Fs};
@@ -123,6 +123,7 @@ impl Pool {
         self.inspect(|catalog, view| {
             let earlier = catalog.find_snapshot(from)?;
             let (before, id) = (catalog.snapshot(earlier)?, catalog.find(to.dataset())?);
+            volume::check_is_file_system(catalog, id, "has no files to compare")?;
             let dataset = catalog.dataset(id)?;
             let (txg, after): (Txg, _) = match to {
                 Name::Dataset(_) => (view.root.txg, dataset.version.clone()),

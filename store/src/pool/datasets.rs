@@ -5,7 +5,8 @@ use super::operations::Operation;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
-use crate::dataset::{accounting, create, rename, settings};
+use crate::dataset::property::{Native, value_of};
+use crate::dataset::{accounting, create, refreservation, rename, settings, users, volume};
 use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{
@@ -80,13 +81,49 @@ impl Pool {
         })
     }
 
-    /// Sets properties: all of them, or none.
+    /// Sets properties: all of them, or none. `volsize` needs the volume's key, and can only grow.
     pub fn set(&self, name: &Name, settings: &[Setting]) -> Result<()> {
-        self.perform(&Operation::Set { name: name.clone(), settings: settings.into() })
+        self.perform(&Operation::Set { name: name.clone(), settings: settings.into(), may_shrink: false })
     }
 
-    pub(super) fn set_here(&self, name: &Name, settings: &[Setting]) -> Result<()> {
+    /// The same, and a smaller `volsize` discards what lies beyond it.
+    pub fn force_set(&self, name: &Name, settings: &[Setting]) -> Result<()> {
+        self.perform(&Operation::Set { name: name.clone(), settings: settings.into(), may_shrink: true })
+    }
+
+    /// Sets properties of which one is a volume's size.
+    fn resize_here(&self, name: &DatasetName, settings: &[Setting], may_shrink: bool) -> Result<()> {
+        let command = format!("set {}{}{name}", if may_shrink { "-f " } else { "" }, spell("", settings));
+        let id = self.inspect(|catalog, _| catalog.find(name))?;
+        // No other process may leave a log between its replay and the change.
+        let _lock = self.store.lock_file()?;
+        self.replay_logs(&[id])?;
+        let (_pause, txn) = self.engine.begin_paused(Priority::Remove, &[id])?;
+        self.conclude(txn, Priority::Remove, &command, |txn| {
+            let catalog = Catalog(&txn.catalog);
+            if catalog.find(name)? != id {
+                return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+            }
+            let (dataset, seal) = (catalog.dataset(id)?, self.unsealed(catalog, id)?.seal);
+            settings.iter().try_for_each(|setting| setting.check_applies(dataset.volume.is_some()))?;
+            users::check_no_writer(txn, id)?;
+            if value_of(settings, Native::RefReservation).is_some() {
+                // The new reservation is weighed against the new size, and the old one against neither.
+                refreservation::set(txn, id, None)?;
+            }
+            let (sizes, others): (Vec<_>, Vec<_>) = settings.iter().partition(|setting| setting.is_resize());
+            sizes.into_iter().try_for_each(|size| volume::resize(txn, id, seal.clone(), size, may_shrink))?;
+            others.into_iter().try_for_each(|setting| settings::set(txn, id, setting))
+        })
+    }
+
+    pub(super) fn set_here(&self, name: &Name, settings: &[Setting], may_shrink: bool) -> Result<()> {
         settings::check_distinct(settings)?;
+        if let Name::Dataset(name) = name
+            && settings.iter().any(Setting::is_resize)
+        {
+            return self.resize_here(name, settings, may_shrink);
+        }
         self.change(Priority::Remove, &format!("set {}{name}", spell("", settings)), |txn| {
             settings.iter().try_for_each(|setting| match name {
                 Name::Dataset(name) => settings::set(txn, Catalog(&txn.catalog).find(name)?, setting),
@@ -116,6 +153,11 @@ impl Pool {
             };
             objects.into_iter().try_for_each(|id| settings::inherit(txn, id, property))
         })
+    }
+
+    /// Whether a dataset is a volume, or a snapshot is of one.
+    pub(super) fn is_volume(&self, name: &Name) -> Result<bool> {
+        self.inspect(|catalog, _| Ok(catalog.dataset(catalog.find_files(name)?.0)?.volume.is_some()))
     }
 
     /// Whether a dataset, snapshot or bookmark exists.

@@ -22,7 +22,7 @@ impl Operation {
                 done(pool.create_here(name, options, new_key.as_ref()))
             }
             Self::Rename { old, new, parents } => done(pool.rename_here(old, new, *parents)),
-            Self::Set { name, settings } => done(pool.set_here(name, settings)),
+            Self::Set { name, settings, may_shrink } => done(pool.set_here(name, settings, *may_shrink)),
             Self::Inherit { name, property, recursive } => {
                 done(pool.inherit_here(name, property, *recursive))
             }

@@ -17,6 +17,7 @@ mod reader;
 mod recrypt;
 mod replication;
 mod routing;
+mod shares;
 mod slots;
 mod snapshots;
 #[cfg(test)]
@@ -37,6 +38,7 @@ pub use mounts::{Mount, Serving};
 pub(crate) use operations::Purpose;
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;
+pub use shares::{Share, ShareStatus};
 pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use snapshots::Hold;
 pub use unmount::{MountState, Servers};

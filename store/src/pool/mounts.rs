@@ -1,6 +1,8 @@
 //! Mounting, serving, and what other calls need to know of mounts and of the logs that they leave.
 
 use std::os::fd::AsFd;
+use std::os::unix::fs::OpenOptionsExt;
+use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -25,6 +27,25 @@ struct OwnServer(Option<Server>);
 /// The servers that run in this process.
 static OWN_SERVERS: Mutex<Vec<(ServerId, Weak<OwnServer>)>> = Mutex::new(Vec::new());
 
+/// A mount's or share's hold on the pool's server, which is empty unless that runs in this process.
+pub(super) struct ServerHold(Option<Arc<OwnServer>>);
+
+impl ServerHold {
+    pub(super) fn is_here(&self) -> bool {
+        self.0.is_some()
+    }
+
+    /// The server, if this was the last hold on it.
+    fn into_last(self) -> Option<Server> {
+        self.0.and_then(Arc::into_inner).and_then(|own| own.0)
+    }
+
+    /// As [`Server::wait`], if this was the last hold on it.
+    pub(super) fn wait(self) -> Vec<UnixStream> {
+        self.into_last().map(Server::wait).unwrap_or_default()
+    }
+}
+
 /// A dataset or snapshot that is mounted. Dropping it unmounts it.
 ///
 /// The pool's server serves it. If the pool had none, that now runs on threads of this process, which
@@ -33,7 +54,7 @@ pub struct Mount {
     /// `None` once the mount is no longer this value's to unmount.
     client: Option<Client>,
     point: MountPoint,
-    server: Option<Arc<OwnServer>>,
+    server: ServerHold,
 }
 
 impl Mount {
@@ -60,12 +81,12 @@ impl Mount {
     fn serve_then(
         mut self,
         outlives: Option<impl FnOnce(Result<()>)>,
-        dismiss: fn(Vec<std::os::unix::net::UnixStream>),
+        dismiss: fn(Vec<UnixStream>),
     ) -> Result<()> {
         let ended = self.client.take().ok_or(Error::Aborted)?.ask_patiently(&Request::AwaitEnd);
         let loss = ended.and_then(|reply| expect_reply!(reply, Reply::Unmounted { loss, .. } => loss));
         let mut outcome = loss.and_then(|loss| loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause })));
-        if let Some(server) = self.server.take().and_then(Arc::into_inner).and_then(|mut own| own.0.take()) {
+        if let Some(server) = ServerHold(self.server.0.take()).into_last() {
             if let Some(outlives) = outlives.filter(|_| !server.ends_soon()) {
                 outlives(std::mem::replace(&mut outcome, Ok(())));
             }
@@ -77,7 +98,7 @@ impl Mount {
     /// Leaves it mounted if another process serves it, and otherwise gives it back, to be served.
     #[doc(hidden)]
     pub fn leave(mut self) -> Option<Self> {
-        self.client.take_if(|_| self.server.is_none());
+        self.client.take_if(|_| !self.server.is_here());
         self.client.is_some().then_some(self)
     }
 }
@@ -107,23 +128,43 @@ impl Serving {
 
 impl Pool {
     /// Mounts a dataset or snapshot on a directory, through FUSE. An encrypted one must be unlocked.
+    /// A volume is mounted on a file instead, which is made if it is missing.
     ///
     /// Other handles and processes of the pool's owner, and of root, can go on using the pool. A snapshot,
     /// and a dataset with `readonly=on` or in a pool that cannot be written, is mounted read-only.
     pub fn mount(&self, name: &Name, directory: impl AsRef<Path>, options: &MountOptions) -> Result<Mount> {
-        let directory = self.check_mount_point(directory.as_ref())?;
-        let (dataset, snapshot) = self.inspect(|catalog, _| {
+        let (given, is_volume) = (directory.as_ref(), self.is_volume(name)?);
+        let make_file = || std::fs::File::options().write(true).create_new(true).mode(0o600).open(given);
+        let is_made = is_volume && make_file().is_ok();
+        let mounted = self.check_mount_point(given, is_volume).and_then(|directory| {
+            let (dataset, snapshot) = self.unsealed_files(name)?;
+            self.with_server(|client| self.attach_to(client, name, (&dataset, snapshot), &directory, options))
+        });
+        let (client, server, point) =
+            mounted.inspect_err(|_| drop(is_made.then(|| std::fs::remove_file(given))))?;
+        Ok(Mount { client: Some(client), point, server })
+    }
+
+    /// The dataset whose files `name` stands for, with its key, and which snapshot of it, if any.
+    pub(super) fn unsealed_files(&self, name: &Name) -> Result<(Unsealed, Option<ObjectId>)> {
+        self.inspect(|catalog, _| {
             let (id, snapshot) = catalog.find_files(name)?;
             Ok((self.unsealed(catalog, id)?, snapshot))
-        })?;
+        })
+    }
+
+    /// Has `start` give the pool's server something to serve. That runs in this process if there was none.
+    pub(super) fn with_server<T>(
+        &self,
+        start: impl FnOnce(&mut Client) -> Result<T>,
+    ) -> Result<(Client, ServerHold, T)> {
         let (mut client, server) = self.find_or_start_server()?;
-        let attached = self.attach_to(&mut client, name, (&dataset, snapshot), &directory, options);
-        match attached {
-            Ok(point) => Ok(Mount { client: Some(client), point, server }),
+        match start(&mut client) {
+            Ok(started) => Ok((client, ServerHold(server), started)),
             Err(error) => {
                 drop(client);
                 // The caller may exit at once, and another mount may have joined this server meanwhile.
-                server.and_then(Arc::into_inner).and_then(|mut own| own.0.take()).map(Server::wait);
+                ServerHold(server).wait();
                 Err(error)
             }
         }
@@ -140,15 +181,15 @@ impl Pool {
         let opened =
             client.ask(&Request::Open { dataset: dataset.into(), snapshot, options: options.clone() });
         let opened = opened.map_err(|error| match client.mounts().unwrap_or_default().iter().find(|mount| mount.id == dataset.id) {
-            Some(mount) if snapshot.is_none() && !mount.is_here && matches!(error, Error::Busy { .. }) => Error::Busy {
+            Some(mount) if snapshot.is_none() && mount.share.is_none() && !mount.is_here && matches!(error, Error::Busy { .. }) => Error::Busy {
                 reason: "it is already mounted in another namespace, or programs still use it after a lazy unmount".into(),
             },
             _ => error,
         });
         let is_read_only = expect_reply!(opened?, Reply::Opened { is_read_only } => is_read_only)?;
         let (device, point) = fuse::mount(name, directory, &options.clone().read_only(is_read_only))?;
-        let request =
-            Request::Attach { name: name.to_string(), directory: directory.into(), device: point.device };
+        let (name, group) = (name.to_string(), rustix::process::getegid().as_raw());
+        let request = Request::Attach { name, directory: directory.into(), device: point.device, group };
         client.ask_with_files(&request, &[device.as_fd()]).inspect_err(|_| drop(point.detach(true)))?;
         Ok(point)
     }
@@ -219,7 +260,7 @@ impl Pool {
         servers.filter_map(|id| Client::to_server(&self.store, id, patience).ok()?).collect()
     }
 
-    /// What the pool's servers have mounted, as far as they answer.
+    /// What the pool's servers have mounted or share, as far as they answer.
     pub(super) fn mounted(&self) -> Vec<Mounted> {
         self.clients(Patience::Brief)
             .into_iter()
@@ -245,13 +286,14 @@ impl Pool {
         Ok(self.store.servers()?.first().map(|server| server.process()))
     }
 
-    fn check_mount_point(&self, given: &Path) -> Result<PathBuf> {
+    fn check_mount_point(&self, given: &Path, is_volume: bool) -> Result<PathBuf> {
         let refused =
             |problem: &str| Error::refused(given.display(), format!("'{}' {problem}", given.display()));
         let directory = given.canonicalize().map_err(|error| match error.raw_os_error() {
             Some(libc::ENOTCONN) => {
                 refused("is a mount whose server has died; use 'cenote unmount' on it first")
             }
+            Some(libc::ENOENT) if is_volume => refused("does not exist, and cannot be made"),
             Some(libc::ENOENT) => refused("does not exist; make the directory first"),
             _ => Error::host(error),
         })?;
@@ -260,7 +302,9 @@ impl Pool {
             Err(refused(
                 "is busy: something is mounted there, or was until its server died; unmount that first",
             ))
-        } else if !directory.is_dir() {
+        } else if is_volume && !directory.is_file() {
+            Err(refused("is not a regular file, and a volume is mounted on one"))
+        } else if !is_volume && !directory.is_dir() {
             Err(refused("is not a directory"))
         } else if self.store.vdev.members().any(|member| is_beneath(member.path())) {
             Err(refused("holds the pool's file, which the mount would hide"))
@@ -308,6 +352,9 @@ impl Pool {
             .into_iter()
             .flat_map(|mut client| client.mounts().unwrap_or_default());
         match mounts.find(|mount| mount.key == Some(key)) {
+            Some(share) if share.share.is_some() => Err(Error::Busy {
+                reason: format!("the share of '{}' holds its key; unshare that first", share.name),
+            }),
             Some(mount) => Err(Error::Busy {
                 reason: format!("the mount of '{}' holds its key; unmount that first", mount.name),
             }),

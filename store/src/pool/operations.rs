@@ -32,6 +32,7 @@ pub(super) enum Operation {
     Set {
         name: Name,
         settings: Vec<Setting>,
+        may_shrink: bool,
     },
     Inherit {
         name: Name,
@@ -146,6 +147,7 @@ impl Operation {
                 *parents
             }
             Self::Scrub { options } => options.decrypt,
+            Self::Set { settings, .. } => settings.iter().any(Setting::is_resize),
             Self::Create { .. }
             | Self::Snapshot { .. }
             | Self::Commit { may_replay: true, .. }
@@ -159,9 +161,11 @@ impl Operation {
     /// Whether it is refused or allowed by how much space is free.
     pub(super) fn weighs_free_space(&self) -> bool {
         match self {
-            Self::Set { settings, .. } => settings.iter().any(|setting| {
-                matches!(setting.native(), Some(Native::Quota | Native::RefQuota | Native::Reservation))
-            }),
+            Self::Set { settings, .. } | Self::Create { options: DatasetOptions { settings, .. }, .. } => {
+                use Native::{Quota, RefQuota, RefReservation, Reservation, VolSize};
+                let mut natives = settings.iter().filter_map(Setting::native);
+                natives.any(|it| matches!(it, Quota | RefQuota | Reservation | RefReservation | VolSize))
+            }
             _ => matches!(self, Self::Receive { .. } | Self::Recrypt(_)),
         }
     }

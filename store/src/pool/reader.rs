@@ -91,17 +91,13 @@ pub struct Block {
 /// A dataset or snapshot as of one commit. Writers neither wait for it nor disturb it.
 ///
 /// Paths start at the dataset's root. The space of what it can read is
-/// not reused until it is dropped.
+/// not reused until it is dropped. A volume has one path, `/`, which is its raw image.
 pub struct Reader {
     pub(crate) fs: Fs,
+    /// For a volume, the name that its image gets in a directory of the host.
+    image_name: Option<String>,
     threads: usize,
     _view: View,
-}
-
-/// The regular file at `path`.
-fn regular_file(fs: &Fs, path: &Path) -> Result<(Ino, Inode)> {
-    let ino = fs.resolve(path, Follow::Yes)?.ino;
-    fs.regular_file(ino).map(|inode| (ino, inode))
 }
 
 impl Pool {
@@ -132,21 +128,36 @@ impl Pool {
                 }
             }
             view.narrow(&self.store, &tree, &[snapshot.unwrap_or(id)])?;
-            return Ok(Reader { fs: files.into_readable()?, threads: self.threads, _view: view });
+            let image_name = dataset.volume.and(name.to_string().rsplit('/').next().map(Into::into));
+            return Ok(Reader { fs: files.into_readable()?, image_name, threads: self.threads, _view: view });
         }
     }
 }
 
 impl Reader {
+    /// The files of a file system.
+    fn files(&self) -> Result<&Fs> {
+        if self.image_name.is_some() { Err(Error::NO_FILES) } else { Ok(&self.fs) }
+    }
+
+    /// The regular file at `path`.
+    fn regular_file(&self, path: &Path) -> Result<(Ino, Inode)> {
+        if self.image_name.is_some() {
+            return copy::check_is_whole(path).and_then(|()| self.fs.image());
+        }
+        let ino = self.fs.resolve(path, Follow::Yes)?.ino;
+        self.fs.regular_file(ino).map(|inode| (ino, inode))
+    }
+
     /// The attributes of a file. A symlink at the end of the path is not followed.
     pub fn metadata(&self, path: impl AsRef<Path>) -> Result<Metadata> {
-        let ino = self.fs.resolve(path.as_ref(), Follow::No)?.ino;
+        let ino = self.files()?.resolve(path.as_ref(), Follow::No)?.ino;
         Ok(Metadata::of(ino, &self.fs.inode(ino)?))
     }
 
     /// A directory's entries, in no order. Past an error, those that can still be read follow.
     pub fn read_dir(&self, path: impl AsRef<Path>) -> Result<impl Iterator<Item = Result<DirEntry>> + '_> {
-        let directory = self.fs.resolve(&path.as_ref().join(""), Follow::Yes)?.ino;
+        let directory = self.files()?.resolve(&path.as_ref().join(""), Follow::Yes)?.ino;
         let entries = self.fs.entries(directory, 0);
         Ok(entries.map(|entry| {
             entry.map(|entry| DirEntry {
@@ -158,7 +169,7 @@ impl Reader {
 
     /// A symlink's target.
     pub fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        match self.fs.resolve(path.as_ref(), Follow::No)? {
+        match self.files()?.resolve(path.as_ref(), Follow::No)? {
             link if link.file_type == FileType::Symlink => {
                 Ok(as_path(&self.fs.symlink_target(link.ino)?).into())
             }
@@ -168,14 +179,14 @@ impl Reader {
 
     /// Opens a regular file.
     pub fn open(&self, path: impl AsRef<Path>) -> Result<File<'_>> {
-        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        let (ino, inode) = self.regular_file(path.as_ref())?;
         Ok(File::new(&self.fs, ino, inode))
     }
 
     /// Visits the stored pieces of a file's records on every member, parity last.
     /// Holes, and bytes kept in the tree, have none.
     pub fn blocks(&self, path: impl AsRef<Path>, mut visit: impl FnMut(Block) -> Result<()>) -> Result<()> {
-        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        let (ino, inode) = self.regular_file(path.as_ref())?;
         for record in self.fs.records(ino, &inode) {
             let record = record?;
             let Some(placement) = record.value.pointer().map(|pointer| &pointer.local.placement) else {
@@ -204,7 +215,12 @@ impl Reader {
         destination: impl AsRef<Path>,
         copy: &mut Copier<'_>,
     ) -> Result<()> {
-        copy::export(&self.fs, self.threads, sources, destination.as_ref(), copy)
+        match &self.image_name {
+            Some(name) => {
+                copy::export_image(&self.fs, self.threads, (sources, name), destination.as_ref(), copy)
+            }
+            None => copy::export(&self.fs, self.threads, sources, destination.as_ref(), copy),
+        }
     }
 
     /// Writes one file's contents to a stream. It stops at the first damaged record.
@@ -214,7 +230,7 @@ impl Reader {
         stream: &mut dyn Write,
         copy: &mut Copier<'_>,
     ) -> Result<()> {
-        let (ino, inode) = regular_file(&self.fs, path.as_ref())?;
+        let (ino, inode) = self.regular_file(path.as_ref())?;
         copy::export_stream(&self.fs, self.threads, ino, &inode, stream, copy.progress)
     }
 }

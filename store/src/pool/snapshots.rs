@@ -7,7 +7,9 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::history::spell;
 
-use crate::dataset::{accounting, clones, create, partial, reclaim, settings, snapshots, users};
+use crate::dataset::{
+    accounting, clones, create, partial, reclaim, refreservation, settings, snapshots, users,
+};
 use crate::format::ids::ObjectId;
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
@@ -64,7 +66,7 @@ fn plan_rollback(catalog: Catalog<'_>, name: &SnapshotName, options: &DestroyOpt
 impl Pool {
     /// Takes snapshots, all in one atomic step. With `recursive`, of descendants too.
     ///
-    /// They include every write to a mount that has returned.
+    /// They include every write to a mount that has returned, and every write to a share that has been answered.
     pub fn snapshot(&self, names: &[SnapshotName], recursive: bool, settings: &[Setting]) -> Result<()> {
         self.gather_writes(|catalog| datasets_of(catalog, names, recursive))?;
         self.perform(&Operation::Snapshot { names: names.into(), recursive, settings: settings.into() })
@@ -93,8 +95,12 @@ impl Pool {
                     }
                     partial::check_complete(Catalog(&txn.catalog), id)?;
                     accounting::check_room(txn, id)?;
-                    let snapshot =
-                        snapshots::take(txn, id, &dataset.snapshot(name.short())?, random_guid(), now)?;
+                    let (name, before) =
+                        (dataset.snapshot(name.short())?, Catalog(&txn.catalog).dataset(id)?);
+                    let snapshot = snapshots::take(txn, id, &name, random_guid(), now)?;
+                    if before.refreservation.is_some() {
+                        refreservation::check_snapshot(txn, &name, id, &before)?;
+                    }
                     settings
                         .iter()
                         .try_for_each(|setting| settings::set_on_snapshot(txn, snapshot, setting))?;

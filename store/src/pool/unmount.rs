@@ -7,8 +7,7 @@ use rustix::io::Errno;
 
 use super::Pool;
 use crate::dataset::listing::Mounted;
-use crate::server::{Client, Notify, Patience, Reply, Request};
-use crate::session::expect_reply;
+use crate::server::{Client, Notify, Patience, Request};
 use crate::txn::{LONG_WAIT, ServerId};
 use crate::{Error, MountPoint, Result};
 
@@ -84,7 +83,7 @@ impl Servers {
     /// What these servers have mounted, each with whether it is on a directory here.
     pub fn mounts(&self) -> impl Iterator<Item = (MountPoint, bool)> {
         let mounts = self.servers.iter().flat_map(|(_, mounts)| mounts);
-        mounts.map(|mount| {
+        mounts.filter(|mount| mount.share.is_none()).map(|mount| {
             (
                 MountPoint {
                     name: mount.name.clone(),
@@ -122,13 +121,15 @@ impl Servers {
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;
         point.detach(false)?;
-        let (loss, is_last) = match client.ask(&Request::Unmounted) {
-            Err(error @ Error::ServerLost { .. }) => (Some(error.to_string()), false),
-            reply => expect_reply!(reply?, Reply::Unmounted { loss, is_last } => (loss, is_last))?,
-        };
-        if is_last {
-            client.await_hang_up();
+        client.conclude(&Request::Unmounted)?.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
+    }
+
+    /// Ends every share of these servers, for a process that has been told to stop. Their logs say how that went.
+    pub fn unshare_all(self) {
+        for (mut client, served) in self.servers {
+            for share in served.iter().filter(|it| it.share.is_some()) {
+                let _ = client.ask_patiently(&Request::Unshare(share.id));
+            }
         }
-        loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
     }
 }

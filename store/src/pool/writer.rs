@@ -12,11 +12,12 @@ use super::Pool;
 use super::channel::Channel;
 use super::file::FileWriter;
 use super::reader::Metadata;
-use crate::copy::{self, Copier, Destination};
+use crate::copy::{self, Copier, Destination, Image};
 use crate::crypto::NameHasher;
 use crate::engine::Engine;
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, Inode};
+use crate::format::volume::VolumeSize;
 use crate::session::{Reply, Request, Session, expect_reply};
 use crate::space::Priority;
 use crate::txn::LONG_WAIT;
@@ -92,6 +93,10 @@ impl Writer {
         expect_reply!(self.channel()?.ask(request)?, Reply::Inode(ino, inode) => (ino, inode))
     }
 
+    fn volume_size(&mut self) -> Result<Option<VolumeSize>> {
+        expect_reply!(self.channel()?.ask(Request::VolumeSize)?, Reply::VolumeSize(size) => size)
+    }
+
     fn open_file(&mut self, request: Request) -> Result<FileWriter<'_>> {
         let (ino, inode) = self.ask_for_inode(request)?;
         Ok(FileWriter::new(self.channel.get_mut(), &mut self.is_broken, ino, inode))
@@ -151,6 +156,8 @@ impl Writer {
     }
 
     /// Copies files and trees from the host, as `cp -a` would. Each file is replaced whole or not at all.
+    ///
+    /// A volume takes one raw image, which replaces all of it, and `destination` must be `/`.
     pub fn copy_in(
         &mut self,
         sources: &[PathBuf],
@@ -158,16 +165,29 @@ impl Writer {
         copy: &mut Copier<'_>,
     ) -> Result<()> {
         let (vdev, hasher) = (self.engine.store.vdev.clone(), self.hasher.clone());
+        if let Some(size) = self.volume_size()? {
+            let image = Image::open(&vdev, sources)?;
+            return copy::import_image(self.channel()?, size, image, destination.as_ref(), copy);
+        }
         copy::import(self.channel()?, (&vdev, hasher), sources, destination.as_ref(), copy)
     }
 
-    /// Stores all that a stream yields as one file.
+    /// Stores all that a stream yields as one file, or as the image of a volume.
     pub fn copy_from_stream(
         &mut self,
         stream: &mut dyn Read,
         destination: impl AsRef<Path>,
         copy: &mut Copier<'_>,
     ) -> Result<()> {
+        if let Some(size) = self.volume_size()? {
+            return copy::import_image(
+                self.channel()?,
+                size,
+                Image::Stream(stream),
+                destination.as_ref(),
+                copy,
+            );
+        }
         copy::import_stream(self.channel()?, stream, destination.as_ref(), copy)
     }
 

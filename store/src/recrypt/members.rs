@@ -3,7 +3,7 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::dataset::catalog::Catalog;
-use crate::dataset::{partial, rebuild};
+use crate::dataset::{partial, rebuild, users};
 use crate::format::catalog::Dataset;
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::Rebuild;
@@ -85,13 +85,11 @@ pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> 
     Ok(())
 }
 
-/// Refuses while a member's snapshot is mounted by itself. That mount could not follow it to its new id.
+/// Refuses while a member's snapshot is mounted by itself, or shared. That could not follow it to its new id.
 pub(super) fn check_unmounted(store: &Store, catalog: Catalog<'_>, members: &[Member]) -> Result<()> {
-    for (id, _) in store.users.all() {
+    for (id, user) in store.users.all() {
         if catalog.try_snapshot(id)?.is_some_and(|it| members.iter().any(|member| member.id == it.dataset)) {
-            return Err(Error::Busy {
-                reason: format!("'{}' is mounted; unmount it first", catalog.snapshot_name(id)?),
-            });
+            return Err(users::busy(catalog.snapshot_name(id)?, user));
         }
     }
     Ok(())

@@ -178,6 +178,10 @@ fn check_space(store: &Store, root: &Root, catalog: Catalog<'_>, members: &[Memb
         let shared = members::shared_bytes(catalog, &store.sharing_table(&root.sharing), members)?;
         needed = needed.saturating_sub(shared);
     }
+    // A hidden snapshot holds what a volume has written, and its reservation must then cover that again.
+    let written =
+        |it: &Member| it.record.refreservation.map_or(0, |own| own.bytes - it.record.unused_refreservation());
+    let needed = members.iter().map(written).fold(needed, u64::saturating_add);
     if with_margin(needed) <= free {
         return Ok(());
     }

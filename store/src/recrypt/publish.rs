@@ -90,7 +90,7 @@ fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(
             let new_id = copy.ok_or(Malformed("recrypt state"))?;
             let mut new = Catalog(&txn.catalog).snapshot(new_id)?;
             snapshot_index::withdraw(txn, new_id, &new)?;
-            (new.dataset, new.name) = (id, old.name);
+            (new.dataset, new.name, new.volume) = (id, old.name, old.volume);
             snapshot_index::enter(txn, new_id, &new)?;
             move_named::<String>(txn, Kind::Property, old_id, new_id)?;
             move_named::<i64>(txn, Kind::Hold, old_id, new_id)?;

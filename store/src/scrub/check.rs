@@ -112,6 +112,8 @@ fn check_accounting(inventory: &Inventory<'_>, survey: &Survey, findings: &mut F
         compare(findings, owner, "usedbydataset", stored.used_by_dataset, right.used_by_dataset);
         compare(findings, owner, "usedbysnapshots", stored.used_by_snapshots, right.used_by_snapshots);
         compare(findings, owner, "usedbychildren", stored.used_by_children, right.used_by_children);
+        let [stored_unused, right_unused] = [stored, &right].map(|it| it.unused_refreservation());
+        compare(findings, owner, "usedbyrefreservation", stored_unused, right_unused);
         compare(
             findings,
             owner,

@@ -208,6 +208,10 @@ impl Survey {
             (dataset.version.referenced, dataset.dead.total) = (tally.referenced, tally.dead.total);
             (dataset.used_by_dataset, dataset.used_by_snapshots) = (own.added - own.dropped, own.dropped);
             (dataset.used_by_children, dataset.reserved_by_children) = Default::default();
+            if let Some(own) = &mut dataset.refreservation {
+                let previous = dataset.previous.and_then(|id| self.tallies.get(&id));
+                own.snapshot_bytes = previous.map_or(0, |tally| tally.referenced.allocated);
+            }
         }
         let parent_of = |id: &ObjectId| inventory.datasets.get(id)?.parent;
         let mut ids: Vec<ObjectId> = datasets.keys().copied().collect();

@@ -10,6 +10,7 @@ use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::device::Buffer;
 use crate::device::Vdev;
+use crate::format::feature::{Features, VOLUMES};
 use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
@@ -120,6 +121,11 @@ fn frames(
     };
 
     let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, counts, emit };
+    if step.begin.volume.is_some() {
+        let mut features = Features::default();
+        features.add(VOLUMES);
+        framer.message(&Message::Requires { features })?;
+    }
     framer.message(&Message::Begin { begin: step.begin.clone() })?;
     walk(&NodeReader::new(vdev.clone(), None), root, &mut framer)?;
     framer.message(&Message::End { end })

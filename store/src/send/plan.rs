@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::str::FromStr;
 
 use crate::dataset::catalog::{Catalog, names};
-use crate::dataset::{keyring, snapshots};
+use crate::dataset::property::{AUTO, Native};
+use crate::dataset::{keyring, refreservation, snapshots};
 use crate::format::Malformed;
 use crate::format::catalog::{Kind, Snapshot, Version};
 use crate::format::ids::{ObjectId, Txg};
@@ -261,6 +262,13 @@ impl Plan {
                     is_on_snapshot: false,
                 }));
             }
+            // What covers a volume depends on the pool's layout.
+            let is_auto = refreservation::is_auto(catalog.0.vdev().geometry(), &dataset);
+            properties.extend(dataset.refreservation.map(|own| SentProperty {
+                name: Native::RefReservation.definition().name.into(),
+                value: if is_auto { AUTO.into() } else { own.bytes.to_string() },
+                is_on_snapshot: false,
+            }));
         }
         let sealing = dataset.encryption.map(|encryption| {
             let sets = keyring::current_sets(catalog, encryption.key)?;
@@ -289,6 +297,7 @@ impl Plan {
             lineage: dataset.lineage,
             sealing: sealing.transpose()?,
             properties,
+            volume: snapshot.volume,
         };
         Ok(Step {
             snapshot: name,

@@ -6,7 +6,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::ledger::Ledger;
 use crate::dataset::property::Native;
 use crate::dataset::{
-    accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users,
+    accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users, volume,
 };
 use crate::format::catalog::{Encryption, Kind, Trust, Version};
 use crate::format::ids::ObjectId;
@@ -67,6 +67,7 @@ pub(super) fn publish(
         });
     }
     ledger.save(txn)?;
+    unless_over_limit(volume::record_size(txn, id, incoming.begin.volume))?;
     saved.map_or(Ok(()), |saved| partial::forget(txn, saved))?;
 
     let snapshot =
@@ -150,6 +151,11 @@ fn start_afresh(
     accounting::save(txn, id, &dataset)
 }
 
+/// A limit or reservation that this pool cannot honour is no reason to lose a backup.
+fn unless_over_limit(outcome: Result<()>) -> Result<()> {
+    if matches!(outcome, Err(Error::InvalidProperty { .. })) { Ok(()) } else { outcome }
+}
+
 fn set_properties(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, snapshot: ObjectId) -> Result<()> {
     let options = incoming.options;
     for property in &incoming.begin.properties {
@@ -163,10 +169,7 @@ fn set_properties(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, snapshot
             true => settings::set_on_snapshot(txn, snapshot, &setting),
             false => settings::set(txn, id, &setting),
         };
-        // A limit that this pool cannot honour is no reason to lose a backup.
-        if !matches!(outcome, Err(Error::InvalidProperty { .. })) {
-            outcome?;
-        }
+        unless_over_limit(outcome)?;
     }
     let own = options.settings.iter().filter(|setting| setting.native() != Some(Native::Encryption));
     own.filter(|_| incoming.begin.path.is_empty()).try_for_each(|setting| settings::set(txn, id, setting))

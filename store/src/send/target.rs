@@ -6,7 +6,7 @@ use super::invalid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{inherited, log, partial, rebuild, settings};
+use crate::dataset::{inherited, log, partial, rebuild, settings, volume};
 use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
@@ -44,6 +44,10 @@ impl ReceiveOptions {
                 && !is_encryption_off(setting)
             {
                 return Err(setting.property.invalid(NEVER_REKEYS));
+            } else if matches!(setting.native(), Some(Native::VolSize | Native::VolBlockSize)) {
+                return Err(setting
+                    .property
+                    .invalid("comes with the stream, and cannot be changed by receive"));
             }
         }
         let encryption = Property::from(Native::Encryption);
@@ -96,6 +100,9 @@ impl<'a> Incoming<'a> {
         if begin.sealing.is_some() && options.allows_plain() && !begin.is_package {
             return Err(Property::from(Native::Encryption).invalid(NEVER_REKEYS));
         }
+        if begin.path.is_empty() {
+            options.settings.iter().try_for_each(|setting| setting.check_applies(begin.volume.is_some()))?;
+        }
         let dataset: DatasetName = format!("{}{}", top.dataset(), begin.path).parse()?;
         Ok(Self { name: dataset.snapshot(short)?, begin, options })
     }
@@ -126,6 +133,14 @@ impl<'a> Incoming<'a> {
         let dataset = catalog.dataset(id)?;
         let base = match self.begin.position.base {
             _ if partial::is_placeholder(catalog, id)? => self.origin(catalog)?,
+            _ if dataset.volume.is_some() != self.begin.volume.is_some() => {
+                let (name, types) = (self.name.dataset(), ["file system", "volume"]);
+                let [own, sent] =
+                    [dataset.volume, self.begin.volume].map(|it| types[usize::from(it.is_some())]);
+                return Err(self.refusal(format!(
+                    "destination '{name}' is a {own}, and the stream holds a {sent}; receive it under a new name"
+                )));
+            }
             Some(base) => Some(self.check_increment(catalog, id, &dataset, base)?),
             None => self.check_overwrite(catalog, &dataset).map(|()| None)?,
         };
@@ -139,6 +154,7 @@ impl<'a> Incoming<'a> {
             .try_find(&above)?
             .ok_or_else(|| self.refusal(format!("its parent '{above}' does not exist; create that first")))?;
         partial::check_complete(catalog, parent)?;
+        volume::check_takes_children(catalog, parent)?;
         let base = self.origin(catalog)?;
         if self.begin.sealing.is_none()
             && catalog.dataset(parent)?.encryption.is_some()

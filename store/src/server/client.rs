@@ -183,12 +183,25 @@ impl Client {
         self.receive_silently().map(|(reply, _)| reply)
     }
 
-    /// Waits until the server has closed the connection.
-    pub(crate) fn await_hang_up(mut self) {
-        while self.receive().is_ok() {}
+    /// Asks for the last commit of a mount or share, and waits for the server to end if that was its
+    /// last. Returns what could not be committed, if anything.
+    pub(crate) fn conclude(mut self, request: &Request) -> Result<Option<String>> {
+        let (loss, is_last) = match self.ask(request) {
+            Err(error @ Error::ServerLost { .. }) => (Some(error.to_string()), false),
+            reply => expect_reply!(reply?, Reply::Unmounted { loss, is_last } => (loss, is_last))?,
+        };
+        while is_last && self.receive().is_ok() {}
+        Ok(loss)
     }
 
-    /// The server's mounts, each at its directory in this namespace if it has one.
+    /// Ends the share of a volume or snapshot, and waits until every write is durable.
+    pub(crate) fn unshare(self, id: ObjectId) -> Result<()> {
+        let lost = |cause| format!("it is unshared, but writes that were not flushed are lost: {cause}");
+        self.conclude(&Request::Unshare(id))?
+            .map_or(Ok(()), |cause| Err(Error::host(io::Error::other(lost(cause)))))
+    }
+
+    /// The server's mounts and shares. A mount is at its directory in this namespace, if it has one.
     pub(crate) fn mounts(&mut self) -> Result<Vec<Mounted>> {
         let mut mounts = expect_reply!(self.ask(&Request::Mounts)?, Reply::Mounts(mounts) => mounts)?;
         let mut points = std::collections::HashMap::<_, Vec<_>>::new();

@@ -13,16 +13,16 @@ use parking_lot::Mutex;
 
 use super::mounts::Mount;
 use super::protocol::{self, Call, KeyedDataset, Reply, Request, VERSION};
+use super::served::Served;
 use super::shared::{Context, Shared, Use};
 use super::socket;
 use crate::dataset::listing::Mounted;
 use crate::device::Buffer;
-use crate::engine::{Access, Budget, Cut, Unsealed};
+use crate::engine::{Access, Budget, Cut, Handle};
 use crate::format::ids::ObjectId;
-use crate::fuse::{self, OpenFiles};
+use crate::fuse::Contents;
 use crate::session::Session;
 use crate::txn::User;
-use crate::vfs::Vfs;
 use crate::{Error, MountOptions, Progress, Result};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -41,7 +41,7 @@ struct Connection<'a> {
     alive: Option<Use>,
     user: u32,
     /// What has been opened, and is about to be mounted.
-    opened: Option<(Vfs, Budget)>,
+    opened: Option<(Contents, Budget)>,
     selected: Option<Arc<Mount>>,
     session: Option<Session>,
 }
@@ -98,17 +98,15 @@ impl Connection<'_> {
         }
         match request {
             Request::Mounts => {
-                let with_key = |mount: Arc<Mount>| {
-                    let suite =
-                        mount.files.vfs.handle.head.state().ok().and_then(|state| state.dataset.suite);
-                    Mounted { key: suite.map(|(key, _)| key), ..mount.info.clone() }
+                let with_key = |Served { info, head, .. }| {
+                    let suite = head.state().ok().and_then(|state| state.dataset.suite);
+                    Mounted { key: suite.map(|(key, _)| key), ..info }
                 };
-                Ok(Reply::Mounts(mounts.all().into_iter().map(with_key).collect()))
+                Ok(Reply::Mounts(shared.served().map(with_key).collect()))
             }
             Request::Key(id) => {
-                let own = mounts.all().into_iter().filter(|mount| self.user == 0 || self.user == mount.user);
-                let mut masters =
-                    own.filter_map(|mount| mount.files.vfs.handle.head.state().ok()?.dataset.seal.master());
+                let own = shared.served().filter(|served| self.user == 0 || self.user == served.user);
+                let mut masters = own.filter_map(|served| served.head.state().ok()?.dataset.seal.master());
                 Ok(Reply::Key(masters.find(|master| master.id() == id).map(|master| master.to_bytes())))
             }
             Request::OpenFiles(datasets) => {
@@ -116,7 +114,8 @@ impl Connection<'_> {
                 let files = wanted.flat_map(|mount| {
                     // The names in an encrypted dataset are for those who could be given its key.
                     let may_name = self.user == 0 || self.user == mount.user;
-                    mount.files.all().into_iter().map(move |(ino, path)| {
+                    let open = mount.contents.files().map(|files| files.all()).unwrap_or_default();
+                    open.into_iter().map(move |(ino, path)| {
                         (mount.info.device, ino, path.filter(|_| may_name).map(Into::into))
                     })
                 });
@@ -124,23 +123,24 @@ impl Connection<'_> {
             }
             Request::Evict(files) => {
                 files.into_iter().for_each(|(device, ino)| {
-                    mounts.on_device(device).inspect(|mount| _ = mount.files.evict(ino));
+                    mounts
+                        .on_device(device)
+                        .inspect(|mount| _ = mount.contents.files().map(|files| files.evict(ino)));
                 });
                 Ok(Reply::Done)
             }
             Request::Open { dataset, snapshot, options } => self.open(dataset, snapshot, &options),
-            Request::Attach { name, directory, device } => {
-                let (vfs, budget) = self.opened.take().ok_or_else(out_of_order)?;
-                let info = Mounted {
-                    id: vfs.handle.head.id,
-                    name,
-                    directory: directory.into(),
-                    device,
-                    key: None,
-                    is_here: false,
-                };
-                self.attach(vfs, info, budget, files.into_iter().next().ok_or_else(out_of_order)?)
-                    .map(|()| Reply::Done)
+            Request::Attach { name, directory, device, group } => {
+                let (contents, budget) = self.opened.take().ok_or_else(out_of_order)?;
+                let id = contents.handle().head.id;
+                let info = Mounted { directory: directory.into(), device, ..Mounted::new(id, name) };
+                self.attach(
+                    (contents, budget),
+                    info,
+                    group,
+                    files.into_iter().next().ok_or_else(out_of_order)?,
+                )
+                .map(|()| Reply::Done)
             }
             Request::Select { device } => {
                 self.selected = Some(mounts.on_device(device).ok_or(Error::NotFound)?);
@@ -151,13 +151,16 @@ impl Connection<'_> {
                 mounts.settle();
                 // Without an outcome it lingers, in a bind mount or in another namespace.
                 let commit =
-                    || shared.engine.commit(std::slice::from_ref(&mount.files.vfs.handle.head), Cut::Any);
+                    || shared.engine.commit(std::slice::from_ref(&mount.contents.handle().head), Cut::Any);
                 let loss = mount.outcome.get().cloned().unwrap_or_else(|| mount.loss(commit()));
-                Ok(Reply::Unmounted {
-                    loss,
-                    is_last: self.alive.as_ref().is_some_and(|alive| alive.end_if_last(self.stream)),
-                })
+                Ok(self.ended(loss))
             }
+            Request::Share { dataset, snapshot, share } => {
+                let alive = shared.enter().ok_or(Error::Aborted)?;
+                let handle = self.open_dataset(dataset, snapshot, false, User::Share)?;
+                shared.shares.add(handle, *share, files, self.user, alive).map(|()| Reply::Done)
+            }
+            Request::Unshare(id) => shared.shares.remove(id).map(|loss| self.ended(loss)),
             Request::AwaitEnd => {
                 let mount = self.selected.take().ok_or_else(out_of_order)?;
                 // The mount itself keeps the server alive for as long as that is needed.
@@ -188,25 +191,49 @@ impl Connection<'_> {
         }
     }
 
+    /// The reply to the end of a mount or share, which may be the end of the server.
+    fn ended(&self, loss: Option<String>) -> Reply {
+        Reply::Unmounted {
+            loss,
+            is_last: self.alive.as_ref().is_some_and(|alive| alive.end_if_last(self.stream)),
+        }
+    }
+
+    fn open_dataset(
+        &self,
+        dataset: KeyedDataset,
+        snapshot: Option<ObjectId>,
+        is_read_only: bool,
+        user: User,
+    ) -> Result<Handle> {
+        let access = match snapshot {
+            Some(id) => Access::Snapshot(id),
+            None if is_read_only || self.shared.id.is_read_only() => Access::Read,
+            None => Access::Write,
+        };
+        self.shared.engine.open_dataset(dataset.into(), access, user)
+    }
+
     fn open(
         &mut self,
         dataset: KeyedDataset,
         snapshot: Option<ObjectId>,
         options: &MountOptions,
     ) -> Result<Reply> {
-        let (engine, dataset) = (&self.shared.engine, Unsealed::from(dataset));
-        let access = match snapshot {
-            Some(id) => Access::Snapshot(id),
-            None if options.is_read_only || self.shared.id.is_read_only() => Access::Read,
-            None => Access::Write,
-        };
-        let vfs = Vfs::new(engine.open_dataset(dataset, access, User::Mount)?, options.is_read_only)?;
-        let (is_read_only, budget) = (vfs.is_read_only(), options.budget());
-        self.opened = Some((vfs, budget));
+        let handle = self.open_dataset(dataset, snapshot, options.is_read_only, User::Mount)?;
+        let contents = Contents::new(handle, options.is_read_only)?;
+        let is_read_only = contents.is_read_only();
+        self.opened = Some((contents, options.budget()));
         Ok(Reply::Opened { is_read_only })
     }
 
-    fn attach(&mut self, vfs: Vfs, info: Mounted, budget: Budget, device: OwnedFd) -> Result<()> {
+    fn attach(
+        &mut self,
+        (contents, budget): (Contents, Budget),
+        info: Mounted,
+        group: u32,
+        device: OwnedFd,
+    ) -> Result<()> {
         let device = std::fs::File::from(device);
         let is_fuse = |it: std::fs::Metadata| {
             it.file_type().is_char_device() && it.rdev() == rustix::fs::makedev(FUSE_DEVICE.0, FUSE_DEVICE.1)
@@ -220,12 +247,11 @@ impl Connection<'_> {
         } else {
             (2 * shared.threads).clamp(*FUSE_THREADS.start(), *FUSE_THREADS.end())
         };
-        let (files, watched) =
-            (OpenFiles::new(vfs), Arc::new(OwnedFd::from(device.try_clone().map_err(Error::host)?)));
-        let answer_kernel = fuse::serve(&files, device.into(), threads)?;
+        let watched = Arc::new(OwnedFd::from(device.try_clone().map_err(Error::host)?));
+        let answer_kernel = contents.serve(device.into(), threads, (self.user, group))?;
         let mount = Arc::new(Mount {
             info,
-            files,
+            contents,
             user: self.user,
             budget,
             device: Mutex::new(Some(watched)),
@@ -241,9 +267,7 @@ impl Connection<'_> {
         );
         let finish = move |mount: &Mount, alive: Use, served: Result<()>| {
             *mount.device.lock() = None;
-            mount.files.vfs.handle.head.set_kernel(None);
-            mount.files.vfs.handle.stop_caching();
-            let loss = mount.loss(mount.files.vfs.close().and(served));
+            let loss = mount.loss(mount.contents.close().and(served));
             match &loss {
                 Some(cause) => log::error!("unmounted {}, and writes are lost: {cause}", mount.info.name),
                 None => log::info!("unmounted {}", mount.info.name),

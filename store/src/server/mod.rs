@@ -1,4 +1,4 @@
-//! A pool's server: the one process that writes the pool while anything is mounted.
+//! A pool's server: the one process that writes the pool while anything is mounted or shared.
 //!
 //! It holds the write lock for as long as it lives, and makes other commands' changes for them. It knows
 //! nothing of storage: mounts and writers go to the engine, and every other change to its [`Service`].
@@ -8,7 +8,9 @@ mod connection;
 mod listeners;
 mod mounts;
 mod protocol;
+mod served;
 mod shared;
+mod shares;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -19,7 +21,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 pub(crate) use client::{Client, Job, Notify, Patience, Piece};
-pub(crate) use protocol::{Call, Reply, Request, decode, encode};
+pub(crate) use protocol::{Call, NewShare, Reply, Request, decode, encode};
 pub(crate) use shared::{Context, Service, Use};
 
 use self::listeners::Listeners;
@@ -57,13 +59,14 @@ impl Server {
         let lock = store.vdev.is_writable().then(|| store.lock_file()).transpose()?;
         let id = ServerId::new(lock.is_none());
 
-        let (mounts, activity, has_ended) = Default::default();
+        let (mounts, shares, activity, has_ended) = Default::default();
         let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
             id,
             listeners: Listeners::new(id, welcome(this.clone())),
             engine: engine.clone(),
             service,
             mounts,
+            shares,
             budget,
             threads,
             activity,
@@ -147,7 +150,7 @@ fn commit(shared: &Shared) {
     let mut busy_at = None;
     while !shared.is_ending() {
         shared.engine.await_tick();
-        shared.mounts.all().iter().for_each(|mount| mount.files.tick());
+        shared.mounts.all().iter().filter_map(|mount| mount.contents.files()).for_each(|files| files.tick());
         if shared.engine.tick() {
             busy_at = Some(Instant::now());
         } else if busy_at.take_if(|at| at.elapsed() > IDLE_TIME).is_some() {

@@ -7,13 +7,14 @@ use std::sync::{Arc, OnceLock};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
+use super::served::{Served, loss};
 use crate::dataset::listing::Mounted;
 use crate::engine::Budget;
-use crate::fuse::OpenFiles;
+use crate::fuse::Contents;
 
 pub(super) struct Mount {
     pub info: Mounted,
-    pub files: Arc<OpenFiles>,
+    pub contents: Contents,
     /// The user who mounted it, and who may be given its key.
     pub user: u32,
     pub budget: Budget,
@@ -26,15 +27,11 @@ pub(super) struct Mount {
 impl Mount {
     /// What a commit that has ended with `committed` has failed to keep, if anything.
     pub(super) fn loss(&self, committed: crate::Result<()>) -> Option<String> {
-        match committed {
-            Err(error) => {
-                Some(self.files.vfs.handle.head.failure().map_or_else(|| error.to_string(), Into::into))
-            }
-            Ok(()) => self
-                .files
-                .has_lost_writes()
-                .then(|| "'cenote pool status' lists the files, and the cause".into()),
-        }
+        loss(self.contents.handle(), committed, self.contents.has_lost_writes())
+    }
+
+    pub(super) fn served(&self) -> Served {
+        Served { info: self.info.clone(), user: self.user, head: self.contents.handle().head.clone() }
     }
 }
 

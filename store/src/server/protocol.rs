@@ -23,10 +23,11 @@ use crate::crypto::{MasterKey, Seal};
 use crate::dataset::listing::Mounted;
 use crate::engine::Unsealed;
 use crate::format::ids::{Ino, KeyId, ObjectId};
+use crate::nbd::{Credentials, SocketName};
 use crate::{Cipher, Error, MountOptions, session};
 
 /// Rises whenever a message changes.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 pub(super) const MAX_FRAME_BYTES: usize = 32 << 20;
 /// A frame can carry every member of a pool.
 const MAX_DESCRIPTORS: usize = 64;
@@ -66,11 +67,21 @@ pub(crate) struct Call {
     pub is_job: bool,
 }
 
+/// How a volume is to be shared.
+#[derive(Serialize, Deserialize)]
+pub(crate) struct NewShare {
+    pub name: String,
+    pub uri: String,
+    /// Set for a Unix socket, which the server removes when the share ends.
+    pub socket_name: Option<SocketName>,
+    pub credentials: Option<Credentials>,
+}
+
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
-    /// Lists the mounts.
+    /// Lists the mounts and shares.
     Mounts,
-    /// Asks for a master key that one of this user's mounts holds.
+    /// Asks for a master key that one of this user's mounts or shares holds.
     Key(KeyId),
     /// Lists the files of these datasets that the kernel may hold writes to.
     OpenFiles(Vec<ObjectId>),
@@ -87,6 +98,8 @@ pub(crate) enum Request {
         name: String,
         directory: OsString,
         device: u64,
+        /// The client's group.
+        group: u32,
     },
     /// Names the mount that the next two requests are about. `Attach` does that too.
     Select {
@@ -107,6 +120,14 @@ pub(crate) enum Request {
     Call(Call),
     /// Input to a job. It has no reply.
     Input(#[serde(with = "serde_bytes")] Vec<u8>),
+    /// Shares a volume or snapshot. It carries the socket, and then the directory of a Unix socket.
+    Share {
+        dataset: KeyedDataset,
+        snapshot: Option<ObjectId>,
+        share: Box<NewShare>,
+    },
+    /// Ends a share, and commits. It is answered as `Unmounted` is.
+    Unshare(ObjectId),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -158,8 +179,9 @@ pub(super) fn send(
     message: &impl Serialize,
     files: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
-    // A message that holds keys is short, so the buffer never moves and leaves no copy of them.
-    let mut buffer = Vec::with_capacity(4096);
+    // The buffer never moves, and so leaves no copy of the keys that a message may hold.
+    let size = postcard::serialize_with_flavor(message, postcard::ser_flavors::Size::default());
+    let mut buffer = Vec::with_capacity(4 + size.unwrap_or(0));
     buffer.resize(4, 0);
     let mut frame = Zeroizing::new(
         postcard::to_extend(message, buffer).map_err(|_| invalid("the message cannot be encoded"))?,

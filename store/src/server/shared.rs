@@ -10,6 +10,8 @@ use parking_lot::{Condvar, Mutex};
 use super::listeners::Listeners;
 use super::mounts::Mounts;
 use super::protocol::Call;
+use super::served::Served;
+use super::shares::Shares;
 use crate::engine::{Budget, Engine};
 use crate::txn::ServerId;
 use crate::{Progress, Result};
@@ -27,7 +29,7 @@ pub(crate) type Service = Box<dyn Fn(Call, Context<'_>) -> Result<Vec<u8>> + Sen
 
 #[derive(Default)]
 pub(super) struct Activity {
-    /// How many mounts, connections and owners there are.
+    /// How many mounts, shares, connections and owners there are.
     uses: usize,
     pub is_ending: bool,
     /// The connections that are to be closed once the server has ended.
@@ -39,6 +41,7 @@ pub(super) struct Shared {
     pub engine: Arc<Engine>,
     pub service: Service,
     pub mounts: Mounts,
+    pub shares: Shares,
     pub listeners: Listeners,
     /// The budget that it was started with, if it was given one. Otherwise its mounts decide.
     pub budget: Option<Budget>,
@@ -56,6 +59,11 @@ impl Shared {
         let mut activity = self.activity.lock();
         activity.uses += usize::from(!activity.is_ending);
         (!activity.is_ending).then(|| Use(self.clone()))
+    }
+
+    /// All that is mounted or shared.
+    pub(super) fn served(&self) -> impl Iterator<Item = Served> {
+        self.mounts.all().into_iter().map(|mount| mount.served()).chain(self.shares.all())
     }
 
     pub(super) fn is_ending(&self) -> bool {

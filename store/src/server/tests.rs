@@ -83,7 +83,7 @@ fn requests_out_of_order_or_about_nothing_are_refused() {
     let stream = served.connect();
     let dataset =
         |id| (&crate::engine::Unsealed { id, seal: crate::crypto::Seal::PLAIN, suite: None }).into();
-    let attach = || Request::Attach { name: "tank".into(), directory: "/".into(), device: 0 };
+    let attach = || Request::Attach { name: "tank".into(), directory: "/".into(), device: 0, group: 0 };
     for request in [
         attach(),
         Request::Unmounted,

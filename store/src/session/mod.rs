@@ -39,6 +39,7 @@ pub(crate) struct Session {
     process: u32,
     threads: usize,
     has_write_guard: bool,
+    is_volume: bool,
     /// The head's count of resets, and the pool's of group commits, when the session began.
     resets: u64,
     commits: u64,
@@ -57,9 +58,11 @@ impl Session {
         // What a crash has left is dealt with first, whatever becomes of the writer's own changes.
         handle.recover()?;
         let (resets, commits) = (handle.head.resets(), handle.head.commits());
+        let is_volume = handle.head.state()?.settings.volume.is_some();
         Ok(Self {
             import: None,
             draft: None,
+            is_volume,
             handle,
             process,
             threads,
@@ -104,10 +107,14 @@ impl Session {
         if self.handle.head.resets() != self.resets {
             return Err(Error::Aborted);
         }
+        if self.is_volume && !request.applies_to_volumes() {
+            return Err(Error::NO_FILES);
+        }
         let done = |()| Reply::Done;
         let inode = |(ino, inode)| Reply::Inode(ino, inode);
         match request {
             Request::TakeWriteGuard => Ok(Reply::WriteGuard { holder: self.take_write_guard() }),
+            Request::VolumeSize => Ok(Reply::VolumeSize(self.handle.head.state()?.settings.volume)),
             Request::Metadata { path } => self.draft()?.inode_at(path.as_ref(), Follow::No).map(inode),
             Request::CreateDirectory { path, attributes } => {
                 match self.look(|fs| fs.resolve(path.as_ref(), Follow::No)) {

@@ -7,12 +7,15 @@ use serde::{Deserialize, Serialize};
 use crate::Error;
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, Entry, FileType, Inode};
+use crate::format::volume::VolumeSize;
 use crate::fs::{DirEntry, Follow, Xattr};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Request {
     /// Takes the dataset's write guard, or answers with the process that has it.
     TakeWriteGuard,
+    /// Answers with the dataset's size, if it is a volume. That cannot change during the session.
+    VolumeSize,
 
     // These change a draft, which nobody else sees until the commit.
     Metadata {
@@ -90,6 +93,14 @@ pub(crate) enum Request {
     Commit,
 }
 
+impl Request {
+    /// Whether it is a part of copying an image in, which is all that a writer can do to a volume.
+    pub(super) fn applies_to_volumes(&self) -> bool {
+        use Request::{Batch, BeginImport, Commit, Drain, EndImport, TakeWriteGuard, VolumeSize};
+        matches!(self, TakeWriteGuard | VolumeSize | BeginImport | Batch { .. } | Drain | EndImport | Commit)
+    }
+}
+
 /// Where a source goes.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) enum Target {
@@ -160,6 +171,7 @@ pub(crate) struct Report {
 pub(crate) enum Reply {
     Done,
     WriteGuard { holder: Option<u32> },
+    VolumeSize(Option<VolumeSize>),
     Inode(Ino, Inode),
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     Entry(Option<Entry>),

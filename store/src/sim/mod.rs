@@ -25,9 +25,11 @@ mod replication;
 mod rig;
 mod shelf;
 mod tests;
+mod volumes;
 mod world;
 
 pub(crate) use mount::mount;
+pub(crate) use volumes::open_volume;
 
 /// The error is a broken guarantee.
 type Verdict<T> = Result<T, Box<dyn std::error::Error>>;

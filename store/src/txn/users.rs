@@ -13,10 +13,19 @@ use crate::format::ids::ObjectId;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum User {
     Mount,
+    /// The NBD clients of a volume.
+    Share,
     /// A [`Writer`](crate::Writer) of this process id.
     Writer(u32),
     /// The server itself, to replay a log.
     Replay,
+}
+
+impl User {
+    /// Whether it tells programs that their changes have succeeded before those are committed.
+    pub(crate) fn is_served(self) -> bool {
+        matches!(self, Self::Mount | Self::Share)
+    }
 }
 
 #[derive(Clone, Default)]
