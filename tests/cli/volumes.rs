@@ -60,7 +60,7 @@ fn a_volume_has_its_own_type_and_properties() {
         cannot create 'other': a pool's root dataset cannot be a volume
         [1]
         $ cenote diff tank/thin@a
-        cannot compare 'tank/thin@a': 'tank/thin' is a volume, which has no files to compare
+        cannot diff 'tank/thin@a': 'tank/thin' is a volume, which has no files to compare
         [1]
         $ for command in ls mkdir 'rm -r'; do cenote $command tank/thin:/volume 2>&1 | cut -d: -f3; done | uniq -c
               3  a volume holds no files; it is copied whole, shared or mounted
@@ -150,7 +150,7 @@ fn what_cannot_be_reserved_is_refused() {
         $ cenote list -H -o usedbyrefreservation,written tank/vm
         24.5M	0B
         $ cenote cp-in image tank/plain:/second
-        cannot copy to 'tank/plain:/': out of space in the pool; remove files or snapshots, or raise its size
+        cannot copy to 'tank/plain:/second': out of space in the pool; remove files or snapshots, or raise its size
         [1]
         $ cenote set quota=10M tank/plain; cenote create -V 2M tank/plain/vm 2>&1 | grep -c 'is more than the space'
         1

@@ -42,9 +42,13 @@ fn shortfall(txn: &Txn, id: ObjectId, before: &Dataset) -> Result<Option<u64>> {
     if unused <= before.unused_refreservation() {
         return Ok(None);
     }
-    let pending = txn.blocks.allocator().totals().pending;
-    let free =
-        txn.blocks.sure_room_bytes(Priority::Data) + txn.store().vdev.geometry().content_bytes(pending);
+    let vdev = &txn.store().vdev;
+    // The allocator leaves out what open datasets have been promised, and the capacity what the host has no room for.
+    let unpromised = {
+        let allocator = txn.blocks.allocator();
+        allocator.room(Priority::Data) + allocator.totals().pending
+    };
+    let free = vdev.geometry().content_bytes(unpromised).min(accounting::capacity(vdev, &txn.root).1);
     // The engine leaves the same share to the pool's own trees.
     let free = (free - free / 64).saturating_sub(accounting::reserved_from_writes(&lineage));
     let room = accounting::quota_allowance(&lineage).map_or(free, |allowance| allowance.bytes.min(free));
