@@ -247,6 +247,18 @@ pub enum Severity {
 }
 
 impl Error {
+    pub(crate) const NO_FILES: Self =
+        Self::InvalidPath { reason: "a volume holds no files; it is copied whole, shared or mounted" };
+
+    /// Adds to a failure to publish that `what` is not lost.
+    pub(crate) fn unpublished(self, what: &str) -> Self {
+        let Self::Bucket { url, reason } = self else { return self };
+        Self::Bucket {
+            url,
+            reason: format!("{reason}; {what} will wait in the cache for 'cenote pool sync'"),
+        }
+    }
+
     /// The class of this error.
     pub fn severity(&self) -> Severity {
         match self {

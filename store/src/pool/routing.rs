@@ -12,15 +12,9 @@ use crate::server::{self, Call, Client, Job, Patience, Request};
 use crate::txn::Store;
 use crate::{Error, Progress, Result};
 
-/// Adds to a failure to publish that `what` is not lost.
-pub(super) fn unpublished(error: Error, what: &str) -> Error {
-    let Error::Bucket { url, reason } = error else { return error };
-    Error::Bucket { url, reason: format!("{reason}; {what} will wait in the cache for 'cenote pool sync'") }
-}
-
 /// Returns once the bucket, if the pool is in one, has all that has been committed.
 pub(super) fn publish(store: &Arc<Store>) -> Result<()> {
-    try_publish(store).map_err(|error| unpublished(error, "the changes"))
+    try_publish(store).map_err(|error| error.unpublished("the changes"))
 }
 
 fn try_publish(store: &Arc<Store>) -> Result<()> {

@@ -6,10 +6,8 @@ use rustix::fs::{Mode, OFlags};
 use rustix::io::Errno;
 
 use super::Pool;
-use crate::bucket::Watch;
 use crate::dataset::listing::Mounted;
-use crate::server::{Client, Notify, Patience, Reply, Request};
-use crate::session::expect_reply;
+use crate::server::{Client, Notify, Patience, Request};
 use crate::txn::{LONG_WAIT, ServerId};
 use crate::{Error, MountPoint, Result};
 
@@ -85,7 +83,7 @@ impl Servers {
     /// What these servers have mounted, each with whether it is on a directory here.
     pub fn mounts(&self) -> impl Iterator<Item = (MountPoint, bool)> {
         let mounts = self.servers.iter().flat_map(|(_, mounts)| mounts);
-        mounts.map(|mount| {
+        mounts.filter(|mount| mount.share.is_none()).map(|mount| {
             (
                 MountPoint {
                     name: mount.name.clone(),
@@ -120,19 +118,20 @@ impl Servers {
         };
         client.set_patience(Patience::Endless);
         client.ask(&Request::Select { device: point.device })?;
-        let link = expect_reply!(client.ask(&Request::Link)?, Reply::Link(path) => path)?;
+
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;
         point.detach(false)?;
-        client.watch = link.and_then(|path| Watch::of_link(path.as_ref()));
-        let (loss, is_last) = match client.ask(&Request::Unmounted) {
-            Err(error @ Error::ServerLost { .. }) => (Some(error.to_string()), false),
-            Err(error) => return Err(super::routing::unpublished(error, "it is unmounted, and its writes")),
-            reply => expect_reply!(reply?, Reply::Unmounted { loss, is_last } => (loss, is_last))?,
-        };
-        if is_last {
-            client.await_hang_up();
-        }
+        let loss = client.conclude(&Request::Unmounted, "it is unmounted, and its writes")?;
         loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
+    }
+
+    /// Ends every share of these servers, for a process that has been told to stop. Their logs say how that went.
+    pub fn unshare_all(self) {
+        for (mut client, served) in self.servers {
+            for share in served.iter().filter(|it| it.share.is_some()) {
+                let _ = client.ask_patiently(&Request::Unshare(share.id));
+            }
+        }
     }
 }
