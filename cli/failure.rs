@@ -32,7 +32,7 @@ impl From<Exit> for ExitCode {
 #[derive(Debug)]
 pub struct Failure {
     action: Option<String>,
-    /// The dataset or snapshot that the cause is true of, unless the action names it.
+    /// The dataset, snapshot or bucket that the cause is true of, unless the action names it.
     culprit: Option<String>,
     cause: String,
     hint: Option<String>,
@@ -95,6 +95,7 @@ impl From<Error> for Failure {
                 let is_named = failure.cause.contains(&format!("'{name}'"));
                 Self { culprit: (!is_named).then(|| name.clone()), ..failure }
             }
+            Error::Bucket { url, reason } => Self { culprit: Some(url.clone()), ..Self::new(exit, reason) },
             _ => Self::new(exit, &error),
         }
     }

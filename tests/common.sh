@@ -11,6 +11,9 @@ install_packages() {
     DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}" > /dev/null
 }
 
+fail() { echo "$*" >&2; exit 1; }
+same() { [[ $1 == "$2" ]] || fail "expected '$2', and found '$1'"; }
+
 # Enters a new directory that has the pool `tank` and a raw key in `key`, with `cenote` on the PATH.
 # At exit it calls `before_unmounting`, unmounts all within the directory, and removes it.
 make_workplace() {

@@ -25,10 +25,13 @@ pub struct Target {
     threads: Option<usize>,
 }
 
-/// One command against a [`Target`].
+/// One command, most often against a [`Target`].
 pub struct Invocation(Command);
 
 impl Target {
+    /// Where [`Self::link`] puts the cache.
+    pub const CACHE: &str = "cache";
+
     pub fn create_empty(scratch: &Scratch, name: &str, threads: Option<usize>) -> io::Result<Self> {
         let file = scratch.join(&format!("{name}.pool"));
         cenote_store::Pool::create(&file, &POOL.parse()?, &Default::default(), None)?;
@@ -38,12 +41,30 @@ impl Target {
     /// Makes a pool with one encrypted dataset. Its key is raw, so that no KDF hides in the figures.
     pub fn create(scratch: &Scratch, name: &str, dataset: &str, threads: Option<usize>) -> io::Result<Self> {
         let target = Self::create_empty(scratch, name, threads)?;
-        write_key(&target.key_file())?;
+        target.create_encrypted(dataset).map(|()| target)
+    }
+
+    pub fn create_encrypted(&self, dataset: &str) -> io::Result<()> {
+        write_key(&self.key_file())?;
         let mut location = OsString::from("keylocation=");
-        location.push(target.key_file());
-        let create = target.command(["create", "-o", "encryption=on", "-o", "keyformat=raw", "-o"]);
-        create.arg(location).arg(dataset).run()?;
-        Ok(target)
+        location.push(self.key_file());
+        let create = self.command(["create", "-o", "encryption=on", "-o", "keyformat=raw", "-o"]);
+        create.arg(location).arg(dataset).run().map(drop)
+    }
+
+    /// Runs `pool create` or `pool import` for a bucket at `endpoint`, with the link and the cache in `home`.
+    pub fn link(
+        home: &Scratch,
+        endpoint: &str,
+        arguments: &[&str],
+        threads: Option<usize>,
+    ) -> io::Result<(Self, Sample)> {
+        let (mut command, mut cache) = (cenote(&home.join("home")), OsString::from("-ocachedir="));
+        cache.push(home.join(Self::CACHE));
+        command.env("AWS_ENDPOINT_URL_S3", endpoint).arg("pool").args(arguments).arg(cache);
+        let sample = Invocation::of(command).run()?;
+        let link = home.join("home/buckets").read_dir()?.next().ok_or(io::ErrorKind::NotFound)??;
+        Ok((Self { file: link.path(), threads }, sample))
     }
 
     pub fn key_file(&self) -> PathBuf {
@@ -51,17 +72,25 @@ impl Target {
     }
 
     pub fn command(&self, arguments: impl IntoIterator<Item: AsRef<OsStr>>) -> Invocation {
-        let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "cenote".into()));
         // A server's log then goes with the pool.
-        command.env("CENOTE_HOME", self.file.with_extension("home"));
-        command.env_remove("CENOTE_POOL").arg("-q").arg("--pool").arg(&self.file);
+        let mut command = cenote(&self.file.with_extension("home"));
+        command.arg("--pool").arg(&self.file);
         command.args(self.threads.map(|threads| format!("--threads={threads}"))).args(arguments);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        Invocation(command)
+        Invocation::of(command)
     }
 }
 
+fn cenote(home: &Path) -> Command {
+    let mut command = Command::new(std::env::current_exe().unwrap_or_else(|_| "cenote".into()));
+    command.env("CENOTE_HOME", home).env_remove("CENOTE_POOL").arg("-q");
+    command
+}
+
 impl Invocation {
+    pub fn of(mut command: Command) -> Self {
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        Self(command)
+    }
     pub fn arg(mut self, argument: impl AsRef<OsStr>) -> Self {
         self.0.arg(argument);
         self

@@ -18,6 +18,18 @@ pub struct Sample {
     pub output_bytes: Option<u64>,
 }
 
+impl Sample {
+    /// The cost of this run and another after it.
+    pub fn then(self, next: Self) -> Self {
+        Self {
+            seconds: self.seconds + next.seconds,
+            cpu_seconds: self.cpu_seconds + next.cpu_seconds,
+            peak_resident_bytes: self.peak_resident_bytes.max(next.peak_resident_bytes),
+            ..next
+        }
+    }
+}
+
 /// Several runs of one arm.
 #[derive(Clone, Copy, Debug)]
 pub struct Summary {
@@ -53,6 +65,16 @@ impl Summary {
     /// How many times a second it ran: the median, the least and the most.
     pub fn rates(&self) -> [f64; 3] {
         [self.typical.seconds, self.slowest_seconds, self.fastest_seconds].map(f64::recip)
+    }
+
+    /// The cost of doing the same `count` times.
+    pub fn times(&self, count: f64) -> Self {
+        let Sample { seconds, cpu_seconds, .. } = self.typical;
+        Self {
+            typical: Sample { seconds: seconds * count, cpu_seconds: cpu_seconds * count, ..self.typical },
+            fastest_seconds: self.fastest_seconds * count,
+            slowest_seconds: self.slowest_seconds * count,
+        }
     }
 
     /// Its median time over another's.

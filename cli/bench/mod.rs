@@ -1,5 +1,6 @@
 //! `cenote bench`: measurements that anyone can rerun. Each is a ratio within one run.
 
+mod bucket;
 mod chart;
 mod child;
 mod ciphers;
@@ -13,8 +14,10 @@ mod mounted;
 mod mounts;
 mod nbd;
 mod oltp;
+mod proxy;
 mod recrypt;
 mod reduction;
+mod remotes;
 mod replication;
 mod report;
 mod scale;
@@ -32,7 +35,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use cenote_store::{Progress, format_size};
+use cenote_store::{BucketUrl, Progress, format_size};
 use clap::{Args, Subcommand, value_parser};
 use rustix::fs::{Access, access};
 
@@ -116,6 +119,22 @@ pub enum Command {
         #[arg(long, default_value = "16K", value_name = "N", value_parser = size)]
         volblocksize: u64,
         /// The length of each run of random I/O
+        #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
+        seconds: Duration,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time a pool in a bucket, beside rclone and restic if they are installed, and count its requests
+    Bucket {
+        /// Where to make temporary prefixes, on the server at $AWS_ENDPOINT_URL
+        url: BucketUrl,
+        /// The size of the large file, and of the database
+        #[arg(long, default_value = "512M", value_name = "N", value_parser = size)]
+        size: u64,
+        /// The number of small files
+        #[arg(long, default_value_t = 5000, value_name = "N", value_parser = value_parser!(u64).range(1..))]
+        files: u64,
+        /// The length of each run of the database
         #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
         seconds: Duration,
         #[command(flatten)]
@@ -339,6 +358,7 @@ impl Command {
                 format!("Random 8K reads and writes in a mounted {} file", format_size(size)),
             ),
             Self::Volume { size, .. } => (Kind::Volume, format!("A {} disk over NBD", format_size(size))),
+            Self::Bucket { .. } => (Kind::Steps, "A pool in a bucket".into()),
             Self::Ciphers { .. } => (Kind::Ciphers, "Sealing 128K records on one core".into()),
             Self::Layouts { size, .. } => {
                 (Kind::Layouts, format!("A {} file in each layout", format_size(size)))
@@ -387,6 +407,10 @@ impl Command {
             Self::Volume { size, volblocksize, seconds, options } => (
                 "volume",
                 options.measure(context, &chart, |common| volume::run([size, volblocksize], seconds, common)),
+            ),
+            Self::Bucket { url, size, files, seconds, options } => (
+                "bucket",
+                options.measure(context, &chart, |common| bucket::run(&url, [size, files], seconds, common)),
             ),
             Self::Ciphers { runs, output: output @ Output { style, .. }, .. } => {
                 ("ciphers", output.show(&chart, 1, || ciphers::run(Duration::from_millis(100) * runs, style)))

@@ -12,7 +12,7 @@ use fastrand::Rng;
 
 use super::Common;
 use super::child::{Invocation, POOL};
-use super::measure::{Sample, check_interrupt, interleave};
+use super::measure::{Sample, Summary, check_interrupt, interleave};
 use super::mounted::{Place, Site, arms, encrypt, label};
 use super::report::{Figure, Report};
 
@@ -113,10 +113,14 @@ impl<'a> Table<'a> {
     }
 }
 
-fn prepare(bytes: u64, tables: u64, common: &Common, method: &str) -> io::Result<(Site, Vec<u8>)> {
-    let site = Site::new(common, bytes.saturating_mul(tables), "8K")?;
+fn noise() -> Vec<u8> {
     let mut noise = vec![0; NOISE_BYTES];
     Rng::with_seed(1).fill(&mut noise);
+    noise
+}
+
+fn prepare(bytes: u64, tables: u64, common: &Common, method: &str) -> io::Result<Site> {
+    let site = Site::new(common, bytes.saturating_mul(tables), "8K")?;
     super::note(
         common.style,
         &format!(
@@ -127,18 +131,22 @@ fn prepare(bytes: u64, tables: u64, common: &Common, method: &str) -> io::Result
             site.home.parent().display(),
         ),
     );
-    Ok((site, noise))
+    Ok(site)
 }
 
-pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report> {
-    let method = format!("the median of {} interleaved runs of {duration:?} after a warm-up", common.runs);
-    let ((site, noise), arms) = (prepare(bytes, 5, common, &method)?, arms());
-    let places: Vec<_> = arms.iter().map(|&arm| site.open(arm)).collect::<io::Result<_>>()?;
+/// The cost of one operation in each place, and the latencies there. `settle` comes before each run.
+pub fn measure(
+    places: &[Place],
+    bytes: u64,
+    (duration, runs): (Duration, u32),
+    settle: impl Fn() -> io::Result<()>,
+) -> io::Result<Vec<(Summary, Latencies)>> {
+    let noise = noise();
     let open = |place| Ok(RefCell::new((Table::new(place, bytes, &noise)?, Latencies::default(), true)));
     let tables: Vec<_> = places.iter().map(open).collect::<io::Result<_>>()?;
-    let summaries = interleave(&tables, common.runs, |table| {
+    let summaries = interleave(&tables, runs, |table| {
         let (table, latencies, is_warm_up) = &mut *table.borrow_mut();
-        table.warm().and_then(|()| site.home.sync())?;
+        table.warm().and_then(|()| settle())?;
         let (mut operations, place) = (0, table.place);
         let sample = place.time(|| table.work(duration, latencies).map(|count| operations = count));
         table.file.sync_all().and_then(|()| table.place.settle())?;
@@ -149,7 +157,16 @@ pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report
         let (Sample { seconds, cpu_seconds, .. }, count) = (sample?, operations.max(1) as f64);
         Ok([Sample { seconds: seconds / count, cpu_seconds: cpu_seconds / count, ..Sample::default() }])
     })?;
+    let arms = tables.into_iter().map(RefCell::into_inner).zip(summaries);
+    arms.map(|((table, latencies, _), [summary])| table.verify().map(|()| (summary, latencies))).collect()
+}
 
+pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report> {
+    let method = format!("the median of {} interleaved runs of {duration:?} after a warm-up", common.runs);
+    let (site, arms) = (prepare(bytes, 5, common, &method)?, arms());
+    let places: Vec<_> = arms.iter().map(|&arm| site.open(arm)).collect::<io::Result<_>>()?;
+    let mut measured = measure(&places, bytes, (duration, common.runs), || site.home.sync())?;
+    let (host, plain) = (measured[0].0, measured[1].0);
     let mut report = Report::new(&[
         "encryption",
         "iops",
@@ -163,15 +180,13 @@ pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report
         "vs_off",
         "vs_host",
     ]);
-    for ((&arm, table), [own]) in arms.iter().zip(&tables).zip(&summaries) {
-        let (table, latencies, _) = &mut *table.borrow_mut();
-        table.verify()?;
+    for (&arm, (own, latencies)) in arms.iter().zip(&mut measured) {
         let mut row = vec![label(arm).into()];
         row.extend(own.rates().map(Figure::Number));
         row.push(Figure::Number(own.typical.cpu_seconds * 1e6));
         row.extend(latencies.figures([0.5, 0.99, 0.999, 1.0]));
-        row.push(arm.map_or(Figure::Absent, |_| Figure::Ratio(summaries[1][0].over(own))));
-        row.push(Figure::Ratio(summaries[0][0].over(own)));
+        row.push(arm.map_or(Figure::Absent, |_| Figure::Ratio(plain.over(own))));
+        row.push(Figure::Ratio(host.over(own)));
         report.push(row);
     }
     Ok(report)
@@ -211,7 +226,8 @@ impl Job {
 /// The same load on one dataset, before, during and after a job.
 pub fn run_beside(job: Job, bytes: u64, common: &Common) -> io::Result<Report> {
     let name = job.name();
-    let (site, noise) = prepare(bytes, 4, common, &format!("a row for each half second, around one {name}"))?;
+    let (site, noise) =
+        (prepare(bytes, 4, common, &format!("a row for each half second, around one {name}"))?, noise());
     let (arm, source) = (arms()[if job == Job::Recrypt { 1 } else { 2 }], site.home.join("source"));
     if job == Job::Copy {
         super::data::write_file(&source, bytes, &mut Rng::with_seed(2)).and_then(|()| site.home.sync())?;

@@ -13,6 +13,7 @@ pub enum Figure {
     Ratio(f64),
     /// In a unit that its column or the legend names.
     Number(f64),
+    Count(u64),
     Bytes(u64),
     Absent,
 }
@@ -44,6 +45,7 @@ impl Figure {
             Self::Rate(rate) => table::text(format_args!("{:.1}", rate / 1e6)),
             Self::Ratio(ratio) => table::text(format_args!("{ratio:.3}")),
             Self::Number(number) => table::text(format_args!("{number:.1}")),
+            Self::Count(count) => table::text(count),
             Self::Bytes(bytes) => Cell::Bytes(bytes),
             Self::Absent => Cell::Absent,
         }
@@ -102,7 +104,7 @@ impl Row<'_> {
             | Figure::Rate(number)
             | Figure::Ratio(number)
             | Figure::Number(number) => Some(number),
-            Figure::Bytes(bytes) => Some(bytes as f64),
+            Figure::Count(number) | Figure::Bytes(number) => Some(number as f64),
             Figure::Label(_) | Figure::Absent => None,
         }
     }

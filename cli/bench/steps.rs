@@ -19,8 +19,9 @@ impl Steps {
         Self(Report::new(&["step", "case", "seconds", "min", "max", "cpu", "rss", "ratio", "output"]))
     }
 
-    fn push(&mut self, step: &str, case: &str, summary: &Summary, ratio: Option<f64>) {
-        self.0.push([
+    /// The figures up to the ratio.
+    pub fn row(step: &str, case: &str, summary: &Summary, ratio: Option<f64>) -> Vec<Figure> {
+        vec![
             step.into(),
             case.into(),
             Figure::Seconds(summary.typical.seconds),
@@ -29,8 +30,13 @@ impl Steps {
             Figure::Seconds(summary.typical.cpu_seconds),
             Figure::Bytes(summary.typical.peak_resident_bytes),
             ratio.map_or(Figure::Absent, Figure::Ratio),
-            summary.typical.output_bytes.map_or(Figure::Absent, Figure::Bytes),
-        ]);
+        ]
+    }
+
+    fn push(&mut self, step: &str, case: &str, summary: &Summary, ratio: Option<f64>) {
+        let mut row = Self::row(step, case, summary, ratio);
+        row.push(summary.typical.output_bytes.map_or(Figure::Absent, Figure::Bytes));
+        self.0.push(row);
     }
 
     /// A step that ran once, for the sake of its memory.

@@ -25,7 +25,7 @@ pub fn url_among(operands: &[PathBuf]) -> Result<Option<BucketUrl>> {
     }
 }
 
-/// The options that `settings` amount to, beside those that [`apply`] sees to.
+/// The options that `settings` amount to, beside those that [`record`] sees to.
 pub fn options(settings: &[PoolSetting], force: bool) -> Result<BucketOptions> {
     let mut options = BucketOptions::default();
     options.force = force;

@@ -22,6 +22,11 @@ pub(crate) trait Host: Send + Sync {
     /// What other hosts are to call it.
     fn name(&self) -> String;
 
+    /// The least `cachesize`. A smaller cache would be emptied by a few records.
+    fn min_cache_bytes(&self) -> u64 {
+        16 << 20
+    }
+
     /// Makes a directory, and those above it, durably and for this user alone.
     fn create_directory(&self, path: &Path) -> io::Result<()>;
 

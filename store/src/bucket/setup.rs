@@ -18,10 +18,9 @@ use crate::error::as_path;
 use crate::format::bucket::{Head, ObjectName};
 use crate::format::ids::{Guid, Serial};
 use crate::format::link::{Erasures, LinkState, Role, Settings};
-use crate::{Error, Result, Secret};
+use crate::{Error, Result, Secret, format_size};
 
 const DEFAULT_CACHE_BYTES: u64 = 8 << 30;
-const MIN_CACHE_BYTES: u64 = 16 << 20;
 
 /// How a host is to use a pool in a bucket.
 #[derive(Clone, Debug, Default)]
@@ -41,10 +40,10 @@ pub struct BucketOptions {
     pub force: bool,
 }
 
-pub(super) fn check_cache_bytes(bytes: u64) -> Result<()> {
-    let too_small =
-        Error::InvalidProperty { property: "cachesize".into(), reason: "must be at least 16M".into() };
-    if bytes < MIN_CACHE_BYTES { Err(too_small) } else { Ok(()) }
+pub(super) fn check_cache_bytes(host: &dyn Host, bytes: u64) -> Result<()> {
+    let reason = format!("must be at least {}", format_size(host.min_cache_bytes()));
+    let too_small = Error::InvalidProperty { property: "cachesize".into(), reason };
+    if bytes < host.min_cache_bytes() { Err(too_small) } else { Ok(()) }
 }
 
 fn absolute(path: &Path) -> Result<PathBuf> {
@@ -52,7 +51,7 @@ fn absolute(path: &Path) -> Result<PathBuf> {
 }
 
 impl BucketOptions {
-    fn settings(&self, url: &BucketUrl, links: &Path) -> Result<Settings> {
+    fn settings(&self, host: &dyn Host, url: &BucketUrl, links: &Path) -> Result<Settings> {
         let failed = |reason| Error::Bucket { url: url.to_string(), reason };
         let bytes = |path: &Path| Ok::<Box<[u8]>, Error>(absolute(path)?.as_os_str().as_bytes().into());
         if self.key_file.as_ref().is_some_and(|path| path.metadata().is_ok_and(|it| !it.is_file())) {
@@ -70,7 +69,7 @@ impl BucketOptions {
             cache_directory: bytes(self.cache_directory.as_deref().unwrap_or(links))?,
             cache_bytes: self.cache_bytes.unwrap_or(DEFAULT_CACHE_BYTES),
         };
-        check_cache_bytes(settings.cache_bytes).map(|()| settings)
+        check_cache_bytes(host, settings.cache_bytes).map(|()| settings)
     }
 }
 
@@ -150,7 +149,7 @@ impl Bucket {
         name: &str,
         options: &BucketOptions,
     ) -> Result<Arc<Self>> {
-        let settings = options.settings(url, links)?;
+        let settings = options.settings(&*host, url, links)?;
         let client = connect(&*host, &settings)?;
         if options.read_only {
             return Err(Error::InvalidProperty {
@@ -194,7 +193,7 @@ impl Bucket {
         options: &BucketOptions,
         accept: impl FnOnce(&str, &Path) -> Result<()>,
     ) -> Result<Arc<Self>> {
-        let settings = options.settings(url, links)?;
+        let settings = options.settings(&*host, url, links)?;
         let client = connect(&*host, &settings)?;
         let found = client.head()?.ok_or_else(|| client.missing_head())?;
         let link = claim_link(&*host, links, &found.0)?;

@@ -111,7 +111,7 @@ impl Bucket {
             lag: Duration::from_secs(
                 since.map_or(0, |since| (Timestamp::now().seconds - since).max(0) as u64),
             ),
-            trouble: state.trouble.clone().filter(|_| self.link.has_writer()),
+            trouble: state.trouble.clone().filter(|_| self.link.is_kept() || self.link.has_writer()),
         })
     }
 

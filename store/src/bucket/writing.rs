@@ -230,7 +230,7 @@ impl Bucket {
 
     /// A smaller size takes effect at once, as far as the cache has been published. The caller is the writer.
     pub(crate) fn set_cache_bytes(&self, bytes: u64) -> Result<()> {
-        super::setup::check_cache_bytes(bytes)?;
+        super::setup::check_cache_bytes(&*self.host, bytes)?;
         let (mut keeper, cache) = (self.keeper.lock(), self.own_cache()?);
         self.link.update(|state| state.settings.cache_bytes = bytes)?;
         keeper.eviction.forget_size();

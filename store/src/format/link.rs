@@ -6,7 +6,7 @@ use super::ids::{Guid, Serial};
 use super::wire::{wire_enum, wire_struct};
 use super::{UNIT, padded};
 
-const STATE_MAGIC: &[u8; 8] = b"CENOTE\0K";
+const STATE_MAGIC: &[u8; 8] = b"CENOTE\0Y";
 const CACHE_MAGIC: &[u8; 8] = b"CENOTE\0C";
 
 /// The first bytes of a link.

@@ -267,6 +267,45 @@ fn key_slots() {
 }
 
 #[test]
+fn bucket_objects_and_links() {
+    use super::bucket::{Child, Chore, Extents, Head, Index, MapExtent, ObjectName, Page, Retired, Segment};
+    use super::link::{Erasures, LinkState, Role, Settings, UnitRange, Work};
+    let name = ObjectName { serial: super::ids::Serial(7), segment: Some(300), salt: [3; 16] };
+    let child = |key| Child { key, name: ObjectName { segment: None, ..name }, bytes: 900, emptiest: 500 };
+    let extents = [0, 40].map(|first| MapExtent { first, units: 20, segment: 0, offset: 100 }).into();
+    fuzz_wire(Page::Index { index: Index { leaves: vec![child(1), child(9)] } });
+    fuzz_wire(Page::Extents { leaf: Extents { segments: vec![name], extents } });
+    fuzz_wire(Page::Segments {
+        rows: vec![Segment { name, units: 9, live: 4, leaves: vec![2], is_damaged: false }],
+    });
+    let head = Head {
+        name: "tank".into(),
+        owner: Some("host".into()),
+        extents: vec![child(0)],
+        segments: vec![child(0), child(1)],
+        retired: vec![Retired { name, bytes: 5000, time: 1_700_000_000 }],
+        chore: Some(Chore { segments: vec![4], ..Chore::default() }),
+        ..Head::default()
+    };
+    fuzz_wire(head.clone());
+    fuzz_wire(LinkState {
+        settings: Settings { url: "s3://bucket/prefix".into(), ..Settings::default() },
+        role: Role::Fenced { by: Some("other".into()) },
+        cache: head.attempt,
+        attempts: vec![head.attempt],
+        work: Some(Work { handle: head.attempt, since: 5 }),
+        erasures: Erasures { units: vec![UnitRange { start: 1, end: 9 }], below: 875 },
+        needs_free_space: true,
+        swept: Some(8),
+        syncs_to_bucket: false,
+        trouble: None,
+        head,
+    });
+    fuzz_text(&[&name.to_string(), &child(0).name.to_string()], |key| ObjectName::parse(key).is_some());
+    fuzz_text(&["s3://bucket/some/prefix"], reparses::<crate::BucketUrl>);
+}
+
+#[test]
 fn inodes() {
     let time = Timestamp { seconds: 1_700_000_000, nanos: 999_999_999 };
     let attributes = Attributes { mode: 0o644, uid: 1000, gid: 1000, accessed: time, modified: time };

@@ -149,6 +149,13 @@ impl Disk {
     }
 }
 
+/// Closing a file releases its locks.
+impl Drop for Disk {
+    fn drop(&mut self) {
+        self.state().locks.retain(|(_, handle)| *handle != self.handle);
+    }
+}
+
 impl Device for Disk {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         let (mut state, units) = (self.state(), units(offset..offset + buffer.len() as u64));
@@ -214,6 +221,14 @@ impl Device for Disk {
 
     fn length(&self) -> io::Result<u64> {
         Ok(bytes_in(self.state().cache.length_units))
+    }
+
+    fn next_data(&self, offset: u64) -> Option<u64> {
+        self.state().cache.next_held(offset / UNIT as u64).map(bytes_in)
+    }
+
+    fn held_bytes(&self) -> u64 {
+        bytes_in(self.state().cache.held_units)
     }
 
     fn path(&self) -> &Path {

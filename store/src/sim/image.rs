@@ -42,6 +42,12 @@ impl Image {
         self.get(number).is_none()
     }
 
+    /// The first unit, from `number` on, that is no hole.
+    pub(super) fn next_held(&self, number: u64) -> Option<u64> {
+        let chunks = self.chunks.range(number / CHUNK_UNITS..).map(|(chunk, _)| chunk * CHUNK_UNITS);
+        chunks.flat_map(|first| first.max(number)..first + CHUNK_UNITS).find(|&at| !self.is_hole(at))
+    }
+
     pub(super) fn unit(&self, number: u64) -> &[u8; UNIT] {
         self.get(number).unwrap_or(&ZEROS)
     }
@@ -60,9 +66,8 @@ impl Image {
     }
 
     fn punch(&mut self, units: Range<u64>) {
-        let chunks = self.chunks.range(units.start / CHUNK_UNITS..).map(|(chunk, _)| chunk * CHUNK_UNITS);
-        let numbers = chunks.flat_map(|first| first..first + CHUNK_UNITS).take_while(|&at| at < units.end);
-        let held: Vec<_> = numbers.filter(|&at| at >= units.start && !self.is_hole(at)).collect();
+        let held = std::iter::successors(self.next_held(units.start), |at| self.next_held(at + 1));
+        let held: Vec<_> = held.take_while(|&at| at < units.end).collect();
         held.into_iter().for_each(|number| self.set(number, None));
     }
 

@@ -4,6 +4,7 @@
 //! seed, run a soak and add an operation.
 
 mod actors;
+mod bucket;
 mod crash;
 mod disk;
 mod files;

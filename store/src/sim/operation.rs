@@ -2,10 +2,11 @@
 
 use fastrand::Rng;
 
+use super::Verdict;
 use super::files::Edit;
 use super::keys::KeyChange;
 use super::model::{Model, ROOT, dataset_of, secret};
-use super::recrypt::Reencryption;
+use super::recrypt::{Reencryption, is_busy};
 use super::replication::Delivery;
 use crate::{
     Cipher, DatasetOptions, DestroyOptions, Error, Fault, Pool, Progress, Result, ScrubOptions, Setting,
@@ -117,6 +118,23 @@ fn random_edits(rng: &mut Rng, model: &Model, name: String, scale: &Scale) -> Op
 }
 
 impl Operation {
+    /// Any operation that needs no second pool. All of `pool` must have been read.
+    pub(super) fn any(rng: &mut Rng, pool: &Pool, model: &Model, scale: &Scale) -> Self {
+        let luck = rng.u32(..16);
+        let recrypt = (luck < 5).then(|| Reencryption::random(rng, pool, model, luck == 0));
+        let recrypt = recrypt.and_then(|recrypt| recrypt.expect("the pool has been read"));
+        recrypt.map_or_else(|| Self::ordinary(rng, pool, model, scale), Self::Recrypt)
+    }
+
+    /// The same, but never a `recrypt`.
+    pub(super) fn ordinary(rng: &mut Rng, pool: &Pool, model: &Model, scale: &Scale) -> Self {
+        let key_change = (rng.u32(..10) == 0).then(|| KeyChange::random(rng, pool));
+        match key_change.and_then(|change| change.expect("the pool has been read")) {
+            Some(change) => Self::Key(change),
+            None => Self::random(rng, model, scale),
+        }
+    }
+
     /// Names come from a small set, so that some operations collide and must be refused.
     pub(super) fn random(rng: &mut Rng, model: &Model, scale: &Scale) -> Self {
         let datasets: Vec<_> = model.datasets().cloned().collect();
@@ -177,6 +195,18 @@ impl Operation {
             Self::Hold { is_placed, .. } | Self::Bookmark { is_placed, .. } => !is_placed,
             _ => matches!(self, Self::Destroy { .. } | Self::DestroySnapshots { .. } | Self::Rollback { .. }),
         }
+    }
+
+    /// Whether `error` is a fair refusal, by a sound pool that has room. `is_valid` is the model's view.
+    pub(super) fn may_be_refused(&self, pool: &Pool, error: &Error, is_valid: bool) -> Verdict<bool> {
+        Ok(match error {
+            Error::Damaged(_)
+            | Error::Aborted
+            | Error::Device { .. }
+            | Error::Truncated { .. }
+            | Error::Bucket { .. } => false,
+            _ => !is_valid || is_busy(pool, error)? || self.may_fail_with(error),
+        })
     }
 
     /// Whether `error` rests on something that the model leaves out: sizes and encryption roots.

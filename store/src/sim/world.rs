@@ -9,10 +9,8 @@ use super::crash::{Judge, identify};
 use super::disk::{Call, Disk, Failure};
 use super::files::{Files, read_all};
 use super::image::Image;
-use super::keys::KeyChange;
 use super::model::{Legal, Model, Object, ROOT, open_reader};
 use super::operation::{Operation, Scale};
-use super::recrypt::{Reencryption, is_busy};
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Address, Generation};
 use crate::format::inode::FIXED_TIME;
@@ -166,20 +164,12 @@ impl World {
     }
 
     pub(super) fn random_operation(&mut self) -> Operation {
-        let luck = self.rng.u32(..16);
-        let recrypt =
-            (luck < 5).then(|| Reencryption::random(&mut self.rng, &self.pool, &self.model, luck == 0));
-        let recrypt = recrypt.and_then(|recrypt| recrypt.expect("the pool has been read"));
-        recrypt.map_or_else(|| self.ordinary_operation(), Operation::Recrypt)
+        Operation::any(&mut self.rng, &self.pool, &self.model, &self.scale)
     }
 
     /// Any operation but a `recrypt`.
     pub(super) fn ordinary_operation(&mut self) -> Operation {
-        let key_change = (self.rng.u32(..10) == 0).then(|| KeyChange::random(&mut self.rng, &self.pool));
-        match key_change.and_then(|change| change.expect("the pool has been read")) {
-            Some(change) => Operation::Key(change),
-            None => Operation::random(&mut self.rng, &self.model, &self.scale),
-        }
+        Operation::ordinary(&mut self.rng, &self.pool, &self.model, &self.scale)
     }
 
     /// Performs a random operation, amid readers, failures and power cuts.
@@ -286,8 +276,7 @@ impl World {
             _ if error.is_out_of_space() && operation.frees_space() => !self.readers.is_empty(),
             Error::QuotaExceeded { property, .. } => limited(*property),
             Error::PoolFull | Error::HostFull { .. } => self.shortage != Shortage::None,
-            Error::Damaged(_) | Error::Aborted | Error::Device { .. } | Error::Truncated { .. } => false,
-            _ => !is_valid || is_busy(&self.pool, error)? || operation.may_fail_with(error),
+            _ => operation.may_be_refused(&self.pool, error, is_valid)?,
         };
         self.tally.out_of_space += u64::from(error.is_out_of_space());
         if is_excused { Ok(()) } else { Err(format!("{operation:?} failed: {error:?}").into()) }
