@@ -20,7 +20,7 @@ PATH=$tools/bin:$PATH
 before_unmounting() {
     # A pool's server waits for its bucket, so it must not outlive that.
     cat "$workplace"/*.pid 2> /dev/null | xargs -r kill -9 2> /dev/null || true
-    jobs -p | xargs -r kill -9 2> /dev/null || true
+    { jobs -p | xargs -r kill -9; wait; } 2> /dev/null || true
 }
 make_workplace
 

@@ -20,6 +20,7 @@ use tokio::runtime::{Builder, Runtime};
 use super::BucketUrl;
 use super::credentials::{Credentials, variable};
 use super::objects::{Answer, Condition, ETag, Objects, Refusal};
+use crate::format::bucket::MAX_PAGE_BYTES;
 use crate::format::link::Settings;
 
 const CONNECT_TIME: Duration = Duration::from_secs(5);
@@ -201,11 +202,13 @@ fn innermost(error: &object_store::Error) -> String {
 
 impl Objects for S3 {
     fn get(&self, key: &str, range: Range<u64>, time: Duration) -> Answer<(Vec<u8>, Option<ETag>)> {
-        let (path, options) = (self.path(key)?, GetOptions::default().with_range(Some(range)));
+        // Some servers answer a range that covers a whole object in a way that the crate refuses.
+        let (path, most) = (self.path(key)?, range.end - range.start);
+        let options = GetOptions::default().with_range(Some(range).filter(|it| *it != (0..MAX_PAGE_BYTES)));
         self.run(time, |client| async move {
             let reply = client.get_opts(&path, options).await?;
             let (tag, length) =
-                (reply.meta.e_tag.clone().map(ETag), (reply.range.end - reply.range.start) as usize);
+                (reply.meta.e_tag.clone().map(ETag), (reply.range.end - reply.range.start).min(most) as usize);
             // The crate has checked the range, but a server could send more than that.
             let (mut bytes, mut pieces) = (Vec::with_capacity(length), reply.into_stream());
             while let Some(piece) = pieces.try_next().await?.filter(|it| bytes.len() + it.len() <= length) {

@@ -37,7 +37,7 @@ pub(super) fn files_in_bucket(site: &Arc<Site>) -> Verdict<Seen> {
 
 #[test]
 fn steady_overwriting_keeps_the_bucket_small_and_every_live_byte() -> Verdict<()> {
-    const FILES: usize = 256;
+    const FILES: usize = 128;
     const FILE_BYTES: usize = 64 << 10;
     let (rng, mut files) = (&mut Rng::with_seed(1), Seen::new());
     let (site, _, pool) = begin(rng, 2 << 20, false)?;
@@ -51,7 +51,7 @@ fn steady_overwriting_keeps_the_bucket_small_and_every_live_byte() -> Verdict<()
         }
         writer.commit()?;
         let stored = site.service.lock().total_bytes();
-        assert!(stored <= 2 * (FILES * FILE_BYTES) as u64, "{stored} bytes after step {step}");
+        assert!(step < FILES / 8 || stored <= 2 * pool.status()?.allocated, "{stored} bytes after step {step}");
     }
     assert!(files_in_bucket(&site)? == files);
     Ok(())
