@@ -15,6 +15,11 @@ impl Budget {
         Self(10 * limits.dirty_bytes)
     }
 
+    /// What is left beside a bucket's uploads and read-ahead, which are seldom at their bounds together.
+    pub(super) fn beside_bucket(self) -> Self {
+        Self(self.0 - (self.0 / 3).min(96 << 20))
+    }
+
     /// Changed records. Past this, a writer stores some before it goes on.
     pub(super) fn record_bytes(self) -> usize {
         self.0 / 4

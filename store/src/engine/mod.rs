@@ -119,6 +119,7 @@ impl Engine {
     /// Makes it fit to serve mounts within `budget`. From now on the host is asked to set aside the
     /// space that writes are promised, since programs take them for done long before they are stored.
     pub(crate) fn serve_within(&self, budget: Budget) {
+        let budget = if self.store.vdev.bucket().is_some() { budget.beside_bucket() } else { budget };
         if self.budget.swap(budget.0, Relaxed) != budget.0 {
             self.queue.set_limit(budget.queue_bytes());
             self.nodes.set_capacity(budget.node_cache_bytes());
