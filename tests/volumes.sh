@@ -3,7 +3,7 @@
 #
 #   tests/volumes.sh [CHECK...]
 #
-# CHECK is any of: qemu nbdcopy fio tls ext4, which all run by default.
+# CHECK is any of: qemu nbdcopy fio tls ext4, which run by default, and vm, which needs qemu-system-x86_64.
 # CENOTE names the binary to use; TMPDIR is where the work is done.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
@@ -129,7 +129,8 @@ load_ext4() {
     while head -c $((RANDOM * 8)) /dev/urandom > "files/$1-$number" && sum=$(sha256sum "files/$1-$number") \
         && sync "files/$1-$number" files; do
         echo "$sum" >> synced
-        head -c 300K /dev/urandom > "files/scratch-$((number++ % 5))" || break
+        head -c 300K /dev/urandom > "files/scratch-$((number % 5))" || break
+        number=$((number + 1))
     done 2> /dev/null
 }
 
@@ -175,13 +176,33 @@ check_ext4() {
     crash_ext4 mounted
     verify_ext4
 
-    # The same over NBD. These kernels may have no NBD driver, so nbdfuse stands in for one.
+    # The same over NBD. The kernel may have no NBD driver, so nbdfuse stands in for one.
     : > server.log && serve
     cenote share tank/sealed/ext4 ext4.sock
     nbdfuse --pidfile nbdfuse.pid disk --unix ext4.sock 2> /dev/null &
     until [[ -s nbdfuse.pid ]]; do kill -0 $! && sleep 0.02; done
     crash_ext4 shared
     verify_ext4
+}
+
+# Runs the first qemu command line of the manual, on the socket $1.
+boot() {
+    local line
+    line=$(sed -n '/^qemu-system/,/^```/{/^```/q;p}' "$project/docs/volumes.md")
+    timeout 60 bash -c "${line/vm.sock/$1} -no-reboot" < /dev/null > console 2>&1 || { cat console; false; }
+}
+
+check_vm() {
+    # A boot sector that has the BIOS read the next sector, adds 1 to its first byte, writes it back and resets the machine.
+    printf '\x31\xc0\x8e\xd8\x8e\xc0\xb8\x01\x02\xb9\x02\x00\x30\xf6\xbb\x00\x80\xcd\x13' > counter
+    printf '\xfe\x07\xb8\x01\x03\xcd\x13\xb0\xfe\xe6\x64\xf4' >> counter
+    truncate -s 510 counter && printf '\x55\xaa' >> counter
+    local vm=tank/sealed/vm name
+    cenote create -V 64M $vm && cenote cp-in counter $vm && cenote share $vm vm.sock
+    boot vm.sock
+    cenote snapshot $vm@once && cenote clone $vm@once ${vm}2 && cenote share ${vm}2 vm2.sock
+    boot vm.sock && boot vm2.sock && boot vm2.sock
+    same "$(for name in $vm@once $vm ${vm}2; do cenote cp-out "$name" disk.raw && od -An -tu1 -j512 -N1 disk.raw; done | xargs)" "1 2 3"
 }
 
 for check in "${checks[@]}"; do

@@ -73,7 +73,7 @@ pub enum Command {
         tls: Option<PathBuf>,
         #[command(flatten)]
         style: Style,
-        #[arg(value_name = "VOLUME[@SNAPSHOT]", requires = "endpoint")]
+        #[arg(value_name = "VOLUME[@SNAPSHOT]", requires = "endpoint", conflicts_with = "Style")]
         name: Option<String>,
         /// The Unix socket to make, which clients reach as nbd+unix:///?socket=SOCKET
         socket: Option<PathBuf>,

@@ -94,6 +94,8 @@ fn an_image_goes_in_and_out_with_its_holes_or_not_at_all() {
         cannot copy to 'tank/vault/vm:/': 'tank.pool': it is the pool's own file
         [1]
         $ mkdir out; cenote cp-out tank/vault/vm out; cmp image out/vm
+        $ printf 'QFI\\xfb' > cloud.img; cenote cp-in cloud.img tank/vault/vm
+        warning: 'cloud.img': it looks like a qcow2 image, and is copied as it is; a guest needs a raw one
         $ head -c 70000 noise > short; cenote cp-in - tank/vault/vm < short
         $ truncate -s 4M short; cenote cp-out tank/vault/vm - | cmp - short
         ",
@@ -142,6 +144,9 @@ fn what_cannot_be_reserved_is_refused() {
         $ cenote create -s -V 1T tank/thin; cenote create -V 16M tank/vm; cenote snapshot tank/vm@empty
         $ cenote set volsize=1G tank/vm 2> /dev/null; cenote list -H -o volsize,refreservation tank/vm
         16M	24.5M
+        $ cenote pool set size=24M tank 2>&1 | sed 's/leave [^ ]*/leave N/'
+        cannot set property for 'tank': 'size' would leave N free, and datasets have reserved 24.5M
+        [1]
         $ cenote cp-in image tank/plain:/first; cenote cp-in image tank/vm
         $ cenote snapshot tank/vm@full 2>&1 | sed 's/needs [^ ]*/needs N/'
         cannot create snapshot 'tank/vm@full': out of space: the volume's refreservation needs N more beside a snapshot; free some, or set refreservation=none

@@ -4,6 +4,7 @@
 
 use std::fs::File;
 use std::io::{Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
 
@@ -15,6 +16,14 @@ use crate::format::volume::{IMAGE_NAME, VolumeSize};
 use crate::fs::{DirEntry, Fs};
 use crate::session::{Incoming, Step};
 use crate::{Error, Result, format_size};
+
+/// The formats that are often taken for raw images, each with the offset and the bytes of its magic number.
+const FOREIGN_FORMATS: [(&str, u64, [u8; 4]); 4] = [
+    ("qcow2", 0, *b"QFI\xfb"),
+    ("VMDK", 0, *b"KDMV"),
+    ("VHDX", 0, *b"vhdx"),
+    ("VDI", 64, *b"\x7f\x10\xda\xbe"),
+];
 
 /// Where an image comes from.
 pub(crate) enum Image<'a> {
@@ -43,6 +52,15 @@ impl<'a> Image<'a> {
         } else {
             Ok(Self::File(path, file))
         }
+    }
+
+    /// The format that it seems to have, if that is not raw. A raw disk may start with any bytes, so this is only a guess.
+    fn foreign_format(&self) -> Option<&'static str> {
+        let Self::File(_, file) = self else { return None };
+        FOREIGN_FORMATS.into_iter().find_map(|(name, offset, magic)| {
+            let mut found = [0; 4];
+            (file.read_exact_at(&mut found, offset).is_ok() && found == magic).then_some(name)
+        })
     }
 
     /// Queues its contents, unless there are none, or more than `limit` bytes.
@@ -94,6 +112,12 @@ pub(crate) fn import_image(
         });
     }
     let path = if let Image::File(path, _) = image { path } else { Path::new("-") };
+    if let Some(format) = image.foreign_format() {
+        copy.warn(
+            path,
+            format!("it looks like a {format} image, and is copied as it is; a guest needs a raw one"),
+        );
+    }
     import_batches::run(session, copy, |batches| {
         batches.push(Step::Begin(Box::new(Incoming {
             path: path.into(),

@@ -15,7 +15,7 @@ use crate::format::volume::RefReservation;
 use crate::sharing;
 use crate::space::Priority;
 use crate::txn::{Store, Txn};
-use crate::{Error, Result};
+use crate::{Error, Result, format_size};
 
 /// What a dataset, with all beneath it, costs its parent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -108,6 +108,24 @@ pub(crate) fn capacity(vdev: &Vdev, root: &Root) -> (u64, u64) {
     let limit = vdev.limit(root.size).min(vdev.host_limit());
     let size = limit.0.saturating_sub(geometry.reserve_units.into()).max(used);
     (geometry.content_bytes(size), geometry.content_bytes(size - used))
+}
+
+/// Refuses to lower the pool's size so far that its free space would not cover what is reserved.
+pub(crate) fn check_size_keeps_reservations(txn: &Txn, size: Option<u64>) -> Result<()> {
+    let vdev = &txn.store().vdev;
+    let free = usable_bytes(capacity(vdev, &Root { size, ..txn.root.clone() }).1);
+    let reserved = Catalog(&txn.catalog).dataset(ObjectId::ROOT)?.charge().reserved;
+    if vdev.limit(size) >= vdev.limit(txn.root.size) || free >= reserved {
+        return Ok(());
+    }
+    let [free, reserved] = [free, reserved].map(format_size);
+    let reason = format!("would leave {free} free, and datasets have reserved {reserved}");
+    Err(Error::InvalidProperty { property: "size".into(), reason })
+}
+
+/// Free space, less the share that dead lists, the dedup table and the catalog take and nobody is charged for.
+pub(crate) fn usable_bytes(free_bytes: u64) -> u64 {
+    free_bytes - free_bytes / 64
 }
 
 /// How much a dataset may grow before it meets a quota.

@@ -49,8 +49,7 @@ fn shortfall(txn: &Txn, id: ObjectId, before: &Dataset) -> Result<Option<u64>> {
         allocator.room(Priority::Data) + allocator.totals().pending
     };
     let free = vdev.geometry().content_bytes(unpromised).min(accounting::capacity(vdev, &txn.root).1);
-    // The engine leaves the same share to the pool's own trees.
-    let free = (free - free / 64).saturating_sub(accounting::reserved_from_writes(&lineage));
+    let free = accounting::usable_bytes(free).saturating_sub(accounting::reserved_from_writes(&lineage));
     let room = accounting::quota_allowance(&lineage).map_or(free, |allowance| allowance.bytes.min(free));
     Ok((unused > room).then(|| unused - room))
 }

@@ -12,6 +12,7 @@ use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use parking_lot::Mutex;
 
 use super::budget::Budget;
+use crate::dataset::accounting::usable_bytes;
 use crate::device::Vdev;
 use crate::format::ids::ObjectId;
 use crate::{Error, Result};
@@ -244,8 +245,7 @@ impl Account {
             .map(|(id, _)| *id)
             .collect();
         committed.into_iter().for_each(|id| figures.update(id, |claim| claim.committing_bytes = 0));
-        // The dead lists, the dedup table and the catalog take a share that no claim counts.
-        (figures.free_bytes, figures.lent_bytes) = (free_bytes - free_bytes / 64, 0);
+        (figures.free_bytes, figures.lent_bytes) = (usable_bytes(free_bytes), 0);
         self.epoch.fetch_add(1, SeqCst);
     }
 

@@ -225,6 +225,7 @@ impl Pool {
                 let reason = format!("is less than the pool's file already spans ({})", format_size(length));
                 return Err(Error::InvalidProperty { property: "size".into(), reason });
             }
+            accounting::check_size_keeps_reservations(txn, size)?;
             txn.root.size = size;
             txn.blocks.allocator().set_size(size);
             Ok(())
