@@ -16,6 +16,10 @@ use crate::context::Context;
 use crate::failure::{About, Result};
 use crate::table::Style;
 
+const SHARE_USAGE: &str = "cenote share <VOLUME[@SNAPSHOT]> <SOCKET>
+       cenote share <VOLUME[@SNAPSHOT]> --listen <HOST:PORT> [--tls <DIR>]
+       cenote share [-Hj]";
+
 const MOUNT_HELP: &str = "\
 Mount options:
   ro            refuse changes
@@ -63,6 +67,7 @@ pub enum Command {
     },
     /// Serve a volume or its snapshot over NBD, or list what is shared
     #[command(group(ArgGroup::new("endpoint").args(["socket", "listen"]).requires("name")))]
+    #[command(override_usage = SHARE_USAGE)]
     Share {
         /// Listen on a TCP port instead of a socket; beyond loopback that needs --tls
         #[arg(long, value_name = "HOST:PORT")]

@@ -69,7 +69,7 @@ fn copies_and_removals_show_through_the_mount_at_once() {
         cannot destroy 'tank/vault': dataset is busy: 'tank/vault' is mounted; unmount it first
         [1]
         $ cenote pool destroy tank
-        cannot destroy 'tank': pool is busy: a dataset is mounted or being copied into
+        cannot destroy 'tank': pool is busy: a dataset is mounted, shared or being copied into
         [1]
         $ mv key away; cenote get -Ho value keystatus tank/vault; cenote ls tank/vault:/x; mv away key
         available
