@@ -9,7 +9,7 @@ use parking_lot::{Mutex, MutexGuard};
 use super::Compression;
 
 use crate::crypto::{Envelope, Seal};
-use crate::device::{HUGE_PAGE_BYTES, Vdev};
+use crate::device::{HUGE_PAGE_BYTES, Route, Vdev};
 use crate::format::ids::{Checksum, Salt, Txg};
 use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
 use crate::format::{UNIT, padded, units_for};
@@ -197,9 +197,10 @@ impl BlockWriter {
         sealed: Sealed,
         birth: Txg,
         buffer: &[u8],
+        route: Route,
     ) -> Result<Vec<Option<Pointer>>> {
         let Sealed { portables, sizes, checksums } = sealed;
-        let placements = self.place(Contents::Record, buffer, &sizes)?;
+        let placements = self.place(Contents::Record, buffer, &sizes, route)?;
         let mut locals = checksums.into_iter().zip(placements).map(|(checksum, placement)| Local {
             birth,
             checksum,
@@ -223,7 +224,8 @@ impl BlockWriter {
             return Err(Error::PoolFull);
         }
         let mut offset = 0;
-        let locals = sizes.iter().zip(self.place(contents, buffer, sizes)?).map(|(&size, placement)| {
+        let placements = self.place(contents, buffer, sizes, Route::Fastest)?;
+        let locals = sizes.iter().zip(placements).map(|(&size, placement)| {
             let checksum = Checksum::of(&buffer[offset..][..size]);
             offset += padded(size);
             Local { birth, checksum, placement }
@@ -232,22 +234,25 @@ impl BlockWriter {
     }
 
     /// Allocates and writes every copy. On failure nothing stays allocated.
-    fn place(&self, contents: Contents, buffer: &[u8], sizes: &[usize]) -> Result<Vec<Placement>> {
+    fn place(
+        &self,
+        contents: Contents,
+        buffer: &[u8],
+        sizes: &[usize],
+        route: Route,
+    ) -> Result<Vec<Placement>> {
+        let write = |stream, priority| self.write_copy(stream, priority, buffer, sizes, route);
         let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new() };
         let mut placements: Vec<Placement> = sizes.iter().map(empty).collect();
         for copy in 0..contents.copies() {
             let written = match contents {
-                Contents::Record => self.write_copy(Stream::Copy(copy), Priority::Data, buffer, sizes),
-                _ => self.write_copy(Stream::Copy(copy), self.priority, buffer, sizes).or_else(|error| {
-                    match error {
-                        Error::PoolFull | Error::HostFull { .. } => {
-                            match self.write_copy(Stream::Reserve, self.priority, buffer, sizes) {
-                                Err(Error::PoolFull) => Err(error),
-                                written => written,
-                            }
-                        }
-                        _ => Err(error),
-                    }
+                Contents::Record => write(Stream::Copy(copy), Priority::Data),
+                _ => write(Stream::Copy(copy), self.priority).or_else(|error| match error {
+                    Error::PoolFull | Error::HostFull { .. } => match write(Stream::Reserve, self.priority) {
+                        Err(Error::PoolFull) => Err(error),
+                        written => written,
+                    },
+                    _ => Err(error),
                 }),
             };
             match written {
@@ -270,6 +275,7 @@ impl BlockWriter {
         priority: Priority,
         buffer: &[u8],
         sizes: &[usize],
+        route: Route,
     ) -> Result<Vec<Extents>> {
         let mut copies = Vec::with_capacity(sizes.len());
         let allocated = {
@@ -286,7 +292,7 @@ impl BlockWriter {
             })
         };
         let extents: Vec<Extent> = copies.iter().flatten().copied().collect();
-        match allocated.and_then(|()| self.vdev.write_extents(&extents, buffer)) {
+        match allocated.and_then(|()| self.vdev.write_extents(&extents, buffer, route)) {
             Ok(()) => Ok(copies),
             Err(error) => self.unallocate(&extents, error),
         }

@@ -25,6 +25,15 @@ thread_local! {
     static PARITY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
+/// How a write reaches the members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// Past the host's cache, if it is long enough for that to pay.
+    Fastest,
+    /// Through the host's cache, because it is likely to be read soon.
+    Cached,
+}
+
 /// Bytes that lie in a row in one column.
 pub(super) struct Piece<B> {
     pub column: u32,
@@ -207,10 +216,11 @@ impl Vdev {
             && self.member_set().present().any(|(_, member)| member.device.has_direct_io())
     }
 
-    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>], route: Route) -> Result<()> {
         let bulk_bytes = BULK_BYTES / self.geometry().layout.data_columns() as usize;
         let lengths = pieces.iter().map(|piece| piece.bytes.len());
-        let direct_bytes: usize = lengths.filter(|&length| self.is_direct(length)).sum();
+        let direct_bytes: usize =
+            lengths.filter(|&length| route == Route::Fastest && self.is_direct(length)).sum();
         let write = |entry: &MemberEntry, member: &Member| {
             write_column(&*member.device, entry.column, pieces, bulk_bytes, direct_bytes > 0)
         };
@@ -244,8 +254,8 @@ impl Vdev {
     }
 
     /// Writes `bytes`, which fill `extents` exactly, and their parity.
-    pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8]) -> Result<()> {
-        Stripes::new(self.geometry(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces))
+    pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8], route: Route) -> Result<()> {
+        Stripes::new(self.geometry(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces, route))
     }
 
     /// Zeroes `extents` and their parity on every member that is here, stale ones too.

@@ -1,7 +1,7 @@
 //! Areas that are rewritten in place. They are mirrored on every layout, since
 //! rewriting part of a stripe would put the rest of it at risk.
 
-use super::extents::{Bytes, Piece, Stripes};
+use super::extents::{Bytes, Piece, Route, Stripes};
 use super::{Repair, Vdev};
 use crate::format::ids::Address;
 use crate::format::pointer::Extent;
@@ -52,7 +52,9 @@ impl Vdev {
     /// Writes whole units to every copy of an area, from its unit `first` on.
     pub(crate) fn write_mirrored(&self, area: &[Extent], first: u32, bytes: &[u8]) -> Result<()> {
         let mut parts = 0..=self.geometry().layout.parity;
-        parts.try_for_each(|part| self.write_pieces(&self.mirrored_pieces(area, part, first, bytes)?))
+        parts.try_for_each(|part| {
+            self.write_pieces(&self.mirrored_pieces(area, part, first, bytes)?, Route::Fastest)
+        })
     }
 
     /// The same, and returns once those units are durable. Other writes may not be.

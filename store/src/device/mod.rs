@@ -33,7 +33,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use buffer::{Buffer, HUGE_PAGE_BYTES};
-pub(crate) use extents::Located;
+pub(crate) use extents::{Located, Route};
 pub(crate) use file::FileDevice;
 pub(crate) use host::is_stored_in;
 pub(crate) use locking::{Lock, Locking, WRITER_LOCK};

@@ -90,7 +90,7 @@ fn a_block_in_pieces_is_repaired_to_the_byte_whichever_members_are_wrong() {
         let placement = Placement { bytes: bytes as u32, extents: AREA.into() };
         let is_good = |found: &[u8]| found[..bytes] == content[..bytes];
         let vdev = rig.vdev(0);
-        vdev.write_extents(&AREA, &content).unwrap();
+        vdev.write_extents(&AREA, &content, super::Route::Fastest).unwrap();
         let sound = rig.images();
         for wrong in rig.losses() {
             let mut found = vec![0; content.len()];

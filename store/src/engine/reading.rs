@@ -131,8 +131,18 @@ impl Handle {
                 ))
             })?;
             let asked = records.last().map_or(Key::MIN, |(key, ..)| key.successor());
-            for (key, _, record) in &mut records {
+            let is_random = records.len() == 1 && length < SEQUENTIAL_BYTES;
+            for (key, part, record) in &mut records {
                 let Record::Stored(pointer) = record else { continue };
+                // Little of such a record is left for a later read, and filling the cache costs more than it saves.
+                if is_random
+                    && 2 * part.len() >= pointer.portable.logical_bytes as usize
+                    && cache.lock().get(reader.user, pointer).is_none()
+                    && let Some(bytes) = reader.read_one(pointer)
+                {
+                    *record = Record::Memory(Arc::new(bytes));
+                    continue;
+                }
                 let ahead =
                     (length >= SEQUENTIAL_BYTES).then(|| asked.max(key.at(key.index + window_records)));
                 *record = match self.fetch(source, &reader, (*key, pointer), asked, ahead)? {

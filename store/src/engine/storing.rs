@@ -8,6 +8,7 @@ use super::transaction::Joined;
 use super::write_queue::{BatchBuffer, Ticket};
 use crate::Result;
 use crate::block::Encoding;
+use crate::device::Route;
 use crate::format::node::Key;
 use crate::format::pointer::Pointer;
 use crate::fs::Batch;
@@ -70,7 +71,7 @@ impl Engine {
             return Ok(None);
         }
         let txn = self.join()?;
-        let (batch, encoding) = {
+        let (batch, encoding, route) = {
             let (mut storing, state) = (head.storing.lock(), head.state()?);
             let underway_bytes: usize = storing.batches.iter().map(|(_, bytes)| bytes).sum();
             let excess_bytes = state.files.record_bytes().saturating_sub(kept_bytes + underway_bytes);
@@ -83,10 +84,19 @@ impl Engine {
             };
             storing.next = batch.keys().end;
             storing.batches.push((batch.keys(), batch.bytes()));
-            (batch, state.files.fs.tree.encoding().clone())
+            // No kernel caches a volume, so a block that a busy guest has rewritten would next be read from the disk.
+            let is_hot = size == Size::Excess && state.settings.volume.is_some();
+            (
+                batch,
+                state.files.fs.tree.encoding().clone(),
+                if is_hot { Route::Cached } else { Route::Fastest },
+            )
         };
         let (underway, bytes) = (Underway(head.clone(), batch.keys().start), batch.bytes().max(1));
-        let prepared = self.prepare(&txn, &batch, &encoding);
+        let mut prepared = self.prepare(&txn, &batch, &encoding);
+        if let Ok((prepared, _)) = &mut prepared {
+            prepared.route = route;
+        }
         let ticket = self.queue.write(txn, prepared, move |txn, pointers| {
             let (underway, pointers) = (underway, pointers?);
             // What has gone to the page cache is then written by the time of the commit.

@@ -15,7 +15,7 @@ use parking_lot::{Condvar, Mutex};
 
 use super::transaction::Joined;
 use crate::Result;
-use crate::device::Buffer;
+use crate::device::{Buffer, Route};
 use crate::format::pointer::Pointer;
 use crate::sharing::Prepared;
 
@@ -127,7 +127,9 @@ impl WriteQueue {
         batch: Result<(Prepared, BatchBuffer)>,
         then: impl FnOnce(Joined, Result<Vec<Option<Pointer>>>) -> T + Send + 'static,
     ) -> Ticket<T> {
-        let is_queued = batch.as_ref().is_ok_and(|(batch, _)| txn.blocks.vdev().is_direct(batch.bytes()));
+        let is_queued = batch.as_ref().is_ok_and(|(batch, _)| {
+            batch.route == Route::Fastest && txn.blocks.vdev().is_direct(batch.bytes())
+        });
         let (done, outcome) = bounded(1);
         let job = move |is_alone: bool| {
             let pointers = batch.and_then(|(prepared, buffer)| {

@@ -34,6 +34,7 @@ pub(crate) use table::Table;
 use self::dedup::Searches;
 use crate::Result;
 use crate::block::{BlockWriter, Contents, Encoding, Sealed};
+use crate::device::Route;
 use crate::format::UNIT;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
@@ -52,6 +53,7 @@ pub(crate) struct Prepared {
     sealed: Sealed,
     birth: Txg,
     searches: Option<Searches>,
+    pub route: Route,
 }
 
 impl Prepared {
@@ -128,12 +130,12 @@ impl Blocks {
             encoding.dedup.then(|| self.search_all(&encoding.seal, birth, buffer, lengths)).transpose()?;
         let sealed =
             encoding.seal_records(buffer, lengths, |at| searches.as_ref().is_none_or(|it| it.is_new(at)));
-        Ok(Prepared { sealed, birth, searches })
+        Ok(Prepared { sealed, birth, searches, route: Route::Fastest })
     }
 
     /// The second half.
     pub(crate) fn write_prepared(&self, prepared: Prepared, buffer: &[u8]) -> Result<Vec<Option<Pointer>>> {
-        let written = self.writer.write_sealed(prepared.sealed, prepared.birth, buffer);
+        let written = self.writer.write_sealed(prepared.sealed, prepared.birth, buffer, prepared.route);
         match prepared.searches {
             Some(searches) => self.end_searches(searches, written),
             None => written,

@@ -184,7 +184,10 @@ impl Store {
     pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
         let has_old_mount = self.vdev.locks(|locks| locks.lowest_lock(OLD_MOUNTS))?.is_some();
         if has_old_mount || !self.servers()?.is_empty() || !self.users.all().is_empty() {
-            return Err(Error::refused(pool, "pool is busy: a dataset is mounted, shared or being copied into"));
+            return Err(Error::refused(
+                pool,
+                "pool is busy: a dataset is mounted, shared or being copied into",
+            ));
         } else if self.is_written()? || self.has_readers()? {
             return Err(Error::refused(pool, "pool is busy: another command is using its file"));
         }

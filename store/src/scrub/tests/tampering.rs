@@ -26,7 +26,9 @@ impl Fixture {
         assert_eq!(bytes.len(), local.placement.bytes as usize);
         let checksum = Checksum::of(&bytes);
         bytes.resize(padded(bytes.len()), 0);
-        local.placement.copies().for_each(|copy| self.pool.store.vdev.write_extents(copy, &bytes).unwrap());
+        local.placement.copies().for_each(|copy| {
+            self.pool.store.vdev.write_extents(copy, &bytes, crate::device::Route::Fastest).unwrap()
+        });
         Local { checksum, ..local.clone() }
     }
 
