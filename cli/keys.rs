@@ -280,7 +280,7 @@ impl Keys {
 
     /// A new secret, from the `keylocation` that was chosen for it.
     pub fn choose(&self, request: &KeyRequest) -> Result<Secret> {
-        let checked = |secret: Secret| secret.check(request.format).map(|()| secret);
+        let checked = |secret: Secret| request.check(&secret).map(|()| secret);
         if let KeyLocation::File(path) = &request.location {
             return Ok(checked(self.read_file(path)?)?);
         }

@@ -36,3 +36,14 @@ cenote cp-in image tank/disk
 truncate -s 1M image
 cmp image found/volume
 echo "a volume is as expected"
+
+# Nor has one a dataset with fips=on.
+(umask 077 && echo 'correct horse battery' > phrase)
+mkdir tree && mv image tree && echo small > tree/small
+for cipher in aes-128-gcm aes-256-gcm; do
+    cenote create -o fips=on -o "encryption=$cipher" -o pbkdf2iters=100000 -o keylocation=phrase "tank/$cipher"
+    cenote cp-in -r tree "tank/$cipher"
+    "$environment/bin/python" "$project/tests/read_pool.py" --key-file phrase "tank/$cipher" "$cipher" tank.pool
+    diff -r tree "$cipher/tree"
+    echo "fips=on with $cipher is as expected"
+done

@@ -7,6 +7,7 @@ It restores names, contents and symbolic links, and holds the dataset in memory.
 
 import argparse
 import functools
+import hashlib
 import hmac
 import io
 import os
@@ -123,7 +124,7 @@ def unframe(member, unit, letter):
         return None
     body = Fields(frame[16:])
     features = {name for name, _ in body.list(lambda: (body.string(), body.string()))}
-    check(version == 1 and features <= {b"volumes"}, "version or features")
+    check(version == 1 and features <= {b"volumes", b"fips"}, "version or features")
     return body
 
 
@@ -184,14 +185,15 @@ class Pool:
 class Tree:
     """Nodes. `items` has each key's value, with records read."""
 
-    def __init__(self, pool, root, master=None, cipher=None):
-        self.pool, self.master, self.cipher, self.items = pool, master, cipher, {}
+    def __init__(self, pool, root, master=None, suite=0):
+        self.pool, self.master, self.suite, self.items = pool, master, suite, {}
+        self.is_fips, self.cipher = divmod(suite, 16)
         self.name_key = hkdf(b"", master, b"cenote names") if master else bytes(32)
         self.add(root)
 
     def open(self, portable, associated, payload):
         if self.master:
-            key = hkdf(portable.salt, self.master, b"cenote block" + bytes([self.cipher]))
+            key = hkdf(portable.salt, self.master, b"cenote block" + bytes([self.suite]))
             mode = AESCCM if self.cipher <= 3 else AESGCM
             aead = mode(key[: (16, 24, 32)[(self.cipher - 1) % 3]])
             payload = aead.decrypt(portable.nonce, payload + portable.tag, associated)
@@ -226,8 +228,12 @@ class Tree:
         for index, value in self.of(owner, kind).items():
             content = Fields(value)
             name = content.string()
-            digest = blake3(struct.pack("<QQ", owner, kind) + name, key=self.name_key).digest(8)
-            check(int.from_bytes(digest, "little") >> 9 == index >> 8, "index")
+            message = struct.pack("<QQ", owner, kind) + name
+            if self.is_fips:
+                digest = hmac.digest(self.name_key, message, "sha256")
+            else:
+                digest = blake3(message, key=self.name_key).digest()
+            check(int.from_bytes(digest[:8], "little") >> 9 == index >> 8, "index")
             found[name] = content
         return found
 
@@ -245,12 +251,16 @@ def unwrap(slots, key_id, secret):
     """Keys: the master key, if `secret` opens the next slot."""
     slots.read(8), slots.number()
     start, key_format = slots.tell(), slots.byte()
-    memory, passes = slots.numbers(2) if slots.byte() == 1 else (None, None)
+    kdf = slots.byte()
+    costs = slots.numbers((0, 2, 1)[kdf])
     salt, _, _ = slots.read(32), slots.number(), slots.string()
     header, nonce, wrapped = slots.since(start), slots.read(12), slots.read(48)
     try:
         material = key_bytes(key_format, secret)
-        if memory:
+        if kdf == 2:
+            key = hashlib.pbkdf2_hmac("sha256", material, salt, *costs)
+        elif kdf == 1:
+            memory, passes = costs
             key = argon2.hash_secret_raw(material, salt, passes, memory, 4, 32, argon2.Type.ID, 0x13)
         else:
             key = hkdf(salt, material, b"cenote slot")
@@ -325,15 +335,15 @@ def open_files(pool, name, secret):
     dataset = Fields(catalog.items[owner, 0, 0])
     dataset.optional(dataset.number)
     root, root_mac = version(dataset)
-    key_id, cipher = dataset.optional(lambda: (dataset.read(16), dataset.byte())) or (None, None)
+    key_id, suite = dataset.optional(lambda: (dataset.read(16), dataset.byte())) or (None, 0)
     if snapshot:
         record = Fields(catalog.items[catalog.named(owner, 4)[snapshot].number(), 1, 0])
         record.number()
         root, root_mac = version(record)
     master = key_id and unlock(pool, key_id, secret)
     if master:
-        check(mac(master, b"root", b"\1" + key_id + bytes([cipher]) + root.portable.encoded) == root_mac, "root MAC")
-    tree = Tree(pool, root, master, cipher)
+        check(mac(master, b"root", b"\1" + key_id + bytes([suite]) + root.portable.encoded) == root_mac, "root MAC")
+    tree = Tree(pool, root, master, suite)
     if not snapshot and (log := catalog.items.get((0, 15, owner))):
         replay(tree, root, Fields(log))
     return tree

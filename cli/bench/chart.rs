@@ -110,7 +110,7 @@ fn encryption(label: &str) -> String {
     match label {
         "(host)" => "host file system".into(),
         "recrypt" => label.into(),
-        value => format!("encryption={value}"),
+        value => super::setting(value),
     }
 }
 

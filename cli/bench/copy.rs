@@ -1,4 +1,4 @@
-//! `bench copy` and `bench files`: the same data into and out of three datasets, beside the host's `cp`.
+//! `bench copy` and `bench files`: the same data into and out of four datasets, beside the host's `cp`.
 
 use std::fs::File;
 use std::io;
@@ -120,7 +120,7 @@ fn make_datasets(file: &Path, secret: &Secret) -> io::Result<(Pool, Vec<Arm>)> {
     for (name, encryption) in DATASETS {
         let name: DatasetName = format!("{POOL}/{name}").parse()?;
         let secret = (encryption != "off").then_some(secret);
-        let setting = secret.map(|_| format!("encryption={encryption}").parse()).transpose()?;
+        let setting = secret.map(|_| super::setting(encryption).parse()).transpose()?;
         let mut options = DatasetOptions::default();
         options.settings.extend(setting);
         creator.create_dataset(&name, &options, secret)?;

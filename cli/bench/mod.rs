@@ -48,8 +48,17 @@ use crate::failure::{About, Result};
 use crate::table::Style;
 use crate::{signals, text};
 
-/// Each dataset and its `encryption`. The first is the baseline of the others.
-const DATASETS: [(&str, &str); 3] = [("plain", "off"), ("encr", "on"), ("encr256", "aes-256-ccm")];
+/// Each dataset and its `encryption`, or [`FIPS`]. The first is the baseline of the others.
+const DATASETS: [(&str, &str); 4] =
+    [("plain", "off"), ("encr", "on"), ("encr256", "aes-256-ccm"), ("fips", FIPS)];
+
+/// Stands for `fips=on` among the values of `encryption`.
+const FIPS: &str = "fips";
+
+/// The setting that makes a dataset of [`DATASETS`].
+fn setting(encryption: &str) -> String {
+    if encryption == FIPS { "fips=on".into() } else { format!("encryption={encryption}") }
+}
 
 /// How long the clean-up after Ctrl-C may take. Removing a million files is slow.
 const CLEANUP_GRACE: Duration = Duration::from_secs(600);

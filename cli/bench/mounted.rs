@@ -86,7 +86,7 @@ pub fn encrypt(target: &Target, command: Invocation, encryption: &str) -> Invoca
     }
     let mut location = std::ffi::OsString::from("-okeylocation=");
     location.push(target.key_file());
-    command.arg(format!("-oencryption={encryption}")).arg("-okeyformat=raw").arg(location)
+    command.arg(format!("-o{}", super::setting(encryption))).arg("-okeyformat=raw").arg(location)
 }
 
 impl Site {

@@ -163,7 +163,7 @@ pub fn measure(
 
 pub fn run(bytes: u64, duration: Duration, common: &Common) -> io::Result<Report> {
     let method = format!("the median of {} interleaved runs of {duration:?} after a warm-up", common.runs);
-    let (site, arms) = (prepare(bytes, 5, common, &method)?, arms());
+    let (site, arms) = (prepare(bytes, 6, common, &method)?, arms());
     let places: Vec<_> = arms.iter().map(|&arm| site.open(arm)).collect::<io::Result<_>>()?;
     let mut measured = measure(&places, bytes, (duration, common.runs), || site.home.sync())?;
     let (host, plain) = (measured[0].0, measured[1].0);

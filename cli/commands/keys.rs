@@ -97,7 +97,7 @@ pub struct Load {
 
 #[derive(Args)]
 pub struct NewSecret {
-    /// Set keyformat, keylocation, keysource, kdfmemory or kdfpasses; may be repeated
+    /// Set keyformat, keylocation, keysource, kdfmemory, kdfpasses or pbkdf2iters; may be repeated
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
     /// What to call the slot; it is not secret
@@ -330,14 +330,19 @@ fn list(pool: &Pool, name: &DatasetName, style: Style) -> Result {
     let columns = columns.chain(["kdfmemory", "kdfpasses"].map(Column::right)).chain([Column::left("state")]);
     let (slots, mut table) = (pool.key_slots(name)?, Table::new(style, columns));
     for slot in slots {
+        let (kdf, memory, passes) = match (slot.kdf_cost, slot.pbkdf2_iterations) {
+            (Some((memory, passes)), _) => ("argon2id", Some(memory), Some(passes)),
+            (None, Some(iterations)) => ("pbkdf2", None, Some(iterations)),
+            (None, None) => ("hkdf", None, None),
+        };
         table.row(&[
             slot.number.map_or(Cell::Absent, |number| Cell::Number(number.into())),
             if slot.label.is_empty() { Cell::Absent } else { text(&slot.label) },
             text(slot.format),
             Cell::Time(slot.created),
-            text(slot.kdf_cost.map_or("hkdf", |_| "argon2id")),
-            slot.kdf_cost.map_or(Cell::Absent, |(memory, _)| Cell::Bytes(memory)),
-            slot.kdf_cost.map_or(Cell::Absent, |(_, passes)| Cell::Number(passes.into())),
+            text(kdf),
+            memory.map_or(Cell::Absent, Cell::Bytes),
+            passes.map_or(Cell::Absent, |passes| Cell::Number(passes.into())),
             text(match slot.state {
                 SlotState::Superseded => "superseded",
                 SlotState::Waiting => "waiting",

@@ -3,6 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
+use cenote_store::CryptoProvider;
 use clap::{CommandFactory, Subcommand};
 use clap_complete::Shell;
 use clap_mangen::Man;
@@ -28,7 +29,11 @@ pub enum Command {
         dir: Option<PathBuf>,
     },
     /// Print the version
-    Version,
+    Version {
+        /// Also name the cryptographic module that serves fips=on
+        #[arg(short, long)]
+        verbose: bool,
+    },
 }
 
 impl Command {
@@ -38,7 +43,14 @@ impl Command {
             Self::Completions { shell } => {
                 clap_complete::generate(shell, &mut definition(), "cenote", &mut text)
             }
-            Self::Version => text = definition().render_version().into(),
+            Self::Version { verbose } => {
+                text = definition().render_version().into();
+                if verbose {
+                    let CryptoProvider { name, certificate, .. } = CryptoProvider::current();
+                    let certificate = certificate.map_or("none".into(), |number| number.to_string());
+                    writeln!(text, "cryptographic module: {name}\nFIPS 140-3 certificate: {certificate}")?;
+                }
+            }
             Self::Man { command: words, dir } => {
                 let mut root = definition().disable_help_subcommand(true);
                 root.build();

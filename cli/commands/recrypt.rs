@@ -23,7 +23,7 @@ pub struct Command {
     /// Join the parent's encryption root
     #[arg(short)]
     inherit: bool,
-    /// Set encryption, or a key property of the new encryption root; may be repeated
+    /// Set encryption, fips, or a key property of the new encryption root; may be repeated
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
     /// Abandon a recrypt that was cut short, and free what it has written

@@ -90,7 +90,7 @@ pub use bucket::{BucketOptions, BucketStatus, BucketUrl, Credentials};
 pub use copy::{Copier, Notice};
 #[doc(hidden)]
 pub use crypto::speed::{CipherSpeed, measure_ciphers};
-pub use crypto::{KernelKeyring, Secret};
+pub use crypto::{CryptoProvider, KernelKeyring, Secret};
 pub use dataset::create::{CreatePlan, DatasetOptions};
 pub use dataset::destroy::{DestroyOptions, Destroyed, SnapshotSelector};
 pub use dataset::keyring::{KeyLocation, KeyRequest};

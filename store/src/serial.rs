@@ -18,7 +18,7 @@ use crate::format::sharing::Hint;
 use crate::format::slot::{Slot, SlotSet};
 use crate::format::stream::{Begin, Message};
 use crate::format::volume::VolumeSize;
-use crate::format::{Cipher, Malformed, Wire};
+use crate::format::{Malformed, Suite, Wire};
 
 macro_rules! as_stored {
     ($($type:ty),*) => {$(
@@ -37,8 +37,8 @@ macro_rules! as_stored {
 }
 
 as_stored!(
-    Attributes, Begin, Cipher, Encryption, Entry, FileType, Goal, Guid, Hint, Ino, Inode, Key, KeyId,
-    Message, ObjectId, Slot, SlotSet, VolumeSize
+    Attributes, Begin, Encryption, Entry, FileType, Goal, Guid, Hint, Ino, Inode, Key, KeyId, Message,
+    ObjectId, Slot, SlotSet, Suite, VolumeSize
 );
 
 /// Implements `serde`'s traits for types that are displayed and parsed.

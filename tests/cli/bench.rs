@@ -7,7 +7,7 @@ use serde_json::Value;
 
 use crate::support::{Sandbox, noise, wait_until};
 
-const ARMS: [&str; 4] = ["(host)", "off", "on", "aes-256-ccm"];
+const ARMS: [&str; 5] = ["(host)", "off", "on", "aes-256-ccm", "fips"];
 
 /// The rows of a benchmark, which must chart them and otherwise leave the directory as it found it.
 fn rows(sandbox: &Sandbox, arguments: &str) -> Vec<Value> {
@@ -51,6 +51,7 @@ fn copy_prints_the_datasets_and_then_every_arm_in_both_directions() {
     let datasets = "NAME           PROPERTY    VALUE        SOURCE\n\
                     bench/encr     encryption  on           local\n\
                     bench/encr256  encryption  aes-256-ccm  local\n\
+                    bench/fips     encryption  on           local\n\
                     bench/plain    encryption  off          -\n";
     assert!(printed.starts_with(datasets) && printed.contains("cache:  warm"), "{printed}");
     let results = printed.lines().skip_while(|line| !line.starts_with("COPY")).skip(1);
@@ -65,7 +66,7 @@ fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
     for arguments in ["copy --file own --cold", "files --size 280K"] {
         let rows = rows(&sandbox, &format!("{arguments} --out-dir . --no-mount"));
         assert_eq!(labels(&rows, "encryption"), ARMS.repeat(2));
-        assert_eq!(labels(&rows, "copy"), [["in"; 4], ["out"; 4]].concat());
+        assert_eq!(labels(&rows, "copy"), [["in"; 5], ["out"; 5]].concat());
         assert!(rows.iter().all(|row| is_positive(&row["seconds"]) && is_positive(&row["vs_host"])));
         for arms in rows.chunks(ARMS.len()) {
             assert!(arms[0]["vs_host"] == 1.0 && arms[1]["vs_off"] == 1.0);
@@ -79,8 +80,8 @@ fn copies_of_a_given_file_and_of_small_files_report_against_both_baselines() {
 fn mounted_benchmarks_report_every_arm() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     let files = rows(&sandbox, "files --files 20 --out-dir .");
-    assert_eq!(labels(&files, "by")[..7], ["cp", "cp-in", "cp-in", "cp-in", "mount", "mount", "mount"]);
-    assert!(files[4]["vs_off"] == 1.0 && is_positive(&files[13]["seconds"]));
+    assert_eq!(labels(&files, "by")[..9], [&["cp"][..], &["cp-in"; 4], &["mount"; 4]].concat());
+    assert!(files[5]["vs_off"] == 1.0 && is_positive(&files[17]["seconds"]));
     assert_eq!(labels(&rows(&sandbox, "stream --size 300K --cold"), "encryption"), ARMS.repeat(2));
     let mounts = rows(&sandbox, "mounts --mounts 2 --many 3 --size 1M");
     assert_eq!(

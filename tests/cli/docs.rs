@@ -10,7 +10,7 @@ const NOT_RUN: [&str; 5] = ["cargo ", "git clone ", "sudo ", "tests/", "cenote b
 
 /// The user, who answers every prompt, and the other host, which is a directory.
 const STAND_INS: &str = r#"
-export HOME=$PWD; old='correct horse' new='battery staple'
+export HOME=$PWD; old='the correct horse' new='battery staple'
 cenote() {
     if [ /dev/stdin -ef /dev/null ]; then command cenote "$@" <<< "$old"$'\n'"another secret $RANDOM"
     else command cenote "$@"; fi

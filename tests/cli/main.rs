@@ -13,6 +13,7 @@ mod datasets;
 mod disks;
 mod docs;
 mod files;
+mod fips;
 mod frozen;
 mod full_mounts;
 mod host_output;

@@ -10,7 +10,7 @@ fn help_ends_with_examples() {
         Examples:
           cenote pool check tank
         $ cenote help dataset create | grep -c '^Properties:\\|^  cenote dataset create '
-        4
+        6
         $ [ \"$(cenote version)\" = \"$(cenote --version)\" ]
         ",
     );

@@ -70,11 +70,7 @@ impl S3 {
 
     fn connect(&self) -> Result<AmazonS3, String> {
         // This fails only if the program has chosen a provider already.
-        #[expect(
-            deprecated,
-            reason = "the provider with post-quantum key exchange would need CMake to build"
-        )]
-        let _ = rustls::crypto::ring::default_provider().install_default();
+        let _ = crate::crypto::tls_algorithms().install_default();
         let is_http = self.endpoint.as_ref().is_some_and(|url| url.scheme() == "http");
         let is_local = matches!(
             self.endpoint.as_ref().and_then(Url::host_str),
@@ -207,8 +203,10 @@ impl Objects for S3 {
         let options = GetOptions::default().with_range(Some(range).filter(|it| *it != (0..MAX_PAGE_BYTES)));
         self.run(time, |client| async move {
             let reply = client.get_opts(&path, options).await?;
-            let (tag, length) =
-                (reply.meta.e_tag.clone().map(ETag), (reply.range.end - reply.range.start).min(most) as usize);
+            let (tag, length) = (
+                reply.meta.e_tag.clone().map(ETag),
+                (reply.range.end - reply.range.start).min(most) as usize,
+            );
             // The crate has checked the range, but a server could send more than that.
             let (mut bytes, mut pieces) = (Vec::with_capacity(length), reply.into_stream());
             while let Some(piece) = pieces.try_next().await?.filter(|it| bytes.len() + it.len() <= length) {

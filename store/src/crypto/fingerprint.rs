@@ -3,12 +3,12 @@
 use subtle::ConstantTimeEq;
 
 use super::MasterKey;
-use super::keys::KeyBytes;
+use super::suite::KeyedHash;
 use crate::format::pointer::Portable;
 use crate::format::sharing::{Handle, Voucher};
-use crate::format::{Cipher, Wire};
+use crate::format::{Suite, Wire};
 
-/// Keyed BLAKE3 of a record before compression. It is never stored whole.
+/// The keyed hash of a record before compression. It is never stored whole.
 pub(crate) struct Fingerprint([u8; 32]);
 
 impl Fingerprint {
@@ -19,33 +19,30 @@ impl Fingerprint {
 
 /// The records that may share blocks: those of one master key and cipher, or all plain ones.
 pub(crate) struct Domain {
-    fingerprints: KeyBytes,
-    vouchers: KeyBytes,
+    fingerprints: KeyedHash,
+    vouchers: KeyedHash,
 }
 
 impl Domain {
     pub(super) fn plain() -> Self {
-        Self { fingerprints: [1; 32].into(), vouchers: [2; 32].into() }
+        Self { fingerprints: KeyedHash::Public([1; 32]), vouchers: KeyedHash::Public([2; 32]) }
     }
 
-    pub(super) fn keyed(master: &MasterKey, cipher: Cipher) -> Self {
-        let derive = |purpose| master.derive(&format!("{purpose} {}", cipher.name()));
+    pub(super) fn keyed(master: &MasterKey, suite: Suite) -> Self {
+        let derive = |purpose| master.keyed_hash(suite.mode(), &format!("{purpose} {}", suite.cipher()));
         Self { fingerprints: derive("fingerprint"), vouchers: derive("voucher") }
     }
 
     pub(crate) fn fingerprint(&self, record: &[u8]) -> Fingerprint {
-        Fingerprint(blake3::keyed_hash(&self.fingerprints, record).into())
+        Fingerprint(self.fingerprints.hash(record))
     }
 
     /// States that the block behind `portable` holds the record with this fingerprint.
     pub(crate) fn vouch(&self, fingerprint: &Fingerprint, portable: &Portable) -> Voucher {
         let mut message = fingerprint.0.to_vec();
         portable.put(&mut message);
-        let hash = blake3::keyed_hash(&self.vouchers, &message);
-        Voucher {
-            portable: portable.clone(),
-            mac: *hash.as_bytes().first_chunk().expect("a hash has 32 bytes"),
-        }
+        let hash = self.vouchers.hash(&message);
+        Voucher { portable: portable.clone(), mac: *hash.first_chunk().expect("a hash has 32 bytes") }
     }
 
     pub(crate) fn accepts(&self, fingerprint: &Fingerprint, voucher: &Voucher) -> bool {

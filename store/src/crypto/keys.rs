@@ -3,27 +3,18 @@
 use std::fmt;
 use std::sync::Arc;
 
-use hkdf::Hkdf;
-use hmac::{Hmac, KeyInit, Mac};
-use sha2::Sha256;
 use zeroize::Zeroizing;
 
 use super::aead::Aead;
 use super::locked::Locked;
+use super::provider::{Chosen, KeyBytes, Provider};
 use super::random;
-use crate::format::Cipher;
+use super::suite::{self, KeyedHash};
 use crate::format::ids::{KeyId, Salt};
+use crate::format::{Mode, Suite};
 
-pub(super) type KeyBytes = Zeroizing<[u8; 32]>;
-
-/// HKDF-SHA-256 to 32 bytes, with `info` concatenated.
-pub(super) fn hkdf(salt: &[u8], input: &[u8], info: &[&[u8]]) -> KeyBytes {
-    let mut key = KeyBytes::default();
-    Hkdf::<Sha256>::new(Some(salt), input)
-        .expand_multi_info(info, key.as_mut())
-        .expect("32 bytes is a valid HKDF length");
-    key
-}
+/// What HKDF takes an absent salt to be. A FIPS module approves HKDF only when it is given one.
+pub(super) const NO_SALT: &[u8] = &[0; 32];
 
 /// The key of an encryption root. It encrypts nothing itself.
 pub(crate) struct MasterKey(pub(super) Locked<[u8; 32]>);
@@ -51,8 +42,8 @@ impl MasterKey {
     }
 
     /// A subkey for one purpose that does not depend on the cipher.
-    pub(super) fn derive(&self, purpose: &str) -> KeyBytes {
-        hkdf(&[], &*self.0, &[b"cenote ", purpose.as_bytes()])
+    fn derive(&self, purpose: &str) -> KeyBytes {
+        Chosen::hkdf(NO_SALT, &*self.0, &[b"cenote ", purpose.as_bytes()])
     }
 
     pub(crate) fn id(&self) -> KeyId {
@@ -60,16 +51,18 @@ impl MasterKey {
     }
 
     /// The cipher that seals blocks under `salt`.
-    pub(super) fn block_cipher(&self, cipher: Cipher, salt: Salt) -> Aead {
-        Aead::new(cipher, &hkdf(&salt.0, &*self.0, &[b"cenote block", &[cipher.id()]]))
+    pub(super) fn block_cipher(&self, suite: Suite, salt: Salt) -> Aead {
+        suite::block_cipher(suite, &Chosen::hkdf(&salt.0, &*self.0, &[b"cenote block", &[suite.id()]]))
+    }
+
+    /// The keyed hash of `mode`, under the subkey for `purpose`.
+    pub(super) fn keyed_hash(&self, mode: Mode, purpose: &str) -> KeyedHash {
+        KeyedHash::new(mode, &self.derive(purpose))
     }
 
     /// HMAC-SHA-256 of `message` under the subkey for `purpose`.
     pub(super) fn mac(&self, purpose: &str, message: &[u8]) -> [u8; 32] {
-        let mut mac = Hmac::<Sha256>::new_from_slice(self.derive(purpose).as_ref())
-            .expect("HMAC takes a key of any length");
-        mac.update(message);
-        mac.finalize().into_bytes().into()
+        Chosen::hmac(&Locked::new(Chosen::hmac_key(&self.derive(purpose))), message)
     }
 }
 
@@ -81,7 +74,7 @@ impl fmt::Debug for MasterKey {
 
 /// Hashes names into tree keys, which are stored in clear.
 #[derive(Clone)]
-pub(crate) struct NameHasher(Option<Arc<Locked<[u8; 32]>>>);
+pub(crate) struct NameHasher(Option<Arc<KeyedHash>>);
 
 impl NameHasher {
     /// The hasher for names that are no secret: its key is all zeros.
@@ -89,14 +82,14 @@ impl NameHasher {
         Self(None)
     }
 
-    pub(super) fn keyed(master: &MasterKey) -> Self {
-        Self(Some(Arc::new(Locked::new(*master.derive("names")))))
+    pub(super) fn keyed(master: &MasterKey, mode: Mode) -> Self {
+        Self(Some(Arc::new(master.keyed_hash(mode, "names"))))
     }
 
-    /// Keyed BLAKE3 of object, kind and name, so equal names in two places look unrelated.
+    /// The keyed hash of object, kind and name, so equal names in two places look unrelated.
     pub(crate) fn hash(&self, object: u64, kind: u64, name: &[u8]) -> u64 {
         let message = [&object.to_le_bytes(), &kind.to_le_bytes(), name].concat();
-        let hash = blake3::keyed_hash(self.0.as_deref().map_or(&[0; 32], |key| key), &message);
-        u64::from_le_bytes(*hash.as_bytes().first_chunk().expect("a hash has 32 bytes"))
+        let hash = self.0.as_deref().unwrap_or(&KeyedHash::Public([0; 32])).hash(&message);
+        u64::from_le_bytes(*hash.first_chunk().expect("a hash has 32 bytes"))
     }
 }

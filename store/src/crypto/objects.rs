@@ -1,15 +1,17 @@
 //! Checking, and with a bucket key sealing, the objects in a bucket.
 //!
 //! An object is cut into chunks, each with a tag, so that a part of it can be read alone. Every object
-//! has a key of its own, derived from its random salt, so a chunk's number can serve as its nonce.
+//! has a key of its own, derived from its random salt, and a chunk's number is its associated data.
+//! Its nonce is random and stored, because a FIPS module approves GCM only under nonces of its own.
 
 use super::aead::{Aead, Message};
-use super::keys::hkdf;
+use super::keys::NO_SALT;
+use super::provider::{Chosen, Provider};
 use super::{MasterKey, Secret};
 use crate::Result;
-use crate::format::Cipher;
 use crate::format::bucket::{CHUNK_BYTES, STORED_CHUNK_BYTES, TAG_BYTES};
 use crate::format::slot::KeyFormat;
+use crate::format::{Cipher, Mode};
 
 /// The bucket key, if a pool has one.
 pub(crate) struct ObjectSeal(Option<MasterKey>);
@@ -24,8 +26,8 @@ impl ObjectSeal {
     pub(crate) const PLAIN: Self = Self(None);
 
     pub(crate) fn keyed(secret: &Secret) -> Result<Self> {
-        let material = secret.material(KeyFormat::Raw)?;
-        let key = MasterKey::from_bytes(&hkdf(&[], &material, &[b"cenote bucket"]));
+        let material = secret.material(KeyFormat::Raw, Mode::Standard)?;
+        let key = MasterKey::from_bytes(&Chosen::hkdf(NO_SALT, &material, &[b"cenote bucket"]));
         Ok(Self(Some(key)))
     }
 
@@ -38,9 +40,9 @@ impl ObjectSeal {
         let Some(key) = &self.0 else {
             return Chunks::Checked { seed: u128::from_le_bytes(*salt) as u64 };
         };
-        Chunks::Sealed(Aead::new(
+        Chunks::Sealed(Chosen::gcm(
             Cipher::Aes256Gcm,
-            &hkdf(salt, &*key.0, &[b"cenote object ", name.as_bytes()]),
+            &Chosen::hkdf(salt, &*key.0, &[b"cenote object ", name.as_bytes()]),
         ))
     }
 }
@@ -50,27 +52,32 @@ pub(crate) fn with_room_for_tags(contents: &[u8]) -> Vec<u8> {
     contents.chunks(CHUNK_BYTES).flat_map(|chunk| [chunk, &[0; TAG_BYTES]]).collect::<Vec<_>>().concat()
 }
 
-fn message(number: u64, data: &mut [u8], tag: [u8; TAG_BYTES]) -> Message<'_> {
-    let mut nonce = [0; 12];
-    nonce[..8].copy_from_slice(&number.to_le_bytes());
-    Message { nonce, aad: &[], data, tag }
+/// A chunk's tag is GCM's and then the nonce, or else a checksum and then zeros.
+fn join(check: [u8; 16], nonce: [u8; 12]) -> [u8; TAG_BYTES] {
+    *[&check[..], &nonce].concat().first_chunk().expect("those two fill a tag")
+}
+
+fn message<'a>(number: &'a [u8; 8], data: &'a mut [u8], tag: &[u8; TAG_BYTES]) -> Message<'a> {
+    let (tag, nonce) = tag.first_chunk().zip(tag.last_chunk()).expect("a tag holds both");
+    Message { nonce: *nonce, aad: number, data, tag: *tag }
 }
 
 fn checksum(seed: u64, number: u64, data: &[u8]) -> [u8; TAG_BYTES] {
-    twox_hash::XxHash3_128::oneshot_with_seed(seed.wrapping_add(number), data).to_le_bytes()
+    join(twox_hash::XxHash3_128::oneshot_with_seed(seed.wrapping_add(number), data).to_le_bytes(), [0; 12])
 }
 
 impl Chunks {
     /// Seals a whole object in place. It must have room for a tag after each chunk.
     pub(crate) fn seal(&self, stored: &mut [u8]) {
-        for (chunk, number) in stored.chunks_mut(STORED_CHUNK_BYTES).zip(0..) {
+        for (chunk, number) in stored.chunks_mut(STORED_CHUNK_BYTES).zip(0u64..) {
             let (data, tag) = chunk.split_last_chunk_mut().expect("each chunk has room for its tag");
             *tag = match self {
                 Self::Checked { seed } => checksum(*seed, number, data),
                 Self::Sealed(aead) => {
-                    let mut batch = [message(number, data, *tag)];
-                    aead.seal(&mut batch);
-                    batch[0].tag
+                    let number = number.to_le_bytes();
+                    let mut batch = [message(&number, data, tag)];
+                    aead.seal_afresh(&mut batch);
+                    join(batch[0].tag, batch[0].nonce)
                 }
             };
         }
@@ -81,7 +88,7 @@ impl Chunks {
         let open = |(chunk, number): (&mut [u8], u64)| {
             chunk.split_last_chunk_mut().is_some_and(|(data, tag)| match self {
                 Self::Checked { seed } => *tag == checksum(*seed, number, data),
-                Self::Sealed(aead) => aead.open(&mut [message(number, data, *tag)])[0],
+                Self::Sealed(aead) => aead.open(&mut [message(&number.to_le_bytes(), data, tag)])[0],
             })
         };
         stored.chunks_mut(STORED_CHUNK_BYTES).zip(first..).map(open).collect()

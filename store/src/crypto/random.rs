@@ -1,10 +1,11 @@
-//! Randomness, always from the operating system.
+//! Randomness, always from the provider.
 
+use super::provider::{Chosen, Provider};
 use crate::format::ids::Guid;
 
 #[cfg(test)]
 thread_local! {
-    /// Stands in for the operating system, so that a simulation repeats.
+    /// Stands in for the provider, so that a simulation repeats.
     pub(crate) static SEEDED: std::cell::RefCell<Option<fastrand::Rng>> = const { std::cell::RefCell::new(None) };
 }
 
@@ -14,7 +15,7 @@ pub(crate) fn fill(bytes: &mut [u8]) {
     if SEEDED.with_borrow_mut(|rng| rng.as_mut().map(|rng| rng.fill(bytes))).is_some() {
         return;
     }
-    getrandom::fill(bytes).expect("the operating system supplies random bytes");
+    Chosen::fill_random(bytes);
 }
 
 pub(crate) fn random<const N: usize>() -> [u8; N] {

@@ -13,7 +13,7 @@ use super::aead::{Aead, Message};
 use super::{Domain, MasterKey, NameHasher, random};
 use crate::format::ids::{Checksum, Salt};
 use crate::format::pointer::Portable;
-use crate::format::{Cipher, Wire};
+use crate::format::{Suite, Wire};
 
 /// The first byte of a root MAC's message. It is apart from the pool's and the stream's format versions,
 /// because a replica keeps the MAC that it was sent.
@@ -41,13 +41,13 @@ impl Envelope<'_> {
     }
 }
 
-/// How a tree's blocks are protected: not at all, or by a key and cipher.
+/// How a tree's blocks are protected: not at all, or by a key and suite.
 #[derive(Clone, Default)]
 pub(crate) struct Seal(Option<Arc<Keyed>>);
 
 struct Keyed {
     master: Arc<MasterKey>,
-    cipher: Cipher,
+    suite: Suite,
     lanes: usize,
     /// The salt that new blocks are sealed under, and how many blocks have used it.
     writing: Mutex<(Salt, usize)>,
@@ -60,7 +60,7 @@ impl Keyed {
         if subkeys.len() >= CACHED_SUBKEYS {
             subkeys.clear();
         }
-        let derive = || Arc::new(self.master.block_cipher(self.cipher, salt));
+        let derive = || Arc::new(self.master.block_cipher(self.suite, salt));
         subkeys.entry(salt).or_insert_with(derive).clone()
     }
 
@@ -77,12 +77,12 @@ impl Keyed {
 impl Seal {
     pub(crate) const PLAIN: Self = Self(None);
 
-    pub(crate) fn keyed(master: Arc<MasterKey>, cipher: Cipher) -> Self {
+    pub(crate) fn keyed(master: Arc<MasterKey>, suite: Suite) -> Self {
         let writing = Mutex::new((Salt(random()), 0));
         Self(Some(Arc::new(Keyed {
             master,
-            cipher,
-            lanes: Aead::lanes(cipher),
+            suite,
+            lanes: Aead::lanes(suite.cipher()),
             writing,
             subkeys: Mutex::default(),
         })))
@@ -126,16 +126,11 @@ impl Seal {
             return;
         };
         let salt = keyed.salt_for(batch.len());
-        let mut nonces = vec![[0; 12]; batch.len()];
-        random::fill(nonces.as_flattened_mut());
-        for (envelope, nonce) in batch.iter_mut().zip(nonces) {
-            (envelope.portable.salt, envelope.portable.nonce) = (salt, nonce);
-        }
         let mut messages: Vec<_> = batch.iter_mut().map(Envelope::message).collect();
-        keyed.subkey(salt).seal(&mut messages);
-        let tags: Vec<_> = messages.iter().map(|message| message.tag).collect();
-        for (envelope, tag) in batch.iter_mut().zip(tags) {
-            envelope.portable.tag = tag;
+        keyed.subkey(salt).seal_afresh(&mut messages);
+        let sealed: Vec<_> = messages.iter().map(|message| (message.nonce, message.tag)).collect();
+        for (Envelope { portable, .. }, (nonce, tag)) in batch.iter_mut().zip(sealed) {
+            (portable.salt, portable.nonce, portable.tag) = (salt, nonce, tag);
         }
     }
 
@@ -153,12 +148,12 @@ impl Seal {
         .collect()
     }
 
-    /// The MAC that makes `root` the root of a tree under this key and cipher.
+    /// The MAC that makes `root` the root of a tree under this key and suite.
     pub(crate) fn root_mac(&self, root: &Portable) -> [u8; 32] {
         let Some(keyed) = &self.0 else { return [0; 32] };
         let mut message = vec![ROOT_MAC_KIND];
         keyed.master.id().put(&mut message);
-        keyed.cipher.put(&mut message);
+        keyed.suite.put(&mut message);
         root.put(&mut message);
         keyed.master.mac("root", &message)
     }
@@ -169,12 +164,12 @@ impl Seal {
 
     /// The records that may share blocks with those that it seals.
     pub(crate) fn domain(&self) -> Domain {
-        self.0.as_ref().map_or_else(Domain::plain, |keyed| Domain::keyed(&keyed.master, keyed.cipher))
+        self.0.as_ref().map_or_else(Domain::plain, |keyed| Domain::keyed(&keyed.master, keyed.suite))
     }
 
     pub(crate) fn name_hasher(&self) -> NameHasher {
         match &self.0 {
-            Some(keyed) => NameHasher::keyed(&keyed.master),
+            Some(keyed) => NameHasher::keyed(&keyed.master, keyed.suite.mode()),
             None => NameHasher::public(),
         }
     }

@@ -11,12 +11,15 @@ use zeroize::Zeroizing;
 
 use super::locked::LockedBytes;
 use super::random;
+use crate::format::Mode;
 use crate::format::slot::KeyFormat;
 use crate::{Error, Result};
 
 const MAX_RAW_BYTES: usize = 8 << 20;
 const MIN_RAW_BYTES: usize = 32;
 const MIN_PASSPHRASE_BYTES: usize = 8;
+/// The 112 bits below which a FIPS module does not approve PBKDF2.
+const MIN_FIPS_PASSPHRASE_BYTES: usize = 14;
 const MAX_PASSPHRASE_BYTES: usize = 512;
 const UTF8_BOM: &[u8] = b"\xef\xbb\xbf";
 /// Crockford's base 32, which has no two characters that look alike.
@@ -84,13 +87,17 @@ impl Secret {
 
     /// Checks that this is a valid secret in `format`.
     pub fn check(&self, format: KeyFormat) -> Result<()> {
-        self.material(format).map(drop)
+        self.check_in(format, Mode::Standard)
+    }
+
+    pub(crate) fn check_in(&self, format: KeyFormat, mode: Mode) -> Result<()> {
+        self.material(format, mode).map(drop)
     }
 
     /// The input to key derivation.
-    pub(super) fn material(&self, format: KeyFormat) -> Result<Bytes> {
+    pub(super) fn material(&self, format: KeyFormat, mode: Mode) -> Result<Bytes> {
         match format {
-            KeyFormat::Passphrase => self.passphrase(),
+            KeyFormat::Passphrase => self.passphrase(mode),
             KeyFormat::Hex => self.hex(),
             KeyFormat::Recovery => self.recovery(),
             KeyFormat::Raw => match self.0.len() {
@@ -126,11 +133,14 @@ impl Secret {
         }
     }
 
-    fn passphrase(&self) -> Result<Bytes> {
+    fn passphrase(&self, mode: Mode) -> Result<Bytes> {
         let line = self.line("passphrase")?;
         let mut normal = Zeroizing::new(String::with_capacity(4 * (MAX_PASSPHRASE_BYTES + 1)));
         normal.extend(line.nfc().take(MAX_PASSPHRASE_BYTES + 1));
         match normal.len() {
+            ..MIN_FIPS_PASSPHRASE_BYTES if mode == Mode::Fips => invalid(format!(
+                "passphrase is too short: with fips=on the minimum is {MIN_FIPS_PASSPHRASE_BYTES} bytes"
+            )),
             MIN_PASSPHRASE_BYTES..=MAX_PASSPHRASE_BYTES => Ok(locked(normal.as_bytes())),
             ..MIN_PASSPHRASE_BYTES => {
                 invalid(format!("passphrase is too short: the minimum is {MIN_PASSPHRASE_BYTES} bytes"))

@@ -1,21 +1,25 @@
 //! Wrapping a master key under a secret, and getting it back.
 
+use std::num::NonZeroU32;
+
 use argon2::{Algorithm, Argon2, Params, Version};
 use subtle::ConstantTimeEq;
 
 use super::aead::{Aead, Message};
-use super::keys::{KeyBytes, hkdf};
+use super::audit::{self, Use};
 use super::locked::LockedBytes;
+use super::provider::{Chosen, KeyBytes, Provider};
 use super::{MasterKey, Secret, random};
 use crate::format::ids::{KeyId, SlotId};
 use crate::format::inode::Timestamp;
 use crate::format::slot::{Kdf, KdfCost, KeyFormat, Slot, SlotHeader, SlotSet};
-use crate::format::{Cipher, Malformed, Wire};
+use crate::format::{Cipher, Malformed, Mode, Wire};
 use crate::{Error, Result};
 
 const ARGON2_LANES: u32 = 4;
 
 fn argon2id(material: &[u8], salt: &[u8], cost: KdfCost) -> Result<KeyBytes> {
+    audit::note(Use::Outside("Argon2id"));
     let bad_cost = |_| Error::from(Malformed("KDF cost"));
     let params = Params::new(cost.memory_kib, cost.passes, ARGON2_LANES, Some(32)).map_err(bad_cost)?;
     let mut memory = LockedBytes::try_new(params.block_count() * argon2::Block::SIZE).map_err(|_| {
@@ -30,12 +34,16 @@ fn argon2id(material: &[u8], salt: &[u8], cost: KdfCost) -> Result<KeyBytes> {
 
 /// The cipher that wraps the master key in a slot, and its associated data.
 fn wrapping(key: KeyId, header: &SlotHeader, secret: &Secret) -> Result<(Aead, Vec<u8>)> {
-    let material = secret.material(header.format)?;
+    let material = |mode| secret.material(header.format, mode);
     let wrapping_key = match header.kdf {
-        Kdf::HkdfSha256 => hkdf(&header.salt, &material, &[b"cenote slot"]),
-        Kdf::Argon2id { cost } => argon2id(&material, &header.salt, cost)?,
+        Kdf::HkdfSha256 => Chosen::hkdf(&header.salt, &material(Mode::Standard)?, &[b"cenote slot"]),
+        Kdf::Argon2id { cost } => argon2id(&material(Mode::Standard)?, &header.salt, cost)?,
+        Kdf::Pbkdf2 { cost } => {
+            let iterations = NonZeroU32::new(cost.iterations).ok_or(Malformed("KDF cost"))?;
+            Chosen::pbkdf2(&material(Mode::Fips)?, &header.salt, iterations)
+        }
     };
-    Ok((Aead::new(Cipher::Aes256Gcm, &wrapping_key), [key.encode(), header.encode()].concat()))
+    Ok((Chosen::gcm(Cipher::Aes256Gcm, &wrapping_key), [key.encode(), header.encode()].concat()))
 }
 
 fn set_mac(master: &MasterKey, set: &SlotSet) -> [u8; 32] {
@@ -43,25 +51,25 @@ fn set_mac(master: &MasterKey, set: &SlotSet) -> [u8; 32] {
     master.mac("slots", &fields.concat())
 }
 
-/// A slot that `secret` opens. Its number is 0.
+/// A slot that `secret` opens. Its number is 0. `stretch` is the KDF if the secret is a passphrase.
 pub(crate) fn wrap(
     master: &MasterKey,
     secret: &Secret,
     format: KeyFormat,
-    cost: KdfCost,
+    stretch: Kdf,
     label: &str,
 ) -> Result<Slot> {
     let header = SlotHeader {
         format,
-        kdf: if format == KeyFormat::Passphrase { Kdf::Argon2id { cost } } else { Kdf::HkdfSha256 },
+        kdf: if format == KeyFormat::Passphrase { stretch } else { Kdf::HkdfSha256 },
         salt: random(),
         created: Timestamp::now().seconds,
         label: label.into(),
     };
     let (cipher, aad) = wrapping(master.id(), &header, secret)?;
     let mut wrapped = *master.0;
-    let mut message = [Message { nonce: random(), aad: &aad, data: &mut wrapped, tag: [0; 16] }];
-    cipher.seal(&mut message);
+    let mut message = [Message { nonce: [0; 12], aad: &aad, data: &mut wrapped, tag: [0; 16] }];
+    cipher.seal_afresh(&mut message);
     let [Message { nonce, tag, .. }] = message;
     Ok(Slot { id: SlotId(random()), number: 0, header, nonce, wrapped, tag })
 }

@@ -3,9 +3,12 @@
 use std::time::{Duration, Instant};
 
 use super::aead::{Aead, BATCH_RECORDS, Kernel, Message};
-use crate::format::Cipher;
+use super::provider::{Chosen, Provider};
+use crate::format::{Cipher, Mode, Suite};
 
 const RECORD_BYTES: usize = 128 << 10;
+/// Nothing here is secret, so the key and the nonces can be fixed.
+const KEY: [u8; 32] = [0xC3; 32];
 
 /// One kernel's speed on one core.
 #[doc(hidden)]
@@ -31,16 +34,17 @@ pub fn measure_ciphers(time_per_case: Duration) -> Vec<CipherSpeed> {
     let mut buffer = vec![0x5A; BATCH_RECORDS * RECORD_BYTES];
     let mut speeds = Vec::new();
     for &cipher in Cipher::ALL {
-        for kernel in Kernel::available(cipher) {
-            speeds.push(measure(cipher, kernel, &mut buffer, time_per_case));
-        }
+        let with_kernel = |kernel| Aead::with_kernel(cipher, &KEY, kernel);
+        let mut kernels: Vec<_> = Kernel::available(cipher).into_iter().map(with_kernel).collect();
+        // The validated build has one more, for `fips=on`.
+        let provided = Suite::new(cipher, Mode::Fips).map(|_| Chosen::gcm(cipher, &KEY));
+        kernels.extend(provided.filter(|aead| aead.kernel() != Kernel::best(cipher).name()));
+        speeds.extend(kernels.iter().map(|aead| measure(cipher, aead, &mut buffer, time_per_case)));
     }
     speeds
 }
 
-fn measure(cipher: Cipher, kernel: Kernel, buffer: &mut [u8], time: Duration) -> CipherSpeed {
-    // Nothing here is secret, so the key and the nonces can be fixed.
-    let aead = Aead::with_kernel(cipher, &[0xC3; 32], kernel);
+fn measure(cipher: Cipher, aead: &Aead, buffer: &mut [u8], time: Duration) -> CipherSpeed {
     let batch_bytes = buffer.len() as f64;
     let mut batch: Vec<_> = (0..)
         .zip(buffer.chunks_mut(RECORD_BYTES))
@@ -68,8 +72,8 @@ fn measure(cipher: Cipher, kernel: Kernel, buffer: &mut [u8], time: Duration) ->
     }
     CipherSpeed {
         cipher,
-        kernel: kernel.name(),
-        selected: kernel == Kernel::best(cipher),
+        kernel: aead.kernel(),
+        selected: aead.kernel() == Kernel::best(cipher).name(),
         seal_bytes_per_second: bytes / sealing.as_secs_f64(),
         open_bytes_per_second: bytes / opening.as_secs_f64(),
     }

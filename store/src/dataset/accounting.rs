@@ -6,8 +6,9 @@ use super::catalog::Catalog;
 use super::inherited::Settings;
 use super::log;
 use crate::device::Vdev;
+use crate::format::Mode;
 use crate::format::catalog::{Dataset, Kind};
-use crate::format::feature::VOLUMES;
+use crate::format::feature::{FIPS, VOLUMES};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::root::Root;
@@ -70,6 +71,9 @@ pub(crate) fn save(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()>
     }
     if dataset.volume.is_some() {
         txn.root.write_features.add(VOLUMES);
+    }
+    if super::fips::mode_of(dataset.encryption) == Mode::Fips {
+        txn.root.write_features.add(FIPS);
     }
     txn.catalog.put(Kind::Dataset.of(id), &*dataset)?;
     recharge(txn, dataset.parent, before, dataset.charge())

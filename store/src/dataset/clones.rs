@@ -2,7 +2,7 @@
 
 use super::catalog::Catalog;
 use super::create::{attach, new_record};
-use super::{accounting, dead, key_roots, rebuild, snapshot_index};
+use super::{accounting, dead, fips, key_roots, rebuild, snapshot_index};
 use crate::format::catalog::{Dataset, Encryption, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::pointer::Usage;
@@ -22,6 +22,7 @@ pub(crate) fn create(
     let snapshot = catalog.snapshot(origin)?;
     rebuild::check_idle(catalog, snapshot.dataset)?;
     let source = catalog.dataset(snapshot.dataset)?;
+    fips::check_beneath(catalog, parent, name, fips::mode_of(source.encryption))?;
     let root = catalog.encryption_root(snapshot.dataset, &source)?;
     let clone = Dataset {
         encryption: source.encryption.zip(root).map(|(encryption, root)| Encryption { root, ..encryption }),

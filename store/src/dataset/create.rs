@@ -4,16 +4,16 @@ use super::catalog::{Catalog, names};
 use super::keyring::{self, KeyLocation, KeyRequest, Unlocked};
 use super::property::{Native, Property, Setting, value_of};
 use super::settings;
-use super::{accounting, partial, refreservation, volume};
+use super::{accounting, fips, partial, refreservation, volume};
 use crate::block::{Compression, Contents, Encoding};
 use crate::crypto::{MasterKey, Seal, Secret, random_guid, slots};
 use crate::format::catalog::{Dataset, DeadList, Encryption, Kind, Trust, Version};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::inode::{RECORD_BYTES, Timestamp};
 use crate::format::pointer::Usage;
-use crate::format::slot::{Kdf, KdfCost, KeyFormat, SlotHeader, SlotSet};
+use crate::format::slot::{Kdf, KdfCost, KeyFormat, Pbkdf2Cost, SlotHeader, SlotSet};
 use crate::format::volume::VolumeSize;
-use crate::format::{Cipher, Malformed};
+use crate::format::{Cipher, Malformed, Mode, Suite};
 use crate::fs::Fs;
 use crate::tree::Tree;
 use crate::txn::Txn;
@@ -44,7 +44,9 @@ pub struct CreatePlan {
 pub(crate) struct KeyChoice {
     pub format: KeyFormat,
     pub location: Option<String>,
-    pub cost: KdfCost,
+    /// The KDF, if the secret is a passphrase.
+    pub stretch: Kdf,
+    pub mode: Mode,
 }
 
 /// How a new dataset is encrypted.
@@ -53,16 +55,68 @@ pub(crate) enum Choice {
     /// Under its parent's key.
     Inherit(Encryption),
     NewRoot {
-        cipher: Cipher,
+        suite: Suite,
         is_default: bool,
         key: KeyChoice,
     },
 }
 
+/// The KDF of a new passphrase. The costs that `settings` do not mention are as in `old`, or else the defaults.
+fn stretch(settings: &[Setting], format: KeyFormat, mode: Mode, old: Option<Kdf>) -> Result<Kdf> {
+    let number = |native| value_of(settings, native).and_then(|value| value.parse::<u64>().ok());
+    let costs = [Native::KdfMemory, Native::KdfPasses, Native::Pbkdf2Iters];
+    for cost in costs.into_iter().filter(|&cost| number(cost).is_some()) {
+        let reason = match (cost == Native::Pbkdf2Iters, mode) {
+            _ if format != KeyFormat::Passphrase => "applies only to keyformat=passphrase",
+            (true, Mode::Standard) => {
+                "applies only to fips=on; the costs of Argon2id are kdfmemory and kdfpasses"
+            }
+            (false, Mode::Fips) => "is a cost of Argon2id, which fips=on does not admit; use pbkdf2iters",
+            _ => continue,
+        };
+        return Err(Property::from(cost).invalid(reason));
+    }
+    Ok(match mode {
+        Mode::Standard => {
+            let old = old.and_then(Kdf::argon2id_cost).unwrap_or_default();
+            let memory_kib = number(Native::KdfMemory).map_or(old.memory_kib, |bytes| (bytes >> 10) as u32);
+            let passes = number(Native::KdfPasses).map_or(old.passes, |passes| passes as u32);
+            Kdf::Argon2id { cost: KdfCost { memory_kib, passes } }
+        }
+        Mode::Fips => {
+            let given = number(Native::Pbkdf2Iters).map(|count| Pbkdf2Cost { iterations: count as u32 });
+            Kdf::Pbkdf2 { cost: given.or(old.and_then(Kdf::pbkdf2_cost)).unwrap_or_default() }
+        }
+    })
+}
+
+/// The suite that `settings` choose under a parent that is encrypted as given, and whether its cipher
+/// counts as `on`. `None` is no encryption.
+fn choose_suite(parent: Option<Encryption>, settings: &[Setting]) -> Result<Option<(Suite, bool)>> {
+    let mode = match value_of(settings, Native::Fips) {
+        Some("on") => Mode::Fips,
+        Some(_) => Mode::Standard,
+        None => fips::mode_of(parent),
+    };
+    let default = || fips::suite(Cipher::Aes256Gcm, mode).map(|suite| Some((suite, true)));
+    let inherited = parent.and_then(|it| Some((Suite::new(it.suite.cipher(), mode)?, it.is_default)));
+    match value_of(settings, Native::Encryption) {
+        None if inherited.is_none() && mode == Mode::Fips => default(),
+        None => Ok(inherited),
+        Some("on") => default(),
+        Some(name) => match Cipher::ALL.iter().find(|cipher| cipher.name() == name) {
+            Some(&cipher) => Ok(Some((fips::suite(cipher, mode)?, false))),
+            None if mode == Mode::Fips => Err(Property::from(Native::Encryption)
+                .invalid("cannot be off with fips=on, which admits only encrypted data")),
+            None => Ok(None),
+        },
+    }
+}
+
 impl KeyChoice {
-    /// The choice that `settings` make. What they do not mention is as in the `old`
+    /// The choice that `settings` make for a key in `mode`. What they do not mention is as in the `old`
     /// slot, or else the default.
-    pub(crate) fn new(settings: &[Setting], old: Option<&SlotHeader>) -> Result<Self> {
+    pub(crate) fn new(settings: &[Setting], mode: Mode, old: Option<&SlotHeader>) -> Result<Self> {
         let value = |native| value_of(settings, native);
         let (format, location) = match value(Native::KeySource).and_then(|source| source.split_once(',')) {
             Some(_) if value(Native::KeyFormat).or(value(Native::KeyLocation)).is_some() => {
@@ -74,33 +128,20 @@ impl KeyChoice {
         };
         let format = KeyFormat::ALL.into_iter().find(|known| Some(known.name()) == format);
         let format = format.or(old.map(|old| old.format)).unwrap_or_default();
-        let old_cost = match old.map(|old| old.kdf) {
-            Some(Kdf::Argon2id { cost }) => cost,
-            _ => KdfCost::default(),
-        };
-        let costs = [Native::KdfMemory, Native::KdfPasses];
-        if let Some(&cost) =
-            costs.iter().find(|&&cost| value(cost).is_some() && format != KeyFormat::Passphrase)
-        {
-            return Err(Property::from(cost).invalid("applies only to keyformat=passphrase"));
-        }
-        let [memory, passes] = costs.map(|cost| value(cost).and_then(|value| value.parse::<u64>().ok()));
-        let cost = KdfCost {
-            memory_kib: memory.map_or(old_cost.memory_kib, |bytes| (bytes >> 10) as u32),
-            passes: passes.map_or(old_cost.passes, |passes| passes as u32),
-        };
-        Ok(Self { format, location: location.map(Into::into), cost })
+        let stretch = stretch(settings, format, mode, old.map(|old| old.kdf))?;
+        Ok(Self { format, location: location.map(Into::into), stretch, mode })
     }
 
     pub(crate) fn request(&self, root: &DatasetName) -> KeyRequest {
         let location = KeyLocation::from_property(self.location.as_deref());
-        KeyRequest { root: root.clone(), format: self.format, accepted: vec![self.format], location }
+        let Self { format, mode, .. } = *self;
+        KeyRequest { root: root.clone(), format, accepted: vec![format], location, mode }
     }
 
     /// Makes and unlocks a master key, and returns its first set.
     pub(crate) fn make_key(&self, secret: &Secret, unlocked: &Unlocked) -> Result<SlotSet> {
         let master = MasterKey::generate();
-        let slot = slots::wrap(&master, secret, self.format, self.cost, "")?;
+        let slot = slots::wrap(&master, secret, self.format, self.stretch, "")?;
         Ok(slots::sign(&unlocked.insert(master), 1, vec![slot], Vec::new()))
     }
 
@@ -116,27 +157,26 @@ impl Choice {
     /// How a dataset with `settings` is encrypted, under a parent that is encrypted as given.
     pub(crate) fn new(parent: Option<Encryption>, settings: &[Setting]) -> Result<Self> {
         settings::check_distinct(settings)?;
-        let key_setting = settings
-            .iter()
-            .find(|setting| setting.is_about_keys() && setting.native() != Some(Native::Encryption));
-        let suite = match value_of(settings, Native::Encryption) {
-            None => parent.map(|parent| (parent.cipher, parent.is_default)),
-            Some("on") => Some((Cipher::Aes256Gcm, true)),
-            Some(name) => {
-                Cipher::ALL.iter().find(|cipher| cipher.name() == name).map(|&cipher| (cipher, false))
-            }
-        };
-        match (suite, parent, key_setting) {
+        let key_setting = settings.iter().find(|setting| setting.is_about_keys() && !setting.names_suite());
+        match (choose_suite(parent, settings)?, parent, key_setting) {
             (None, _, None) => Ok(Self::Plain),
             (None, _, Some(setting)) => {
                 Err(setting.property.invalid("applies only to an encrypted dataset; add -o encryption=on"))
             }
-            (Some((cipher, is_default)), Some(parent), None) => {
-                Ok(Self::Inherit(Encryption { cipher, is_default, ..parent }))
+            // A master key serves one mode, so a change of mode takes a new one.
+            (Some((suite, is_default)), Some(parent), None) if suite.mode() == parent.suite.mode() => {
+                Ok(Self::Inherit(Encryption { suite, is_default, ..parent }))
             }
-            (Some((cipher, is_default)), ..) => {
-                Ok(Self::NewRoot { cipher, is_default, key: KeyChoice::new(settings, None)? })
+            (Some((suite, is_default)), ..) => {
+                Ok(Self::NewRoot { suite, is_default, key: KeyChoice::new(settings, suite.mode(), None)? })
             }
+        }
+    }
+
+    fn mode(&self) -> Mode {
+        match self {
+            Self::Plain => Mode::Standard,
+            Self::Inherit(Encryption { suite, .. }) | Self::NewRoot { suite, .. } => suite.mode(),
         }
     }
 
@@ -193,6 +233,7 @@ pub(crate) fn plan(
     volume::size_at_creation(&options.settings)?;
     let above = catalog.dataset(ancestor)?.encryption;
     let choice = Choice::new(above, &options.settings)?;
+    fips::check_beneath(catalog, ancestor, name, choice.mode())?;
     let uses_key_above = above.is_some() && (!missing.is_empty() || matches!(choice, Choice::Inherit(_)));
     let unlock = uses_key_above.then(|| catalog.name_of(ancestor)).transpose()?;
     let plan = CreatePlan { unlock, new_key: choice.key_request(name) };
@@ -229,10 +270,10 @@ pub(crate) fn create(
     }
     let id = ObjectId(txn.take_txg().0);
     let above = parent.map(|parent| Catalog(&txn.catalog).dataset(parent)).transpose()?;
-    let seal_with = |key: KeyId, cipher| {
+    let seal_with = |key: KeyId, suite| {
         let unavailable =
             || Error::KeyUnavailable { root: name.parent().unwrap_or(name.clone()).to_string() };
-        unlocked.get(key).map(|master| Seal::keyed(master, cipher)).ok_or_else(unavailable)
+        unlocked.get(key).map(|master| Seal::keyed(master, suite)).ok_or_else(unavailable)
     };
     let encryption =
         match (Choice::new(above.as_ref().and_then(|above| above.encryption), settings)?, new_key) {
@@ -245,15 +286,16 @@ pub(crate) fn create(
                     .transpose()?;
                 Some(Encryption { root: root.flatten().unwrap_or(encryption.root), ..encryption })
             }
-            (Choice::NewRoot { cipher, is_default, key }, Some(set)) => {
+            (Choice::NewRoot { suite, is_default, key }, Some(set)) => {
+                fips::check_slots(name, suite.mode(), &set.slots)?;
                 keyring::add(txn, set, Trust::Verified)?;
                 key.store_location(txn, id)?;
-                Some(Encryption { key: set.key, cipher, is_default, root: id })
+                Some(Encryption { key: set.key, suite, is_default, root: id })
             }
             _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),
         };
     let seal =
-        encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.cipher))?;
+        encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.suite))?;
     let version = first_version(txn, seal, size)?;
     let dataset = Dataset {
         encryption,

@@ -11,14 +11,14 @@ use super::catalog::{Catalog, names};
 use super::property::{FILE_SCHEME, Native, Setting};
 use super::slots::Sets;
 use crate::block::{Contents, read_erasable_block};
-use crate::crypto::{Loaded, MasterKey, Seal};
+use crate::crypto::{Loaded, MasterKey, Seal, Secret};
 use crate::device::{Located, Vdev};
 use crate::format::catalog::{Dataset, Encryption, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::{Extent, Local, Placement};
 use crate::format::slot::{KeyFormat, MAX_WAITING, SlotSet};
 use crate::format::wire::ensure;
-use crate::format::{Malformed, Wire, padded};
+use crate::format::{Malformed, Mode, Wire, padded};
 use crate::tree::Names;
 use crate::txn::{Txn, peek_at_catalog};
 use crate::{DatasetName, Error, Fault, Result};
@@ -63,6 +63,14 @@ pub struct KeyRequest {
     pub accepted: Vec<KeyFormat>,
     /// Where it is to be found.
     pub location: KeyLocation,
+    pub(crate) mode: Mode,
+}
+
+impl KeyRequest {
+    /// Checks that `secret` will do as a new one. A passphrase for `fips=on` must be longer than others.
+    pub fn check(&self, secret: &Secret) -> Result<()> {
+        secret.check_in(self.format, self.mode)
+    }
 }
 
 /// The master keys that a pool handle has unlocked.
@@ -124,7 +132,7 @@ impl Unlocked {
     pub(crate) fn seal(&self, catalog: Catalog<'_>, id: ObjectId, dataset: &Dataset) -> Result<Seal> {
         let Some(encryption) = dataset.encryption else { return Ok(Seal::PLAIN) };
         match self.get(encryption.key) {
-            Some(master) => Ok(Seal::keyed(master, encryption.cipher)),
+            Some(master) => Ok(Seal::keyed(master, encryption.suite)),
             None => {
                 let root = catalog.name_of(catalog.encryption_root(id, dataset)?.unwrap_or(id))?;
                 Err(Error::KeyUnavailable { root: root.to_string() })

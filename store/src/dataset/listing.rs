@@ -5,14 +5,16 @@ use std::fmt;
 use std::path::PathBuf;
 
 use super::catalog::{Catalog, names};
+use super::fips;
 use super::inherited;
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
 use super::{accounting, partial, rebuild};
+use crate::format::Mode;
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::Usage;
-use crate::format::slot::{Kdf, SlotHeader};
+use crate::format::slot::SlotHeader;
 
 use crate::{DatasetName, Error, Name, Result};
 
@@ -391,6 +393,7 @@ impl Entry<'_> {
                 let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
                 return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));
             }
+            Native::Fips => return self.fips(),
             _ => return self.key_property(native),
         };
         Ok((value, Source::None))
@@ -398,8 +401,7 @@ impl Entry<'_> {
 
     fn encryption(&self) -> Result<(PropertyValue, Source)> {
         let (catalog, (id, dataset)) = (self.listing.catalog, &self.lineage[0]);
-        let suite =
-            |dataset: &Dataset| dataset.encryption.map(|Encryption { key, cipher, .. }| (key, cipher));
+        let suite = |dataset: &Dataset| dataset.encryption.map(|Encryption { key, suite, .. }| (key, suite));
         let mut alike = self.lineage.iter().take_while(|(_, above)| suite(above) == suite(dataset));
         let source = match (
             alike.position(|(_, above)| above.encryption_is_local),
@@ -410,10 +412,19 @@ impl Entry<'_> {
             (None, Some(root)) => Source::Inherited(catalog.name_of(root)?),
             (None, None) => Source::None,
         };
-        let value = dataset
-            .encryption
-            .map_or("off", |encryption| if encryption.is_default { "on" } else { encryption.cipher.name() });
+        let value = dataset.encryption.map_or("off", |encryption| {
+            if encryption.is_default { "on" } else { encryption.suite.cipher().name() }
+        });
         Ok((text(value), source))
+    }
+
+    /// Its source is the topmost dataset that has it, since none beneath that can choose otherwise.
+    fn fips(&self) -> Result<(PropertyValue, Source)> {
+        let is_on = |(_, dataset): &&(ObjectId, Dataset)| fips::mode_of(dataset.encryption) == Mode::Fips;
+        match self.lineage.iter().take_while(is_on).count() {
+            0 => Ok((text("off"), Source::Default)),
+            levels => Ok((text("on"), self.source(levels - 1)?)),
+        }
     }
 
     fn key_property(&self, native: Native) -> Result<(PropertyValue, Source)> {
@@ -429,10 +440,7 @@ impl Entry<'_> {
         };
         let sets = || keyring::current_sets(catalog, encryption.key);
         let first_slot = || Ok::<_, Error>(sets()?.slots()?[0].header.clone());
-        let cost = |header: SlotHeader| match header.kdf {
-            Kdf::Argon2id { cost } => Some(cost),
-            Kdf::HkdfSha256 => None,
-        };
+        let cost = |header: SlotHeader| header.kdf.argon2id_cost();
         let location = || {
             catalog
                 .local_property(root, Native::KeyLocation.definition().name)
@@ -445,7 +453,7 @@ impl Entry<'_> {
             Native::KeySource => {
                 return Ok((text(format!("{},{}", first_slot()?.format, location()?)), source()?));
             }
-            Native::Cipher => Some(text(encryption.cipher)),
+            Native::Cipher => Some(text(encryption.suite.cipher())),
             Native::EncryptionRoot => Some(text(catalog.name_of(root)?)),
             Native::KeyStatus => Some(text(
                 if self.listing.unlocked.is_at_hand(encryption.key)
@@ -461,6 +469,9 @@ impl Entry<'_> {
                 cost(first_slot()?).map(|cost| PropertyValue::Bytes(u64::from(cost.memory_kib) << 10))
             }
             Native::KdfPasses => cost(first_slot()?).map(|cost| PropertyValue::Number(cost.passes.into())),
+            Native::Pbkdf2Iters => {
+                first_slot()?.kdf.pbkdf2_cost().map(|cost| PropertyValue::Number(cost.iterations.into()))
+            }
             Native::KeyChangeDate => {
                 sets()?.slots()?.iter().map(|slot| slot.header.created).max().map(PropertyValue::Time)
             }

@@ -9,6 +9,7 @@ pub(crate) mod create;
 pub(crate) mod dead;
 pub(crate) mod destroy;
 
+pub(crate) mod fips;
 pub(crate) mod history;
 pub(crate) mod inherited;
 mod key_roots;

@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use crate::block::Compression;
 use crate::format::inode::RECORD_BYTES;
-use crate::format::slot::{KDF_MEMORY_KIB, KDF_PASSES, KeyFormat};
+use crate::format::slot::{KDF_MEMORY_KIB, KDF_PASSES, KeyFormat, PBKDF2_ITERATIONS};
 use crate::format::volume::MAX_VOLUME_BYTES;
 use crate::{Cipher, Error, Result, parse_size};
 
@@ -95,11 +95,13 @@ properties! {
     ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
     Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";
     Cipher: "cipher", "CIPHER", false, ReadOnly, "the cipher suite in use";
+    Fips: "fips", "FIPS", false, Key(on_off), "on or off";
     KeyLocation: "keylocation", "KEYLOCATION", false, Key(key_location), "prompt, file:///path, or a path";
     KeyFormat: "keyformat", "KEYFORMAT", false, Key(key_format), "passphrase, hex or raw";
     KeySource: "keysource", "KEYSOURCE", false, Key(key_source), "FORMAT,LOCATION, such as raw,file:///path";
     KdfMemory: "kdfmemory", "KDFMEMORY", true, Key(kdf_memory), "a size from 8M to 4G";
     KdfPasses: "kdfpasses", "KDFPASSES", true, Key(kdf_passes), "a number from 1 to 64";
+    Pbkdf2Iters: "pbkdf2iters", "PBKDF2ITERS", true, Key(pbkdf2_iterations), "a number from 100000 to 100000000";
     EncryptionRoot: "encryptionroot", "ENCROOT", false, ReadOnly, "the dataset whose key it uses";
     KeyStatus: "keystatus", "KEYSTATUS", false, ReadOnly, "whether its key is loaded";
     Recrypt: "recrypt", "RECRYPT", false, ReadOnly, "converting or erasing, while a recrypt is unfinished";
@@ -160,6 +162,10 @@ fn kdf_passes(value: &str) -> Option<String> {
     value.parse().ok().filter(|passes| KDF_PASSES.contains(passes)).map(|passes| passes.to_string())
 }
 
+fn pbkdf2_iterations(value: &str) -> Option<String> {
+    value.parse().ok().filter(|count| PBKDF2_ITERATIONS.contains(count)).map(|count| count.to_string())
+}
+
 fn limit(value: &str) -> Option<String> {
     let bytes = if value.eq_ignore_ascii_case("none") { 0 } else { parse_size(value)? };
     Some(if bytes == 0 { "none".into() } else { bytes.to_string() })
@@ -174,6 +180,11 @@ fn volume_size(value: &str) -> Option<String> {
 }
 
 impl Native {
+    /// Whether it chooses algorithms for the data, so that only `recrypt` can change it.
+    fn names_suite(self) -> bool {
+        matches!(self, Self::Encryption | Self::Fips)
+    }
+
     /// Whether a volume has it, or else a file system.
     pub(crate) fn applies(self, is_volume: bool) -> bool {
         match self {
@@ -233,7 +244,7 @@ impl Property {
             let access = match access {
                 Access::ReadOnly => "read-only",
                 Access::Inherited(..) => "inherited",
-                Access::Key(_) if *native == Native::Encryption => "recrypt",
+                Access::Key(_) if native.names_suite() => "recrypt",
                 Access::Key(_) if *native != Native::KeyLocation => "change-key",
                 Access::Limit | Access::Key(_) => "local",
                 Access::Volume(_) if *native == Native::VolBlockSize => "create -V",
@@ -339,6 +350,11 @@ impl Setting {
             })),
             _ => Ok(()),
         }
+    }
+
+    /// Whether it sets `encryption` or `fips`. The other settings about keys are about a key slot.
+    pub(crate) fn names_suite(&self) -> bool {
+        self.native().is_some_and(Native::names_suite)
     }
 
     pub(crate) fn is_about_keys(&self) -> bool {

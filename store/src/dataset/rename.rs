@@ -4,7 +4,7 @@ use super::accounting::{self, Charge};
 use super::catalog::{Catalog, names};
 use super::create::make_parents;
 use super::keyring::Unlocked;
-use super::rebuild;
+use super::{fips, rebuild};
 use crate::format::catalog::{Bookmark, Kind};
 use crate::format::ids::ObjectId;
 use crate::txn::Txn;
@@ -50,6 +50,7 @@ pub(crate) fn rename_dataset(
 
     let parent = make_parents(txn, new, parents, unlocked)?;
     let catalog = Catalog(&txn.catalog);
+    fips::check_beneath(catalog, parent, old, fips::mode_of(dataset.encryption))?;
     if let Some(root) = root
         && catalog.encryption_root(parent, &catalog.dataset(parent)?)? != Some(root)
     {

@@ -58,7 +58,7 @@ pub(crate) fn set(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> 
                 .invalid(format!("can be set only on the encryption root, '{}'", catalog.name_of(root)?))),
             None => Err(setting.property.invalid("applies only to an encrypted dataset")),
         },
-        Native::Encryption => Err(setting
+        _ if setting.names_suite() => Err(setting
             .property
             .invalid("is set at creation; changing it means rewriting the data, with recrypt")),
         _ if setting.is_about_keys() => {

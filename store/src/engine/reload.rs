@@ -158,7 +158,7 @@ impl Engine {
         let seal = match (pause.and_then(|pause| pause.new_key.clone()), record.encryption) {
             _ if !is_recrypted => old.dataset.seal.clone(),
             (Some(None), None) => Seal::PLAIN,
-            (Some(Some(master)), Some(now)) => Seal::keyed(master, now.cipher),
+            (Some(Some(master)), Some(now)) => Seal::keyed(master, now.suite),
             _ => return Err(Error::Busy { reason: "its encryption was changed under its mount".into() }),
         };
         let mut new = State::load(old.context.clone(), catalog, Unsealed::new(head.id, &record, seal))?;

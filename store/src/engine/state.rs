@@ -10,6 +10,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::inherited::Settings;
 use crate::dataset::ledger::open_fs;
 use crate::dataset::{log, partial};
+use crate::format::Suite;
 use crate::format::UNIT;
 use crate::format::catalog::Dataset;
 use crate::format::health::LossCause;
@@ -18,7 +19,7 @@ use crate::format::pointer::Pointer;
 use crate::fs::{Fs, Staged};
 use crate::tree::{NodeCache, start_changing};
 use crate::txn::Store;
-use crate::{Cipher, Error, Result};
+use crate::{Error, Result};
 
 /// What a record adds to the nodes above it, in all copies.
 const POINTER_BYTES: u64 = 256;
@@ -32,17 +33,17 @@ const DEAD_BYTES: u64 = 192;
 pub(crate) struct Unsealed {
     pub id: ObjectId,
     pub seal: Seal,
-    pub suite: Option<(KeyId, Cipher)>,
+    pub suite: Option<(KeyId, Suite)>,
 }
 
 impl Unsealed {
     pub(crate) fn new(id: ObjectId, dataset: &Dataset, seal: Seal) -> Self {
-        Self { id, seal, suite: dataset.encryption.map(|encryption| (encryption.key, encryption.cipher)) }
+        Self { id, seal, suite: dataset.encryption.map(|encryption| (encryption.key, encryption.suite)) }
     }
 
     /// Whether the seal still fits. What was unlocked must not turn into a plain dataset unnoticed.
     pub(super) fn fits(&self, dataset: &Dataset) -> bool {
-        self.suite == dataset.encryption.map(|encryption| (encryption.key, encryption.cipher))
+        self.suite == dataset.encryption.map(|encryption| (encryption.key, encryption.suite))
     }
 
     pub(super) fn check(&self, catalog: Catalog<'_>) -> Result<()> {

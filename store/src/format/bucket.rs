@@ -17,7 +17,8 @@ const ENVELOPE_MAGIC: &[u8; 8] = b"CENOTE\0B";
 pub(crate) const IMAGE_UNITS: u64 = 1 << 38;
 /// Objects are checked, and sealed, in chunks of this many units. Each chunk is followed by its tag.
 pub(crate) const CHUNK_UNITS: u64 = 16;
-pub(crate) const TAG_BYTES: usize = 16;
+/// 16 bytes that check the chunk, and 12 for the nonce of a sealed one.
+pub(crate) const TAG_BYTES: usize = 28;
 pub(crate) const CHUNK_BYTES: usize = CHUNK_UNITS as usize * UNIT;
 pub(crate) const STORED_CHUNK_BYTES: usize = CHUNK_BYTES + TAG_BYTES;
 /// The most units in a segment.

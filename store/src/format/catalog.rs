@@ -1,6 +1,6 @@
 //! The items of the pool's own trees: the catalog and the dead lists.
 
-use super::Cipher;
+use super::Suite;
 use super::ids::{Address, Guid, KeyId, ListId, ObjectId, Txg};
 use super::node::Key;
 use super::pointer::{Local, Placement, Pointer, Usage};
@@ -81,7 +81,7 @@ wire_struct! {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Encryption {
         pub key: KeyId,
-        pub cipher: Cipher,
+        pub suite: Suite,
         /// Whether the cipher was asked for as `on`.
         pub is_default: bool,
         /// The encryption root. If that is gone or has another key, the dataset counts as its own root.

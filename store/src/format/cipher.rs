@@ -1,8 +1,6 @@
-//! The cipher suites and their ids on disk.
+//! The ciphers and their ids on disk.
 
 use std::fmt;
-
-use super::wire::{Decoded, Malformed, Wire};
 
 /// An authenticated cipher suite: AES with a 96-bit nonce and a 128-bit tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -56,18 +54,6 @@ impl Cipher {
 
     pub(crate) fn id(self) -> u8 {
         self as u8
-    }
-}
-
-impl Wire for Cipher {
-    fn put(&self, out: &mut Vec<u8>) {
-        out.push(self.id());
-    }
-
-    fn take(input: &mut &[u8]) -> Decoded<Self> {
-        let [id] = Wire::take(input)?;
-        let known = Self::ALL.iter().find(|cipher| cipher.id() == id);
-        known.copied().ok_or(Malformed("cipher"))
     }
 }
 

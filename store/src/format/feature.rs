@@ -10,8 +10,12 @@ pub(crate) const LOSSES: &str = "losses";
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
 
+/// The feature of a pool that has had a dataset with `fips=on`, of a stream that holds one, and of a
+/// key backup with a PBKDF2 slot.
+pub(crate) const FIPS: &str = "fips";
+
 /// The features of this build that a reader must know.
-const READ_FEATURES: &[&str] = &[VOLUMES];
+const READ_FEATURES: &[&str] = &[VOLUMES, FIPS];
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;

@@ -58,7 +58,11 @@ pub(super) fn frame_with(
 }
 
 pub(super) fn frame_unpadded(magic: &[u8; 8], body: &impl Wire) -> Vec<u8> {
-    finished(begun(magic, &Features::default(), body))
+    frame_unpadded_with(magic, &Features::default(), body)
+}
+
+pub(super) fn frame_unpadded_with(magic: &[u8; 8], features: &Features, body: &impl Wire) -> Vec<u8> {
+    finished(begun(magic, features, body))
 }
 
 /// The body of a frame.

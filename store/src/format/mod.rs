@@ -27,12 +27,14 @@ pub(crate) mod sharing;
 pub(crate) mod slot;
 pub(crate) mod spacemap;
 pub(crate) mod stream;
+mod suite;
 #[cfg(test)]
 pub(crate) mod tests;
 pub(crate) mod volume;
 pub(crate) mod wire;
 
 pub use cipher::Cipher;
+pub(crate) use suite::{Mode, Suite};
 pub(crate) use wire::{Malformed, Wire};
 
 /// The version of the pool format that this build reads and writes.

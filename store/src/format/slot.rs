@@ -3,7 +3,9 @@
 use std::fmt;
 use std::ops::{Range, RangeInclusive};
 
-use super::frame::{Rejected, frame_unpadded, unframe};
+use super::Mode;
+use super::feature::{FIPS, Features};
+use super::frame::{Rejected, frame_unpadded_with, unframe};
 use super::ids::{KeyId, SlotId};
 use super::wire::{Wire, wire_enum, wire_struct};
 
@@ -16,13 +18,14 @@ pub(crate) const MAX_WAITING: usize = 256;
 const BACKUP_MAGIC: &[u8; 8] = b"CENOTE\0K";
 pub(crate) const KDF_MEMORY_KIB: RangeInclusive<u32> = 8 << 10..=4 << 20;
 pub(crate) const KDF_PASSES: RangeInclusive<u32> = 1..=64;
+pub(crate) const PBKDF2_ITERATIONS: RangeInclusive<u32> = 100_000..=100_000_000;
 
 wire_enum! {
     /// How a secret is written.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
     #[non_exhaustive]
     pub enum KeyFormat {
-        /// A line of text, stretched with Argon2id.
+        /// A line of text, stretched with Argon2id, or with PBKDF2 under `fips=on`.
         #[default]
         0 => Passphrase,
         /// A line of 64 hexadecimal digits.
@@ -70,12 +73,48 @@ impl Default for KdfCost {
     }
 }
 
+wire_struct! {
+    /// What PBKDF2-HMAC-SHA-256 is made to spend.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) struct Pbkdf2Cost {
+        pub iterations: u32,
+    }
+    valid = |c| PBKDF2_ITERATIONS.contains(&c.iterations);
+}
+
+impl Default for Pbkdf2Cost {
+    /// OWASP's figure for this hash.
+    fn default() -> Self {
+        Self { iterations: 600_000 }
+    }
+}
+
 wire_enum! {
     /// How a secret becomes the key that wraps the master key.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) enum Kdf {
         0 => HkdfSha256,
         1 => Argon2id { cost: KdfCost },
+        2 => Pbkdf2 { cost: Pbkdf2Cost },
+    }
+}
+
+impl Kdf {
+    /// Whether a key in `mode` may have a slot with it.
+    pub(crate) fn suits(self, mode: Mode) -> bool {
+        match self {
+            Self::HkdfSha256 => true,
+            Self::Argon2id { .. } => mode == Mode::Standard,
+            Self::Pbkdf2 { .. } => mode == Mode::Fips,
+        }
+    }
+
+    pub(crate) fn argon2id_cost(self) -> Option<KdfCost> {
+        if let Self::Argon2id { cost } = self { Some(cost) } else { None }
+    }
+
+    pub(crate) fn pbkdf2_cost(self) -> Option<Pbkdf2Cost> {
+        if let Self::Pbkdf2 { cost } = self { Some(cost) } else { None }
     }
 }
 
@@ -159,7 +198,11 @@ wire_struct! {
 
 impl Backup {
     pub(crate) fn to_file(&self) -> Vec<u8> {
-        frame_unpadded(BACKUP_MAGIC, self)
+        let mut features = Features::default();
+        if self.sets.iter().flat_map(|set| &set.slots).any(|slot| !slot.header.kdf.suits(Mode::Standard)) {
+            features.add(FIPS);
+        }
+        frame_unpadded_with(BACKUP_MAGIC, &features, self)
     }
 
     /// The error says what is wrong with the file.

@@ -1,6 +1,6 @@
 //! The send stream: a preamble, then frames. `docs/stream.md` describes it.
 
-use super::Cipher;
+use super::Suite;
 use super::feature::Features;
 use super::ids::{Guid, Txg};
 use super::node::{Key, Shape};
@@ -123,7 +123,7 @@ wire_struct! {
     /// How the blocks of an encrypted snapshot are sealed.
     #[derive(Clone, Debug, PartialEq, Eq)]
     pub(crate) struct Sealing {
-        pub cipher: Cipher,
+        pub suite: Suite,
         pub is_default: bool,
         pub slots: SlotSet,
         /// The slot sets that wait to be verified in the sender's pool. The newest

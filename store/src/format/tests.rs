@@ -259,7 +259,12 @@ fn key_slots() {
         tag: [4; 16],
     };
     let argon2 = Kdf::Argon2id { cost: KdfCost::default() };
-    let slots = vec![slot(0, KeyFormat::Passphrase, argon2), slot(7, KeyFormat::Raw, Kdf::HkdfSha256)];
+    let pbkdf2 = Kdf::Pbkdf2 { cost: Default::default() };
+    let slots = vec![
+        slot(0, KeyFormat::Passphrase, argon2),
+        slot(1, KeyFormat::Passphrase, pbkdf2),
+        slot(7, KeyFormat::Raw, Kdf::HkdfSha256),
+    ];
     let retired = vec![super::ids::SlotId([9; 8])];
     let set = SlotSet { key: KeyId([5; 16]), generation: 3, slots, retired, mac: [6; 32] };
     fuzz_wire(super::slot::Backup { sets: vec![set.clone(), set.clone()] });
@@ -321,7 +326,7 @@ fn catalog_records() {
     let (guid, created, name) = (Guid([1; 8]), 1_700_000_000, String::from("home"));
     let version = Version { root: pointer(100), mac: [2; 32], referenced: usage };
     let dead = DeadList { id: ListId(41), total: usage };
-    let (key, cipher) = (KeyId([3; 16]), Cipher::Aes192Ccm);
+    let (key, suite) = (KeyId([3; 16]), Cipher::Aes192Ccm.into());
     use super::volume::{RefReservation, VolumeSize};
     let volume = Some(VolumeSize { bytes: 1 << 30, block_bytes: 16 << 10 });
     fuzz_wire(Dataset {
@@ -330,7 +335,7 @@ fn catalog_records() {
         guid,
         created,
         version: version.clone(),
-        encryption: Some(Encryption { key, cipher, is_default: false, root: id }),
+        encryption: Some(Encryption { key, suite, is_default: false, root: id }),
         encryption_is_local: true,
         lineage: guid,
         origin: None,

@@ -10,6 +10,7 @@ use rustls::{RootCertStore, ServerConfig};
 use serde::{Deserialize, Serialize};
 use zeroize::Zeroizing;
 
+use crate::crypto::tls_algorithms;
 use crate::{Error, Result};
 
 const AUTHORITIES: &str = "ca-cert.pem";
@@ -58,8 +59,7 @@ impl Credentials {
 
     /// A server that admits only the clients whose certificates the authorities have signed and not revoked.
     pub(crate) fn config(&self) -> Result<Arc<ServerConfig>> {
-        #[expect(deprecated, reason = "ring has no post-quantum key exchange, but is built in already")]
-        let provider = Arc::new(rustls::crypto::ring::default_provider());
+        let provider = Arc::new(tls_algorithms());
         let mut roots = RootCertStore::empty();
         for authority in parse::<CertificateDer<'_>>(AUTHORITIES, &self.authorities, "certificate")? {
             roots.add(authority).map_err(|error| unusable(AUTHORITIES, error))?;
@@ -77,6 +77,11 @@ impl Credentials {
         let config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()
             .and_then(|builder| builder.with_client_cert_verifier(verifier).with_single_cert(chain, key));
-        config.map(Arc::new).map_err(|error| unusable(format_args!("{KEY}' with '{CERTIFICATE}"), error))
+        let config = config.map_err(|error| unusable(format_args!("{KEY}' with '{CERTIFICATE}"), error));
+        config.map(|mut config| {
+            // Without the extended master secret, the KDF of TLS 1.2 is not an approved one.
+            config.require_ems = true;
+            Arc::new(config)
+        })
     }
 }

@@ -6,7 +6,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
 use crate::dataset::property::{Native, value_of};
-use crate::dataset::{accounting, create, refreservation, rename, settings, users, volume};
+use crate::dataset::{accounting, create, fips, refreservation, rename, settings, users, volume};
 use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{
@@ -62,7 +62,9 @@ impl Pool {
         );
         self.change(Priority::Grow, &command, |txn| {
             let parent = create::make_parents(txn, name, options.parents, &self.unlocked)?;
-            create::create(txn, Some(parent), name, &options.settings, new_key, &self.unlocked).map(drop)
+            let id = create::create(txn, Some(parent), name, &options.settings, new_key, &self.unlocked)?;
+            let catalog = Catalog(&txn.catalog);
+            fips::check_beneath(catalog, parent, name, fips::mode_of(catalog.dataset(id)?.encryption))
         })
     }
 

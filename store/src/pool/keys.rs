@@ -9,7 +9,8 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring;
 use crate::dataset::property::Native;
 use crate::dataset::slots::{Opened, Search, Sets};
-use crate::format::catalog::Trust;
+use crate::format::Mode;
+use crate::format::catalog::{Encryption, Trust};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::slot::Slot;
 use crate::space::Priority;
@@ -21,6 +22,7 @@ pub(super) struct KeyOwner {
     pub id: ObjectId,
     pub name: DatasetName,
     pub key: KeyId,
+    pub mode: Mode,
 }
 
 impl KeyOwner {
@@ -29,7 +31,9 @@ impl KeyOwner {
         let dataset = catalog.dataset(id)?;
         let owner = dataset.encryption.zip(catalog.encryption_root(id, &dataset)?);
         owner
-            .map(|(encryption, id)| Ok(Self { id, name: catalog.name_of(id)?, key: encryption.key }))
+            .map(|(Encryption { key, suite, .. }, id)| {
+                Ok(Self { id, name: catalog.name_of(id)?, key, mode: suite.mode() })
+            })
             .transpose()
     }
 
@@ -65,6 +69,7 @@ impl Pool {
                 format: formats[0],
                 accepted: formats,
                 location: KeyLocation::from_property(location.as_deref()),
+                mode: owner.mode,
             }))
         })
     }

@@ -7,6 +7,8 @@ mod datasets;
 mod devices;
 mod dispatch;
 mod file;
+#[cfg(test)]
+mod fips_tests;
 mod health;
 mod keys;
 mod lifecycle;

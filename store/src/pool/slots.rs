@@ -12,10 +12,11 @@ use crate::dataset::create::KeyChoice;
 use crate::dataset::history::spell;
 use crate::dataset::property::Native;
 use crate::dataset::slots::{Search, Sets};
-use crate::dataset::{keyring, settings};
+use crate::dataset::{fips, keyring, settings};
+use crate::format::Mode;
 use crate::format::catalog::Trust;
 use crate::format::ids::KeyId;
-use crate::format::slot::{Backup, Kdf, MAX_LABEL_BYTES, MAX_SLOTS, Slot, SlotHeader, SlotSet};
+use crate::format::slot::{Backup, MAX_LABEL_BYTES, MAX_SLOTS, Slot, SlotHeader, SlotSet};
 use crate::space::Priority;
 
 use crate::{DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
@@ -24,7 +25,7 @@ use crate::{DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct KeyOptions {
-    /// Any of `keyformat`, `keylocation`, `keysource`, `kdfmemory` and `kdfpasses`.
+    /// Any of `keyformat`, `keylocation`, `keysource`, `kdfmemory`, `kdfpasses` and `pbkdf2iters`.
     pub settings: Vec<Setting>,
     /// What to call its slot.
     pub label: Option<String>,
@@ -58,6 +59,8 @@ pub struct KeySlot {
     pub created: i64,
     /// Argon2id's memory in bytes, and its passes, for a passphrase.
     pub kdf_cost: Option<(u64, u32)>,
+    /// PBKDF2's iterations, for a passphrase of a dataset with `fips=on`.
+    pub pbkdf2_iterations: Option<u32>,
     /// Where it stands.
     pub state: SlotState,
     slot: Slot,
@@ -105,10 +108,10 @@ impl KeyOptions {
     }
 
     /// What they come to for a slot that takes the place of `old`, or for an added one.
-    fn choice(&self, old: Option<&SlotHeader>) -> Result<(KeyChoice, String)> {
+    fn choice(&self, mode: Mode, old: Option<&SlotHeader>) -> Result<(KeyChoice, String)> {
         settings::check_distinct(&self.settings)?;
         for setting in &self.settings {
-            if setting.native() == Some(Native::Encryption) {
+            if setting.names_suite() {
                 return Err(setting
                     .property
                     .invalid("cannot be changed without rewriting the data; use recrypt"));
@@ -123,7 +126,7 @@ impl KeyOptions {
         }
         // Nobody chooses a recovery key, so its successor takes nothing from it.
         let old = old.filter(|old| old.format != KeyFormat::Recovery);
-        let mut choice = KeyChoice::new(&self.settings, old)?;
+        let mut choice = KeyChoice::new(&self.settings, mode, old)?;
         let mut label = old.map_or("", |old| &old.label);
         if self.is_recovery {
             (choice.format, label) = (KeyFormat::Recovery, "recovery");
@@ -142,9 +145,9 @@ impl KeyOptions {
 }
 
 fn check_backup_is_of(catalog: Catalog<'_>, name: &DatasetName, sets: &[SlotSet]) -> Result<()> {
-    let key = KeyOwner::of_encrypted(catalog, name)?.key;
+    let KeyOwner { key, mode, .. } = KeyOwner::of_encrypted(catalog, name)?;
     match !sets.is_empty() && sets.iter().all(|set| set.key == key) {
-        true => Ok(()),
+        true => fips::check_slots(name, mode, sets.iter().flat_map(|set| &set.slots)),
         false => Err(Error::refused(
             name,
             "the backup is of another key: another dataset's, or one from before a recrypt",
@@ -157,6 +160,10 @@ fn too_many(name: &DatasetName) -> Error {
 }
 
 impl Pool {
+    fn mode_of(&self, name: &DatasetName) -> Result<Mode> {
+        self.inspect(|catalog, _| Ok(KeyOwner::of_encrypted(catalog, name)?.mode))
+    }
+
     fn sets_of(&self, name: &DatasetName) -> Result<Sets> {
         self.inspect(|catalog, _| keyring::current_sets(catalog, KeyOwner::of_encrypted(catalog, name)?.key))
     }
@@ -180,10 +187,12 @@ impl Pool {
                 label: slot.header.label.clone(),
                 format: slot.header.format,
                 created: slot.header.created,
-                kdf_cost: match slot.header.kdf {
-                    Kdf::Argon2id { cost } => Some((u64::from(cost.memory_kib) << 10, cost.passes)),
-                    Kdf::HkdfSha256 => None,
-                },
+                kdf_cost: slot
+                    .header
+                    .kdf
+                    .argon2id_cost()
+                    .map(|it| (u64::from(it.memory_kib) << 10, it.passes)),
+                pbkdf2_iterations: slot.header.kdf.pbkdf2_cost().map(|cost| cost.iterations),
                 state,
                 slot: slot.clone(),
             }
@@ -220,7 +229,7 @@ impl Pool {
     /// Checks that a secret could be added, and says what it must be.
     pub fn plan_add_key(&self, name: &DatasetName, options: &KeyOptions) -> Result<KeyRequest> {
         self.check_encryption_root(name)?;
-        let request = options.choice(None)?.0.request(name);
+        let request = options.choice(self.mode_of(name)?, None)?.0.request(name);
         let sets = self.sets_of(name)?;
         let is_full = !sets.is_unsettled() && sets.own.is_ok_and(|own| own.slots.len() == MAX_SLOTS);
         if is_full { Err(too_many(name)) } else { Ok(request) }
@@ -235,7 +244,7 @@ impl Pool {
         options: &KeyOptions,
     ) -> Result<KeyRequest> {
         self.check_encryption_root(name)?;
-        Ok(options.choice(old.map(|old| &old.slots[0].header))?.0.request(name))
+        Ok(options.choice(self.mode_of(name)?, old.map(|old| &old.slots[0].header))?.0.request(name))
     }
 
     /// Wraps the key under a secret that opens no slot yet. This runs the KDF, so it comes before the write lock.
@@ -247,13 +256,13 @@ impl Pool {
         old: Option<&Proof>,
         (choice, label): &(KeyChoice, String),
     ) -> Result<Slot> {
-        secret.check(choice.format)?;
+        secret.check_in(choice.format, choice.mode)?;
         match self.sets_of(name)?.open(secret, Search::First) {
             Ok(Some(opened)) if old.is_some_and(|old| old.opens(&opened.slots[0])) => {
                 Err(Error::refused(name, "the new secret is the same as the old one"))
             }
             Ok(Some(_)) => Err(Error::refused(name, "the new secret already opens one of its slots")),
-            _ => slots::wrap(master, secret, choice.format, choice.cost, label),
+            _ => slots::wrap(master, secret, choice.format, choice.stretch, label),
         }
     }
 
@@ -284,6 +293,9 @@ impl Pool {
             let owner = KeyOwner::of_root(catalog, name)?;
             if owner.key != key {
                 return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+            }
+            if let SlotEdit::Replace { new, .. } | SlotEdit::Add(new) = edit {
+                fips::check_slots(name, owner.mode, [new])?;
             }
             let sets = keyring::sets(catalog, key)?;
             let draft = match edit {
@@ -334,7 +346,7 @@ impl Pool {
         new: &Secret,
         options: &KeyOptions,
     ) -> Result<()> {
-        let choice = options.choice(Some(&old.slots[0].header))?;
+        let choice = options.choice(self.mode_of(name)?, Some(&old.slots[0].header))?;
         let slot = self.new_slot(name, &old.master, new, Some(old), &choice)?;
         let command = format!("change-key {}{name}", options.spell());
         self.edit_slots(
@@ -348,7 +360,7 @@ impl Pool {
     /// Adds a secret to an unlocked encryption root, and returns its slot. No property changes.
     pub fn add_key(&self, name: &DatasetName, secret: &Secret, options: &KeyOptions) -> Result<KeySlot> {
         let master = self.master_of(name)?;
-        let slot = self.new_slot(name, &master, secret, None, &options.choice(None)?)?;
+        let slot = self.new_slot(name, &master, secret, None, &options.choice(self.mode_of(name)?, None)?)?;
         self.edit_slots(
             name,
             &master,

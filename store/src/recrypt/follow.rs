@@ -105,7 +105,7 @@ impl<'a> Follower<'a> {
     fn muster(&self, txn: &mut Txn) -> Result<Vec<Member>> {
         let catalog = Catalog(&txn.catalog);
         let members = members::find(catalog, self.top)?;
-        let suite = |encryption: Option<Encryption>| encryption.map(|it| (it.key, it.cipher));
+        let suite = |encryption: Option<Encryption>| encryption.map(|it| (it.key, it.suite));
         let is_own = |job: Recrypt| job.stage == Stage::Converting && job.goal == self.goal;
         if !rebuild::job(catalog, self.top)?.is_some_and(is_own)
             || suite(members[0].record.encryption) != suite(self.before)
@@ -113,6 +113,7 @@ impl<'a> Follower<'a> {
             return Err(Error::refused(&members[0].name, "it was replaced in the meantime; try again"));
         }
         members::check(catalog, self.top, &members)?;
+        members::check_mode(catalog, &members, &self.goal)?;
         for Member { id, record, .. } in members.iter().filter(|member| member.mark.is_none()) {
             let mark = Rebuild {
                 top: self.top,
@@ -130,15 +131,8 @@ impl<'a> Follower<'a> {
         Ok(members)
     }
 
-    /// How a member is to be sealed. One with a cipher of its own keeps that.
     fn target_of(&self, record: &Dataset) -> Option<Encryption> {
-        let own = record.encryption.filter(|own| self.before.is_some_and(|top| top.cipher != own.cipher));
-        let goal = self.goal.encryption?;
-        Some(own.map_or(goal, |Encryption { cipher, is_default, .. }| Encryption {
-            cipher,
-            is_default,
-            ..goal
-        }))
+        members::target(self.before, &self.goal, record)
     }
 
     fn new_seal(&self, catalog: Catalog<'_>, id: ObjectId, record: &Dataset) -> Result<Seal> {

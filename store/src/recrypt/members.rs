@@ -3,10 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 
 use crate::dataset::catalog::Catalog;
-use crate::dataset::{partial, rebuild, users};
-use crate::format::catalog::Dataset;
+use crate::dataset::{fips, partial, rebuild, users};
+use crate::format::catalog::{Dataset, Encryption};
 use crate::format::ids::ObjectId;
-use crate::format::recrypt::Rebuild;
+use crate::format::recrypt::{Goal, Rebuild};
+use crate::format::{Mode, Suite};
 use crate::sharing::{Table, is_record};
 use crate::tree::{NodeReader, Side, diff};
 use crate::txn::Store;
@@ -81,6 +82,52 @@ pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> 
                 return crossing(clone?, snapshot);
             }
         }
+    }
+    Ok(())
+}
+
+/// A member's encryption, if its cipher is not that of the job's dataset, which is encrypted as `top`.
+fn own_cipher(top: Option<Encryption>, record: &Dataset) -> Option<Encryption> {
+    record.encryption.filter(|own| top.is_some_and(|top| top.suite != own.suite))
+}
+
+/// How a member is to be sealed. One with a cipher of its own keeps that, once [`check_mode`] has passed.
+pub(super) fn target(top: Option<Encryption>, goal: &Goal, record: &Dataset) -> Option<Encryption> {
+    let goal = goal.encryption?;
+    let keep = |own: Encryption| {
+        let suite = Suite::new(own.suite.cipher(), goal.suite.mode())?;
+        Some(Encryption { suite, is_default: own.is_default, ..goal })
+    };
+    own_cipher(top, record).and_then(keep).or(Some(goal))
+}
+
+/// Refuses a goal that would leave a dataset with `fips=off` beneath one with `fips=on`.
+pub(super) fn check_mode(catalog: Catalog<'_>, members: &[Member], goal: &Goal) -> Result<()> {
+    let (top, mode) = (&members[0], fips::mode_of(goal.encryption));
+    if mode == Mode::Standard {
+        return top
+            .record
+            .parent
+            .map_or(Ok(()), |parent| fips::check_beneath(catalog, parent, &top.name, mode));
+    } else if fips::mode_of(top.record.encryption) == Mode::Fips {
+        return Ok(());
+    }
+    let ids: BTreeSet<_> = members.iter().map(|member| member.id).collect();
+    // The deepest come first, since they must be converted first.
+    for Member { id, name, record, .. } in subtree(catalog, top.id)?.iter().rev() {
+        let own = own_cipher(top.record.encryption, record).map(|own| own.suite.cipher());
+        let reason = match own {
+            _ if !ids.contains(id) && fips::mode_of(record.encryption) != mode => format!(
+                "'{name}' does not inherit its encryption, and would keep fips=off; \
+                 recrypt that with fips=on first, or move it"
+            ),
+            Some(cipher) if ids.contains(id) && Suite::new(cipher, mode).is_none() => format!(
+                "'{name}' has encryption={cipher}, which fips=on does not admit; \
+                 recrypt that with encryption=on first"
+            ),
+            _ => continue,
+        };
+        return Err(Error::refused(&top.name, reason));
     }
     Ok(())
 }

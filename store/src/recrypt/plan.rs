@@ -3,8 +3,9 @@
 use super::members::{self, Member};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::create::{Choice, KeyChoice};
-use crate::dataset::property::Native;
-use crate::dataset::{accounting, keyring, rebuild};
+use crate::dataset::property::{Native, Property, value_of};
+use crate::dataset::{accounting, fips, keyring, rebuild};
+use crate::format::Mode;
 use crate::format::catalog::Encryption;
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
@@ -19,7 +20,7 @@ use crate::{DatasetName, Error, KeyLocation, KeyRequest, Result, Setting, format
 pub struct RecryptOptions {
     /// Take the parent's key.
     pub inherit: bool,
-    /// `encryption`, and the key properties of a new encryption root. If only the
+    /// `encryption`, `fips`, and the key properties of a new encryption root. If only the
     /// cipher of an encrypted dataset changes, it keeps its master key and its slots.
     pub settings: Vec<Setting>,
 }
@@ -80,14 +81,14 @@ impl RecryptOptions {
     }
 
     fn key_setting(&self) -> Option<&Setting> {
-        self.settings.iter().find(|setting| setting.native() != Some(Native::Encryption))
+        self.settings.iter().find(|setting| !setting.names_suite())
     }
 }
 
 impl Goal {
     /// Whether two commands ask for the same. A fresh key is not known until it is made.
     fn is_like(&self, other: &Self) -> bool {
-        let essence = |goal: &Self| (goal.rekey, goal.encryption.map(|it| it.cipher), goal.location.clone());
+        let essence = |goal: &Self| (goal.rekey, goal.encryption.map(|it| it.suite), goal.location.clone());
         essence(self) == essence(other)
     }
 }
@@ -100,10 +101,23 @@ fn join(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Result<
     let above = top.record.parent.map(|id| catalog.dataset(id)).transpose()?.and_then(|it| it.encryption);
     let no_key = "it has no encrypted parent; to store it in clear, use -o encryption=off";
     let above = above.ok_or_else(|| Error::refused(&top.name, no_key))?;
+    let (own, new) = (fips::mode_of(top.record.encryption), above.suite.mode());
+    match (value_of(&options.settings, Native::Fips), own, new) {
+        (Some("on"), _, Mode::Standard) | (Some("off"), _, Mode::Fips) => {
+            return Err(
+                Property::from(Native::Fips).invalid("must be as in the parent with -i, which takes its key")
+            );
+        }
+        (None, Mode::Fips, Mode::Standard) => {
+            let reason = "it has fips=on, and its parent's key has not; to leave the mode, add -o fips=off";
+            return Err(Error::refused(&top.name, reason));
+        }
+        _ => {}
+    }
     let Choice::Inherit(encryption) = Choice::new(Some(above), &options.settings)? else {
         return Err(Error::refused(&top.name, "-i cannot be given with encryption=off"));
     };
-    let essence = |it: Encryption| (it.key, it.cipher, it.root);
+    let essence = |it: Encryption| (it.key, it.suite, it.root);
     if top.record.encryption.map(essence) == Some(essence(encryption)) {
         return Err(Error::refused(&top.name, "it has its parent's key and cipher already"));
     }
@@ -125,7 +139,7 @@ fn choose(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Resul
     let old = top.record.encryption;
     let goal = |encryption, rekey, location| Goal { encryption, rekey, is_local: true, location };
     // A new child of the dataset as it is would be encrypted in the same way, but for a fresh key.
-    let (cipher, is_default) = match Choice::new(old, &options.settings)? {
+    let (suite, is_default) = match Choice::new(old, &options.settings)? {
         Choice::Plain if old.is_some() => return Ok((goal(None, Rekey::Fresh, None), None)),
         Choice::Plain => {
             return Err(Error::refused(
@@ -133,31 +147,33 @@ fn choose(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Resul
                 "it is not encrypted; to encrypt it, use -o encryption=on, or -i",
             ));
         }
-        Choice::Inherit(new) if old.is_some_and(|old| old.cipher != new.cipher) => {
+        Choice::Inherit(new) if old.is_some_and(|old| old.suite != new.suite) => {
             return Ok((goal(Some(new), Rekey::Keep, None), None));
         }
-        Choice::Inherit(Encryption { cipher, is_default, .. })
-        | Choice::NewRoot { cipher, is_default, .. } => (cipher, is_default),
+        Choice::Inherit(Encryption { suite, is_default, .. }) | Choice::NewRoot { suite, is_default, .. } => {
+            (suite, is_default)
+        }
     };
     let is_root = catalog.encryption_root(top.id, &top.record)? == Some(top.id);
     // A key that is loaded may have lost its slots.
     let sets = old.filter(|_| is_root).map(|old| keyring::current_sets(catalog, old.key)).transpose()?;
     let slots = sets.iter().flat_map(|sets| sets.slots().unwrap_or_default());
     let first = slots.map(|slot| &slot.header).find(|header| header.format != KeyFormat::Recovery);
-    let mut choice = KeyChoice::new(&options.settings, first)?;
+    let mut choice = KeyChoice::new(&options.settings, suite.mode(), first)?;
     if is_root && options.key_setting().is_none() {
         choice.location = catalog.local_property(top.id, Native::KeyLocation.definition().name)?;
     }
-    let encryption = Encryption { key: KeyId::default(), cipher, is_default, root: top.id };
+    let encryption = Encryption { key: KeyId::default(), suite, is_default, root: top.id };
     Ok((goal(Some(encryption), Rekey::Fresh, choice.location.clone()), Some(choice)))
 }
 
 /// What a command is to do when it finds that `job` was cut short while converting.
 fn resume(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions, job: Recrypt) -> Result<Course> {
-    // Whoever can write the pool can edit the stored job, so decrypting must be asked
-    // for by the command itself.
+    // Whoever can write the pool can edit the stored job, so decrypting, or leaving FIPS mode, must be
+    // asked for by the command itself.
+    let [old, new] = [top.record.encryption, job.goal.encryption].map(fips::mode_of);
     let is_meant = match options.is_empty() {
-        true => job.goal.encryption.is_some(),
+        true => job.goal.encryption.is_some() && (old, new) != (Mode::Fips, Mode::Standard),
         false => choose(catalog, top, options)?.0.is_like(&job.goal),
     };
     let (name, begun) = (&top.name, job.options.unwrap_or_default());
@@ -216,6 +232,9 @@ impl Plan {
             }
         };
         members::check(catalog, top, &members)?;
+        if let Course::Start { goal, .. } | Course::Resume { goal } = &course {
+            members::check_mode(catalog, &members, goal)?;
+        }
         members::check_unmounted(store, catalog, &members)?;
         check_space(store, root, catalog, &members)?;
         let summary = summarise(catalog, &members, &course, options)?;
@@ -238,7 +257,13 @@ fn summarise(
         (_, Some(new)) => {
             let format = keyring::current_sets(catalog, new.key)?.slots()?[0].header.format;
             let location = KeyLocation::from_property(goal.location.as_deref());
-            Some(KeyRequest { root: name.clone(), format, accepted: vec![format], location })
+            Some(KeyRequest {
+                root: name.clone(),
+                format,
+                accepted: vec![format],
+                location,
+                mode: new.suite.mode(),
+            })
         }
         (_, None) => None,
     };

@@ -60,7 +60,8 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
         let root = root.or(own.encryption.map(|old| old.root)).unwrap_or(top);
         other.encryption =
             std::mem::replace(&mut own.encryption, encryption.map(|new| Encryption { root, ..new }));
-        let has_own_cipher = encryption.map(|it| it.cipher) != goal.encryption.map(|it| it.cipher);
+        let has_own_cipher =
+            encryption.map(|it| it.suite.cipher()) != goal.encryption.map(|it| it.suite.cipher());
         own.encryption_is_local =
             if id == top { goal.is_local } else { has_own_cipher && own.encryption_is_local };
         accounting::save(txn, id, &own)?;

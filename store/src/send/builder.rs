@@ -46,7 +46,7 @@ fn not_in_base() -> Error {
 
 impl Builder {
     pub(super) fn new(pieces: Vec<Piece>, received: Received, sealing: Option<&Sealing>) -> Self {
-        let domain = sealing.map_or_else(Vec::new, |it| [it.slots.key.encode(), it.cipher.encode()].concat());
+        let domain = sealing.map_or_else(Vec::new, |it| [it.slots.key.encode(), it.suite.encode()].concat());
         let is_plain = sealing.is_none();
         Self { unchanged: pieces.len(), pieces, received, base: None, dedup: false, domain, is_plain }
     }

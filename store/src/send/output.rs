@@ -10,7 +10,8 @@ use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::device::Buffer;
 use crate::device::Vdev;
-use crate::format::feature::{Features, VOLUMES};
+use crate::format::Mode;
+use crate::format::feature::{FIPS, Features, VOLUMES};
 use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
@@ -121,9 +122,14 @@ fn frames(
     };
 
     let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, counts, emit };
+    let mut features = Features::default();
     if step.begin.volume.is_some() {
-        let mut features = Features::default();
         features.add(VOLUMES);
+    }
+    if step.begin.sealing.as_ref().is_some_and(|sealing| sealing.suite.mode() == Mode::Fips) {
+        features.add(FIPS);
+    }
+    if !features.all.is_empty() {
         framer.message(&Message::Requires { features })?;
     }
     framer.message(&Message::Begin { begin: step.begin.clone() })?;

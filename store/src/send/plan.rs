@@ -274,7 +274,7 @@ impl Plan {
             let sets = keyring::current_sets(catalog, encryption.key)?;
             let (slots, waiting) = (sets.own()?.clone(), sets.waiting);
             Ok::<_, Error>(Sealing {
-                cipher: encryption.cipher,
+                suite: encryption.suite,
                 is_default: encryption.is_default,
                 slots,
                 waiting,

@@ -25,7 +25,7 @@ pub(super) struct Arrived {
 
 /// Makes the empty dataset that bears a receive's name until its first snapshot is there.
 pub(super) fn make_placeholder(txn: &mut Txn, incoming: &Incoming<'_>, parent: ObjectId) -> Result<ObjectId> {
-    let plain = ["encryption=off".parse()?];
+    let plain = ["encryption=off".parse()?, "fips=off".parse()?];
     create::create(txn, Some(parent), incoming.name.dataset(), &plain, None, &keyring::Unlocked::default())
 }
 
@@ -115,10 +115,10 @@ fn start_afresh(
         .flatten();
     dataset.lineage = incoming.begin.lineage;
     dataset.encryption = incoming.begin.sealing.as_ref().map(|sealing| {
-        let (key, cipher, is_default) = (sealing.slots.key, sealing.cipher, sealing.is_default);
+        let (key, suite, is_default) = (sealing.slots.key, sealing.suite, sealing.is_default);
         Encryption {
             key,
-            cipher,
+            suite,
             is_default,
             root: root_above.filter(|_| above.is_some_and(|above| above.key == key)).unwrap_or(id),
         }
@@ -139,7 +139,7 @@ fn start_afresh(
     }
     if is_new {
         let suite =
-            |encryption: Option<Encryption>| encryption.map(|encryption| (encryption.key, encryption.cipher));
+            |encryption: Option<Encryption>| encryption.map(|encryption| (encryption.key, encryption.suite));
         dataset.encryption_is_local = origin.is_none() && suite(dataset.encryption) != suite(above);
     }
     if let Some(sealing) = &incoming.begin.sealing {

@@ -6,11 +6,11 @@ use super::invalid;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{inherited, log, partial, rebuild, settings, volume};
-use crate::format::Malformed;
+use crate::dataset::{fips, inherited, log, partial, rebuild, settings, volume};
 use crate::format::catalog::Dataset;
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::stream::{Base, Begin};
+use crate::format::{Malformed, Mode};
 use crate::{
     DatasetName, DestroyOptions, Error, Name, Property, Result, Setting, SnapshotName, SnapshotSelector,
 };
@@ -50,8 +50,8 @@ impl ReceiveOptions {
                     .invalid("comes with the stream, and cannot be changed by receive"));
             }
         }
-        let encryption = Property::from(Native::Encryption);
-        if self.excluded.contains(&encryption) { Err(encryption.invalid(NEVER_REKEYS)) } else { Ok(()) }
+        let fixed = [Native::Encryption, Native::Fips].map(Property::from);
+        fixed.iter().find(|it| self.excluded.contains(it)).map_or(Ok(()), |it| Err(it.invalid(NEVER_REKEYS)))
     }
 
     pub(super) fn allows_plain(&self) -> bool {
@@ -127,7 +127,19 @@ impl<'a> Incoming<'a> {
         }
     }
 
+    /// Refuses a stream whose key slots break its own mode, or whose mode breaks that of its new parent.
+    fn check_mode(&self, catalog: Catalog<'_>) -> Result<()> {
+        let (name, sealing) = (self.name.dataset(), self.begin.sealing.as_ref());
+        let mode = sealing.map_or(Mode::Standard, |sealing| sealing.suite.mode());
+        let sets =
+            sealing.into_iter().flat_map(|sealing| [&sealing.slots].into_iter().chain(&sealing.waiting));
+        fips::check_slots(name, mode, sets.flat_map(|set| &set.slots))?;
+        let parent = name.parent().map(|parent| catalog.try_find(&parent)).transpose()?.flatten();
+        parent.map_or(Ok(()), |parent| fips::check_beneath(catalog, parent, name, mode))
+    }
+
     pub(super) fn target(&self, catalog: Catalog<'_>) -> Result<Target> {
+        self.check_mode(catalog)?;
         let Some(id) = catalog.try_find(self.name.dataset())? else { return self.new_dataset(catalog) };
         rebuild::check_idle(catalog, id)?;
         let dataset = catalog.dataset(id)?;
@@ -190,8 +202,8 @@ impl<'a> Incoming<'a> {
     }
 
     fn has_same_blocks(&self, dataset: &Dataset) -> bool {
-        let sealed = self.begin.sealing.as_ref().map(|sealing| (sealing.slots.key, sealing.cipher));
-        dataset.lineage == self.begin.lineage && dataset.encryption.map(|own| (own.key, own.cipher)) == sealed
+        let sealed = self.begin.sealing.as_ref().map(|sealing| (sealing.slots.key, sealing.suite));
+        dataset.lineage == self.begin.lineage && dataset.encryption.map(|own| (own.key, own.suite)) == sealed
     }
 
     fn check_overwrite(&self, catalog: Catalog<'_>, dataset: &Dataset) -> Result<()> {

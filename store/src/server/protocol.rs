@@ -22,9 +22,10 @@ use zeroize::Zeroizing;
 use crate::crypto::{MasterKey, Seal};
 use crate::dataset::listing::Mounted;
 use crate::engine::Unsealed;
+use crate::format::Suite;
 use crate::format::ids::{Ino, KeyId, ObjectId};
 use crate::nbd::{Credentials, SocketName};
-use crate::{Cipher, Error, MountOptions, session};
+use crate::{Error, MountOptions, session};
 
 /// Rises whenever a message changes.
 pub(super) const VERSION: u32 = 2;
@@ -34,24 +35,24 @@ const MAX_DESCRIPTORS: usize = 64;
 
 pub(crate) type KeyBytes = Zeroizing<[u8; 32]>;
 
-/// A dataset, with the key and cipher that the client takes it to have.
+/// A dataset, with the key and suite that the client takes it to have.
 #[derive(Serialize, Deserialize)]
-pub(crate) struct KeyedDataset(ObjectId, Option<(KeyBytes, Cipher)>);
+pub(crate) struct KeyedDataset(ObjectId, Option<(KeyBytes, Suite)>);
 
 impl From<&Unsealed> for KeyedDataset {
     fn from(dataset: &Unsealed) -> Self {
         Self(
             dataset.id,
-            dataset.seal.master().zip(dataset.suite).map(|(master, (_, cipher))| (master.to_bytes(), cipher)),
+            dataset.seal.master().zip(dataset.suite).map(|(master, (_, suite))| (master.to_bytes(), suite)),
         )
     }
 }
 
 impl From<KeyedDataset> for Unsealed {
     fn from(KeyedDataset(id, key): KeyedDataset) -> Self {
-        let key = key.map(|(bytes, cipher)| (Arc::new(MasterKey::from_bytes(&bytes)), cipher));
-        let suite = key.as_ref().map(|(master, cipher)| (master.id(), *cipher));
-        Self { id, seal: key.map_or(Seal::PLAIN, |(master, cipher)| Seal::keyed(master, cipher)), suite }
+        let key = key.map(|(bytes, suite)| (Arc::new(MasterKey::from_bytes(&bytes)), suite));
+        let suite = key.as_ref().map(|(master, suite)| (master.id(), *suite));
+        Self { id, seal: key.map_or(Seal::PLAIN, |(master, suite)| Seal::keyed(master, suite)), suite }
     }
 }
 

@@ -69,7 +69,7 @@ impl Reencryption {
                 let (spelled, outcome) = match (rng.u32(..5), old) {
                     (0, _) => ("-i ".into(), (true, Rekey::Join)),
                     (1, Some(_)) => ("-o encryption=off ".into(), (false, Rekey::Fresh)),
-                    (2, Some(old)) if old.cipher != cipher => {
+                    (2, Some(old)) if old.suite.cipher() != cipher => {
                         (format!("-o encryption={cipher} "), (true, Rekey::Keep))
                     }
                     _ => (format!("-o encryption={cipher} -o keyformat=raw "), (true, Rekey::Fresh)),

@@ -30,7 +30,7 @@ impl Bench {
     fn new() -> Self {
         let vdev = small_vdev();
         let allocator = Allocator::create(vdev.clone(), None).unwrap();
-        let seal = Seal::keyed(Arc::new(MasterKey::generate()), Cipher::Aes256Ccm);
+        let seal = Seal::keyed(Arc::new(MasterKey::generate()), Cipher::Aes256Ccm.into());
         Self { writer: BlockWriter::new(vdev.clone(), allocator, Priority::Grow, Txg(1)), vdev, seal }
     }
 

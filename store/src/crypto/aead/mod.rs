@@ -12,7 +12,9 @@ mod tests;
 
 use std::fmt;
 
+use super::audit::{self, Use};
 use super::locked::Locked;
+use super::random;
 use crate::format::Cipher;
 
 /// The number of equal-length records that fills the widest CCM kernel.
@@ -24,7 +26,7 @@ const MAX_DATA_BYTES: usize = (1 << 24) - 1;
 
 /// One message of a batch, transformed in place.
 pub(crate) struct Message<'a> {
-    /// Must never repeat under one key.
+    /// Must never repeat under one key. Written by `seal_afresh`.
     pub nonce: [u8; 12],
     /// Authenticated, but not encrypted.
     pub aad: &'a [u8],
@@ -77,7 +79,12 @@ impl Kernel {
 }
 
 /// A keyed kernel. It is given no data longer than [`MAX_DATA_BYTES`].
-trait Engine: Send + Sync {
+pub(super) trait Engine: Send + Sync {
+    /// Whether `seal` puts random nonces of its own in the place of those that it is given.
+    fn makes_nonces(&self) -> bool {
+        false
+    }
+
     fn seal(&self, batch: &mut [Message<'_>]);
 
     /// Says which messages are authentic. The data of the others is left unspecified.
@@ -97,13 +104,14 @@ impl<E: Engine> Engine for Locked<E> {
 /// A cipher suite with its key. The round keys are in locked memory, and are wiped on drop.
 pub(crate) struct Aead {
     cipher: Cipher,
-    kernel: Kernel,
+    kernel: &'static str,
     engine: Box<dyn Engine>,
 }
 
 impl Aead {
     /// Keys the best kernel for this CPU with the first `cipher.key_bytes()` bytes of `key`.
     pub(crate) fn new(cipher: Cipher, key: &[u8; 32]) -> Self {
+        audit::note(Use::Outside(cipher.name()));
         Self::with_kernel(cipher, key, Kernel::best(cipher))
     }
 
@@ -117,15 +125,39 @@ impl Aead {
             Kernel::Ring => library::ring_gcm(key),
             Kernel::Portable => library::portable(cipher, key),
         };
+        Self::with_engine(cipher, kernel.name(), engine)
+    }
+
+    pub(super) fn with_engine(cipher: Cipher, kernel: &'static str, engine: Box<dyn Engine>) -> Self {
         Self { cipher, kernel, engine }
     }
 
-    /// Encrypts each message in place and fills its tag.
+    /// The name of its implementation.
+    pub(super) fn kernel(&self) -> &'static str {
+        self.kernel
+    }
+
+    /// Encrypts each message in place under a new random nonce, and fills its nonce and tag.
     ///
     /// # Panics
     ///
     /// If a message has 16 MiB of data or more.
-    pub(crate) fn seal(&self, batch: &mut [Message<'_>]) {
+    pub(crate) fn seal_afresh(&self, batch: &mut [Message<'_>]) {
+        if !self.engine.makes_nonces() {
+            let mut nonces = vec![[0; 12]; batch.len()];
+            random::fill(nonces.as_flattened_mut());
+            batch.iter_mut().zip(nonces).for_each(|(message, nonce)| message.nonce = nonce);
+        }
+        self.seal(batch);
+    }
+
+    /// Encrypts each message in place, under the nonce that it has unless the engine makes its own,
+    /// and fills its tag.
+    ///
+    /// # Panics
+    ///
+    /// If a message has 16 MiB of data or more.
+    pub(super) fn seal(&self, batch: &mut [Message<'_>]) {
         assert!(batch.iter().all(fits), "a message is too long to seal");
         self.engine.seal(batch);
     }
@@ -162,7 +194,7 @@ impl fmt::Debug for Aead {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Aead")
             .field("cipher", &self.cipher)
-            .field("kernel", &self.kernel.name())
+            .field("kernel", &self.kernel)
             .finish_non_exhaustive()
     }
 }
