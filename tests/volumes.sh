@@ -23,8 +23,6 @@ before_unmounting() {
 make_workplace
 cenote create -o encryption=on -o keyformat=raw -o keylocation=key tank/sealed
 
-fail() { echo "$*" >&2; exit 1; }
-same() { [[ $1 == "$2" ]] || fail "expected '$2', and found '$1'"; }
 refused() { ! "$@" > refusal 2>&1 || fail "this should have failed: $*"; }
 # Makes a volume, and shares it at $uri.
 new_volume() {

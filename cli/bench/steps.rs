@@ -28,7 +28,10 @@ impl Steps {
             Figure::Seconds(summary.fastest_seconds),
             Figure::Seconds(summary.slowest_seconds),
             Figure::Seconds(summary.typical.cpu_seconds),
-            Figure::Bytes(summary.typical.peak_resident_bytes),
+            // Work that is done by no command of its own has no such size.
+            Some(summary.typical.peak_resident_bytes)
+                .filter(|&it| it > 0)
+                .map_or(Figure::Absent, Figure::Bytes),
             ratio.map_or(Figure::Absent, Figure::Ratio),
         ]
     }

@@ -27,7 +27,9 @@ impl FromStr for BucketUrl {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Self> {
-        let invalid = |reason: &str| Err(Error::InvalidName { name: text.into(), reason: reason.into() });
+        // What stands before an '@' may be credentials, which no error shows.
+        let shown = || text.rsplit_once('@').map_or(text.into(), |(_, rest)| format!("...@{rest}"));
+        let invalid = |reason: &str| Err(Error::InvalidName { name: shown(), reason: reason.into() });
         let rest = text.split_at_checked(SCHEME.len()).filter(|(it, _)| it.eq_ignore_ascii_case(SCHEME));
         let Some((_, rest)) = rest else {
             return invalid(
@@ -38,7 +40,6 @@ impl FromStr for BucketUrl {
         let prefix = prefix.trim_end_matches('/');
         let is_in_name = |it: char| it.is_ascii_alphanumeric() || "._-".contains(it);
         if !bucket.starts_with(|it: char| it.is_ascii_alphanumeric()) || !bucket.chars().all(is_in_name) {
-            // The text is left out, since it may hold credentials.
             return invalid("a bucket's name has only letters, digits, '.', '_' and '-'");
         } else if prefix.len() > MAX_PREFIX_BYTES {
             return Err(Error::Limit { what: "the length of the prefix", limit: "900 bytes" });
@@ -67,5 +68,8 @@ fn a_url_has_one_spelling_or_is_refused() {
         ["s3://", "gs://b/p", "s3://key:secret@b/p", "s3://b//p", "s3://b/../p", "s3://b/p\n", "s3://../p"]
     {
         assert_eq!(spelt(bad), None, "{bad}");
+    }
+    for bad in ["s3://key:secret@b/p", "s3://key:secret/x@b/p", "https://key:secret@host/b"] {
+        assert!(!bad.parse::<BucketUrl>().unwrap_err().to_string().contains("secret"), "{bad}");
     }
 }
