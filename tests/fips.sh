@@ -18,8 +18,6 @@ for tool in go:golang-go cmake:cmake make:make perl:perl fusermount3:fuse3; do
 done
 
 run_cargo() { (cd "$project" && "${CARGO:-cargo}" "$1" --quiet --workspace --locked "${@:2}"); }
-fail() { echo "$*" >&2; exit 1; }
-same() { [[ $1 == "$2" ]] || fail "expected '$2', and found '$1'"; }
 
 # The two builds share a target directory, so that the dependencies are compiled once.
 builds=$project/target/builds
