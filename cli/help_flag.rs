@@ -3,11 +3,16 @@
 use clap::builder::UnknownArgumentValueParser;
 use clap::{Arg, ArgAction};
 
-/// `--help`, and a `-h` that is bad usage. Were it help, `send -Rh` would save text as a backup, and exit 0.
+/// `--help` alone, for a command that has a `-h` of its own.
+pub fn long() -> Arg {
+    Arg::new("help").long("help").action(ArgAction::Help).help("Print help")
+}
+
+/// `--help`, and a `-h` that is bad usage. Were it help, a script would take the text for output, with exit 0.
 pub fn long_only(meaning_in_zfs: &str) -> [Arg; 2] {
     let tip = format!("in zfs, -h {meaning_in_zfs}, which cenote does not support");
     [
-        Arg::new("help").long("help").action(ArgAction::Help).help("Print help"),
+        long(),
         Arg::new("zfs_h")
             .short('h')
             .hide(true)

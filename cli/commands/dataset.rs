@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use super::list::List;
 use super::parse_settings;
 use crate::context::Context;
-use crate::failure::{About, Failure, Result};
+use crate::failure::{About, Exit, Failure, Result};
 use crate::text::warn;
 
 #[derive(Subcommand)]
@@ -31,6 +31,9 @@ pub enum Command {
         /// Create missing parents of the new name
         #[arg(short)]
         parents: bool,
+        /// Rename the snapshots of that name in all descendants too
+        #[arg(short, conflicts_with = "parents")]
+        recursive: bool,
         old: String,
         /// The new name; for a snapshot, @NAME is enough
         new: String,
@@ -89,6 +92,9 @@ pub struct Destroy {
     /// As -r, and destroy their clones too
     #[arg(short = 'R')]
     dependents: bool,
+    /// Mark snapshots that are held or cloned, to be destroyed once they no longer are
+    #[arg(short)]
+    defer: bool,
     /// Change nothing
     #[arg(short = 'n')]
     dry_run: bool,
@@ -110,7 +116,9 @@ impl Command {
                 create(context, &dataset, &options).about("create", &dataset)
             }
             Self::Destroy(destroy) => destroy.run(context).about("destroy", &destroy.name),
-            Self::Rename { parents, old, new } => rename(context, &old, &new, parents).about("rename", &old),
+            Self::Rename { parents, recursive, old, new } => {
+                rename(context, &old, &new, parents, recursive).about("rename", &old)
+            }
             Self::List(list) => list.run(context),
         }
     }
@@ -153,7 +161,7 @@ pub fn warn_if_exposed(pool: &Pool, name: &DatasetName) -> Result {
     Ok(())
 }
 
-fn rename(context: &Context, old: &str, new: &str, parents: bool) -> Result {
+fn rename(context: &Context, old: &str, new: &str, parents: bool, recursive: bool) -> Result {
     let old: Name = old.parse()?;
     let new: Name = match &old {
         Name::Snapshot(old) if !new.contains('/') && new.rfind('@').is_none_or(|at| at == 0) => {
@@ -162,6 +170,18 @@ fn rename(context: &Context, old: &str, new: &str, parents: bool) -> Result {
         _ => new.parse()?,
     };
     let pool = context.pool_holding(&old)?;
+    match (&old, &new) {
+        (Name::Snapshot(old), Name::Snapshot(new)) if recursive => {
+            return Ok(pool.rename_snapshots(old, new)?);
+        }
+        _ if recursive => {
+            return Err(Failure::new(
+                Exit::Usage,
+                "-r applies only to snapshots; a dataset's descendants always move with it",
+            ));
+        }
+        _ => {}
+    }
     let Name::Dataset(dataset) = &new else { return Ok(pool.rename(&old, &new, false)?) };
     prepare_arrival(context, &pool, dataset, parents)?;
     pool.rename(&old, &new, parents)?;
@@ -183,6 +203,7 @@ impl Destroy {
         options.recursive = self.recursive || self.dependents;
         options.dependents = self.dependents;
         options.dry_run = self.dry_run;
+        options.defer = self.defer;
         let destroyed = match self.name.split_once('@') {
             Some((dataset, selectors)) => {
                 let dataset = dataset.parse()?;
@@ -190,6 +211,7 @@ impl Destroy {
                     selectors.split(',').map(|each| parse_selector(&dataset, each)).collect();
                 context.pool(&dataset)?.destroy_snapshots(&dataset, &selectors?, &options)?
             }
+            None if self.defer => return Err(Failure::new(Exit::Usage, "-d applies only to snapshots")),
             None => {
                 let name = self.name.parse()?;
                 let pool = context.pool_holding(&name)?;
@@ -213,10 +235,15 @@ impl Destroy {
         let mut out = io::BufWriter::new(io::stdout().lock());
         if self.parsable {
             destroyed.names.iter().try_for_each(|name| writeln!(out, "destroy\t{name}"))?;
+            destroyed.deferred.iter().try_for_each(|name| writeln!(out, "defer\t{name}"))?;
             writeln!(out, "reclaim\t{}", destroyed.freed_bytes)?;
         } else if self.verbose {
             let will = if self.dry_run { "would" } else { "will" };
             destroyed.names.iter().try_for_each(|name| writeln!(out, "{will} destroy {name}"))?;
+            destroyed
+                .deferred
+                .iter()
+                .try_for_each(|name| writeln!(out, "{will} destroy {name} once it has no hold or clone"))?;
             writeln!(out, "{will} reclaim {}", format_size(destroyed.freed_bytes))?;
         }
         out.flush()

@@ -159,6 +159,7 @@ impl Get {
                     pool.name(),
                     &word(property),
                     &value,
+                    &Cell::Absent,
                     &property.source(&status),
                 ))?;
             }

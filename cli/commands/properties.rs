@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use cenote_store::{Name, Property, Setting, Source};
+use cenote_store::{Name, Pool, Property, Setting, Source};
 use clap::{Args, Subcommand, ValueEnum};
 
 use super::scope::{Scope, Type};
@@ -31,6 +31,9 @@ pub enum Command {
         /// Clear it on all descendants too
         #[arg(short)]
         recursive: bool,
+        /// Go back to the received value, where there is one
+        #[arg(short = 'S')]
+        to_received: bool,
         property: Property,
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
@@ -42,10 +45,11 @@ impl Command {
         match self {
             Self::Get(get) => get.run(context),
             Self::Set { force, operands } => set(context, &operands, force),
-            Self::Inherit { recursive, property, names } => {
+            Self::Inherit { recursive, to_received, property, names } => {
+                let clear = if to_received { Pool::revert_to_received } else { Pool::inherit };
                 context.for_each(&format!("inherit {property} for"), &names, |name| {
                     let name: Name = name.parse()?;
-                    Ok(context.pool_holding(&name)?.inherit(&name, &property, recursive)?)
+                    Ok(clear(&*context.pool_holding(&name)?, &name, &property, recursive)?)
                 });
                 Ok(())
             }
@@ -77,6 +81,8 @@ enum Field {
     Name,
     Property,
     Value,
+    /// What a stream has brought, in force or not; `all` leaves it out
+    Received,
     Source,
     All,
 }
@@ -112,11 +118,13 @@ impl Fields {
         name: &dyn Display,
         property: &dyn Display,
         value: &Cell,
+        received: &Cell,
         source: &Source,
     ) -> Vec<Cell> {
         let cell = |field: &Field| match field {
             Field::Name => text(name),
             Field::Property => text(property),
+            Field::Received => received.clone(),
             Field::Source => text(source),
             Field::Value | Field::All => value.clone(),
         };
@@ -130,9 +138,10 @@ enum SourceKind {
     Default,
     Inherited,
     None,
-    /// Accepted for the sake of ZFS scripts; no value has these sources
-    #[value(alias = "temporary", hide = true)]
     Received,
+    /// Accepted for the sake of ZFS scripts; no value has this source
+    #[value(hide = true)]
+    Temporary,
 }
 
 impl SourceKind {
@@ -143,6 +152,7 @@ impl SourceKind {
                 | (Self::Default, Source::Default)
                 | (Self::Inherited, Source::Inherited(_))
                 | (Self::None, Source::None)
+                | (Self::Received, Source::Received)
         )
     }
 }
@@ -178,7 +188,10 @@ impl Get {
             for property in properties {
                 let (value, source) = entry.get(property)?;
                 if self.sources.is_empty() || self.sources.iter().any(|kind| kind.matches(&source)) {
-                    table.row(&self.fields.row(entry.name(), property, &value, &source)).map_err(host)?;
+                    let received = entry.received(property)?;
+                    table
+                        .row(&self.fields.row(entry.name(), property, &value, &received, &source))
+                        .map_err(host)?;
                 }
             }
             Ok(())

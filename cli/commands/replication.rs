@@ -5,8 +5,8 @@ use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
 
 use cenote_store::{
-    DatasetName, Name, Outgoing, ReceiveOptions, ResumeToken, SendOptions, SnapshotName, Transfer,
-    format_size,
+    DatasetName, Error, Name, Naming, Outgoing, ReceiveEvent, ReceiveOptions, ResumeToken, SendOptions,
+    SnapshotName, Transfer, format_size,
 };
 use clap::{Args, Subcommand};
 
@@ -14,7 +14,7 @@ use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result, host};
 use crate::progress::Job;
-use crate::text::say;
+use crate::text::{say, warn};
 use crate::{help_flag, output};
 
 /// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
@@ -30,7 +30,7 @@ pub enum Command {
 }
 
 #[derive(Args)]
-#[command(disable_help_flag = true, args = help_flag::long_only("sends holds"))]
+#[command(disable_help_flag = true, arg = help_flag::long())]
 pub struct Send {
     /// Send only the changes since this snapshot or bookmark; @NAME or #NAME is enough
     #[arg(short = 'i', value_name = "FROM")]
@@ -44,6 +44,24 @@ pub struct Send {
     /// Send properties too
     #[arg(short, long = "props")]
     properties: bool,
+    /// As -p, but of a replica send the properties that it received, and not its local ones
+    #[arg(short, long)]
+    backup: bool,
+    /// Send the snapshots' holds too
+    #[arg(short, long)]
+    holds: bool,
+    /// With -R, leave out these descendants, and all beneath them; may be repeated
+    #[arg(
+        short = 'X',
+        long = "exclude",
+        value_name = "DATASET,...",
+        value_delimiter = ',',
+        requires = "replicate"
+    )]
+    excluded: Vec<String>,
+    /// With -R, leave out a descendant that lacks the snapshot, with a warning
+    #[arg(short, long, requires = "replicate")]
+    skip_missing: bool,
     /// Send blocks as they are stored, which is always done
     #[arg(short = 'w', long, short_aliases = ['c', 'L', 'e'], action = clap::ArgAction::Count)]
     raw: u8,
@@ -64,18 +82,33 @@ pub struct Send {
 }
 
 #[derive(Args)]
-#[command(disable_help_flag = true, args = help_flag::long_only("skips the stream's holds"))]
+#[command(disable_help_flag = true, arg = help_flag::long())]
 pub struct Receive {
     /// Roll the target back to the stream's base, destroying later snapshots
     #[arg(short = 'F')]
     force: bool,
+    /// After a -R stream, destroy the datasets and snapshots that the sender does not have, unless they are held
+    #[arg(long)]
+    prune: bool,
+    /// Add the sender's name, without its pool, to DATASET
+    #[arg(short = 'd')]
+    without_pool: bool,
+    /// Add the last component of the sender's name to DATASET
+    #[arg(short = 'e', conflicts_with = "without_pool")]
+    last_component: bool,
+    /// Verify the whole stream, and change nothing
+    #[arg(short = 'n')]
+    dry_run: bool,
+    /// Place none of the stream's holds
+    #[arg(short = 'h')]
+    skip_holds: bool,
     /// If the stream is cut, keep what has arrived, for send -t
     #[arg(short = 's')]
     resumable: bool,
     /// Leave the target unmounted, which is always done
     #[arg(short)]
     unmounted: bool,
-    /// Name each snapshot as it is received
+    /// Say what is received, renamed and destroyed; to standard output with -n
     #[arg(short)]
     verbose: bool,
     /// Set a property on the target; may be repeated
@@ -85,7 +118,7 @@ pub struct Receive {
     #[arg(short = 'x', value_name = "PROPERTY")]
     excluded: Vec<String>,
     /// Discard what a cut receive -s has kept
-    #[arg(short = 'A', conflicts_with_all = ["force", "resumable", "settings", "excluded"])]
+    #[arg(short = 'A', conflicts_with_all = ["force", "prune", "without_pool", "last_component", "dry_run", "skip_holds", "resumable", "settings", "excluded"])]
     abort: bool,
     #[arg(value_name = "DATASET[@SNAPSHOT]")]
     target: String,
@@ -124,23 +157,46 @@ impl Send {
     fn run(&self, context: &Context) -> Result {
         if let Some(token) = &self.token {
             let token: ResumeToken = token.parse().about("resume the send of", token)?;
-            let resume =
-                || self.write(context, &context.pool(token.snapshot().dataset())?.resume_send(&token)?);
+            let resume = || {
+                let pool = context.pool(token.snapshot().dataset())?;
+                self.write(context, &pool.resume_send_with(&token, &self.extras())?)
+            };
             return resume().about("resume the send of", token.snapshot());
         }
         let name = self.snapshot.as_deref().unwrap_or_default();
         self.prepare(context, name).and_then(|outgoing| self.write(context, &outgoing)).about("send", name)
     }
 
+    /// The options that a resumed stream takes too.
+    fn extras(&self) -> SendOptions {
+        let mut options = SendOptions::default();
+        options.received_properties = self.backup;
+        options.holds = self.holds;
+        options
+    }
+
     fn prepare(&self, context: &Context, name: &str) -> Result<Outgoing> {
         let snapshot: SnapshotName = name.parse()?;
         let from = self.from.as_ref().or(self.all_from.as_ref());
-        let mut options = SendOptions::default();
+        let mut options = self.extras();
         options.from = from.map(|from| relative_to(snapshot.dataset(), from)).transpose()?;
         options.intermediates = self.all_from.is_some();
         options.replicate = self.replicate;
         options.properties = self.properties;
-        Ok(context.pool_holding(&snapshot.clone().into())?.send(&snapshot, &options)?)
+        options.skip_missing = self.skip_missing;
+        options.excluded = self
+            .excluded
+            .iter()
+            .map(|name| name.trim().parse().about("exclude", name))
+            .collect::<Result<_>>()?;
+        let outgoing = context.pool_holding(&snapshot.clone().into())?.send(&snapshot, &options)?;
+        for name in outgoing.skipped() {
+            warn(format_args!(
+                "skipping '{name}' and all beneath it: it has no snapshot '{}'",
+                snapshot.short()
+            ));
+        }
+        Ok(outgoing)
     }
 
     fn write(&self, context: &Context, outgoing: &Outgoing) -> Result {
@@ -188,6 +244,19 @@ impl Send {
     }
 }
 
+/// What the user is told of an event.
+enum Line {
+    Silent,
+    Action(String),
+    Warning(String),
+    Failure(Failure),
+}
+
+fn with_remedy(error: Error) -> Failure {
+    let Error::QuotaExceeded { property, .. } = error else { return error.into() };
+    Failure::from(error).with_hint(format_args!("raise it there, or follow the sender's with 'cenote inherit -S {property}' and a stream from send -p or -R"))
+}
+
 impl Receive {
     fn abort(&self, context: &Context) -> Result {
         let name = self.target.parse()?;
@@ -198,6 +267,14 @@ impl Receive {
         let target: Name = self.target.parse()?;
         let mut options = ReceiveOptions::default();
         options.force = self.force;
+        options.prune = self.prune;
+        options.dry_run = self.dry_run;
+        options.skip_holds = self.skip_holds;
+        options.naming = match (self.without_pool, self.last_component) {
+            (true, _) => Naming::WithoutPool,
+            (_, true) => Naming::LastComponent,
+            _ => Naming::Exact,
+        };
         options.resumable = self.resumable;
         options.settings = parse_settings(&self.settings)?;
         options.excluded = self.excluded.iter().map(|property| property.parse()).collect::<Result<_, _>>()?;
@@ -207,12 +284,68 @@ impl Receive {
                 "a stream cannot be read from a terminal; redirect standard input from a file or a pipe",
             ));
         }
-        let job = Job::with_grace(context, "receiving", std::time::Duration::from_secs(30))?;
-        let announce = |name: &SnapshotName| {
-            if self.verbose {
-                job.suspend(|| say(format_args!("received {name}")));
+        let verb = if self.dry_run { "verifying" } else { "receiving" };
+        let (job, mut printed) =
+            (Job::with_grace(context, verb, std::time::Duration::from_secs(30))?, Ok(()));
+        let report = |event| match self.describe(event) {
+            Line::Silent => {}
+            Line::Action(line) if self.dry_run && printed.is_ok() => {
+                printed = job.suspend(|| writeln!(io::stdout(), "{line}"))
             }
+            Line::Action(_) if self.dry_run => {}
+            Line::Action(line) => job.suspend(|| say(line)),
+            Line::Warning(line) => job.suspend(|| warn(line)),
+            Line::Failure(failure) => job.suspend(|| context.report(failure)),
         };
-        Ok(pool.receive(&target, &options, unbuffered(io::stdin())?, job.progress(), announce)?)
+        pool.receive_reporting(&target, &options, unbuffered(io::stdin())?, job.progress(), report)
+            .map_err(with_remedy)?;
+        Ok(printed?)
+    }
+
+    fn describe(&self, event: ReceiveEvent) -> Line {
+        let verb = |done: &'static str, planned: &str| {
+            if self.dry_run { format!("would {planned}") } else { done.into() }
+        };
+        let action = match event {
+            ReceiveEvent::Received { source, name, is_incremental } if self.dry_run => {
+                let kind = if is_incremental { "incremental" } else { "full" };
+                format!("would receive {kind} stream of {source} into {name}")
+            }
+            ReceiveEvent::Received { name, .. } => format!("received {name}"),
+            ReceiveEvent::Renamed { old, new } => format!("{} {old} to {new}", verb("renamed", "rename")),
+            ReceiveEvent::Promoted { name } => format!("{} {name}", verb("promoted", "promote")),
+            ReceiveEvent::Destroyed { name } => format!("{} {name}", verb("destroyed", "destroy")),
+            // What is set aside is pruned next.
+            ReceiveEvent::SetAside { old, new } if self.prune => {
+                format!("{} {old} to {new}", verb("renamed", "rename"))
+            }
+            ReceiveEvent::SetAside { old, new } => {
+                let renamed = verb("renamed", "rename");
+                return Line::Warning(format!(
+                    "{renamed} '{old}' to '{new}', since the sender has given its name to another"
+                ));
+            }
+            ReceiveEvent::Kept { name, reason } => {
+                return Line::Warning(format!(
+                    "{} '{name}', which the sender does not have: {reason}",
+                    verb("kept", "keep")
+                ));
+            }
+            ReceiveEvent::Outdated { name } => {
+                return Line::Warning(format!(
+                    "the stream does not go on from the state of '{name}', so nothing is renamed or pruned"
+                ));
+            }
+            ReceiveEvent::Unprunable { name } => {
+                return Line::Warning(format!(
+                    "nothing is pruned from '{name}': that takes a stream from 'send -R' of this version"
+                ));
+            }
+            ReceiveEvent::Failed { name, error } => {
+                return Line::Failure(with_remedy(error).about("receive", name));
+            }
+            _ => return Line::Silent,
+        };
+        if self.verbose { Line::Action(action) } else { Line::Silent }
     }
 }

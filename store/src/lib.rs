@@ -116,5 +116,5 @@ pub use pool::{MountState, Servers, Serving};
 pub use progress::Progress;
 pub use recrypt::{RecryptOptions, RecryptPlan};
 pub use scrub::{CheckReport, Damaged, Health, Loss, ScrubOptions, ScrubReport, ScrubSummary};
-pub use send::{ReceiveOptions, ResumeToken, SendOptions, Transfer};
+pub use send::{Naming, ReceiveEvent, ReceiveOptions, ResumeToken, SendOptions, Transfer};
 pub use size::{format_size, parse_size};

@@ -12,6 +12,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 use crate::format::catalog::Encryption;
 use crate::format::ids::{Guid, Ino, KeyId, ObjectId};
 use crate::format::inode::{Attributes, Entry, FileType, Inode};
+use crate::format::manifest::{ListedDataset, ListedSnapshot, Scope};
 use crate::format::node::Key;
 use crate::format::recrypt::Goal;
 use crate::format::sharing::Hint;
@@ -37,8 +38,27 @@ macro_rules! as_stored {
 }
 
 as_stored!(
-    Attributes, Begin, Cipher, Encryption, Entry, FileType, Goal, Guid, Hint, Ino, Inode, Key, KeyId,
-    Message, ObjectId, Slot, SlotSet, VolumeSize
+    Attributes,
+    Begin,
+    Cipher,
+    Encryption,
+    Entry,
+    FileType,
+    Goal,
+    Guid,
+    Hint,
+    Ino,
+    Inode,
+    Key,
+    KeyId,
+    ListedDataset,
+    ListedSnapshot,
+    Message,
+    ObjectId,
+    Scope,
+    Slot,
+    SlotSet,
+    VolumeSize
 );
 
 /// Implements `serde`'s traits for types that are displayed and parsed.

@@ -14,6 +14,7 @@ use crate::format::root::Root;
 use crate::format::volume::RefReservation;
 use crate::sharing;
 use crate::space::Priority;
+use crate::tree::Tree;
 use crate::txn::{Store, Txn};
 use crate::{Error, Result};
 
@@ -72,7 +73,7 @@ pub(crate) fn save(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()>
         txn.root.write_features.add(VOLUMES);
     }
     txn.catalog.put(Kind::Dataset.of(id), &*dataset)?;
-    recharge(txn, dataset.parent, before, dataset.charge())
+    recharge(&mut txn.catalog, dataset.parent, before, dataset.charge())
 }
 
 /// Changes a dataset's record.
@@ -84,18 +85,18 @@ pub(crate) fn update(txn: &mut Txn, id: ObjectId, change: impl FnOnce(&mut Datas
 
 /// Replaces the space that one child is charged in `parent`, and does the same in each ancestor.
 pub(crate) fn recharge(
-    txn: &mut Txn,
+    catalog: &mut Tree,
     parent: Option<ObjectId>,
     mut before: Charge,
     mut after: Charge,
 ) -> Result<()> {
     let Some(parent) = parent.filter(|_| before != after) else { return Ok(()) };
-    for (id, mut dataset) in Catalog(&txn.catalog).lineage(parent)? {
+    for (id, mut dataset) in Catalog(catalog).lineage(parent)? {
         let own = dataset.charge();
         dataset.used_by_children = dataset.used_by_children + after.used - before.used;
         dataset.reserved_by_children =
             dataset.reserved_by_children.saturating_add(after.reserved).saturating_sub(before.reserved);
-        txn.catalog.put(Kind::Dataset.of(id), &dataset)?;
+        catalog.put(Kind::Dataset.of(id), &dataset)?;
         (before, after) = (own, dataset.charge());
     }
     Ok(())

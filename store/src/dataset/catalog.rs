@@ -51,7 +51,7 @@ impl<'a> Catalog<'a> {
             return Ok(None);
         }
         for component in name.components().skip(1) {
-            match names(Kind::Child, id).get(self.0, component.as_bytes())? {
+            match self.child_called(id, component)? {
                 Some(child) => id = child,
                 None => return Ok(None),
             }
@@ -99,6 +99,15 @@ impl<'a> Catalog<'a> {
             lineage.push((id, dataset));
         }
         Ok(lineage)
+    }
+
+    /// The ids of a dataset and of each of its ancestors.
+    pub(crate) fn ancestry(self, id: ObjectId) -> Result<Vec<ObjectId>> {
+        Ok(self.lineage(id)?.into_iter().map(|(id, _)| id).collect())
+    }
+
+    pub(crate) fn child_called(self, parent: ObjectId, component: &str) -> Result<Option<ObjectId>> {
+        names(Kind::Child, parent).get(self.0, component.as_bytes())
     }
 
     pub(crate) fn name_of(self, id: ObjectId) -> Result<DatasetName> {

@@ -1,7 +1,7 @@
 //! Deferred clean-up: the freeing and erasing that a commit leaves to later ones.
 
 use super::catalog::Catalog;
-use super::{keyring, log, partial, reclaim};
+use super::{deferred, keyring, log, partial, reclaim};
 use crate::Result;
 use crate::space::Priority;
 use crate::txn::Txn;
@@ -16,6 +16,11 @@ pub(crate) fn step(mut txn: Txn) -> Result<()> {
     while let Some(id) = log::abandoned(txn.store(), Catalog(&txn.catalog))? {
         log::discard(&mut txn, id)?;
     }
+    if !reclaim::has_jobs(Catalog(&txn.catalog))?
+        && let Some(id) = deferred::due(&txn)?
+    {
+        deferred::carry_out(&mut txn, id)?;
+    }
     reclaim::work(&mut txn)?;
     txn.commit()
 }
@@ -26,5 +31,6 @@ pub(crate) fn is_done(txn: &Txn) -> Result<bool> {
     Ok(!reclaim::has_jobs(catalog)?
         && !keyring::has_erasures(catalog)?
         && partial::abandoned(txn)?.is_none()
+        && deferred::due(txn)?.is_none()
         && log::abandoned(txn.store(), catalog)?.is_none())
 }

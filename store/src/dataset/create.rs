@@ -266,7 +266,7 @@ pub(crate) fn create(
     let is_stored = |setting: &Setting| {
         setting.is_about_keys() || matches!(setting.native(), Some(Native::VolSize | Native::VolBlockSize))
     };
-    settings.iter().filter(|it| !is_stored(it)).try_for_each(|setting| settings::set(txn, id, setting))?;
+    settings.iter().filter(|it| !is_stored(it)).try_for_each(|setting| settings::write(txn, id, setting))?;
     if let Some(size) = size.filter(|_| value_of(settings, Native::RefReservation).is_none()) {
         refreservation::set(txn, id, Some(refreservation::auto_bytes(txn.store().vdev.geometry(), size)))?;
     }

@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::accounting::{self, Charge};
 use super::catalog::{Catalog, missing, names};
-use super::{dead, key_roots, keyring, log, rebuild, reclaim, snapshots, users};
+use super::{dead, deferred, key_roots, keyring, log, rebuild, reclaim, snapshots, users};
 use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
@@ -23,6 +23,8 @@ pub struct DestroyOptions {
     pub dependents: bool,
     /// Say what would go, and change nothing.
     pub dry_run: bool,
+    /// Mark the selected snapshots that are held or cloned, to be destroyed once they no longer are.
+    pub defer: bool,
 }
 
 /// What a destroy took, or would take.
@@ -33,6 +35,8 @@ pub struct Destroyed {
     pub names: Vec<Name>,
     /// The space that they alone held.
     pub freed_bytes: u64,
+    /// The snapshots that are only marked.
+    pub deferred: Vec<SnapshotName>,
 }
 
 /// Picks snapshots of a dataset by their short names.
@@ -59,15 +63,32 @@ pub(crate) struct Doomed {
     snapshots: BTreeSet<ObjectId>,
     /// Bookmarks of states that a rollback takes out of their dataset's history.
     bookmarks: Vec<BookmarkName>,
+    /// Snapshots that are only to be marked.
+    deferred: BTreeSet<ObjectId>,
 }
 
 impl Doomed {
+    /// Datasets, with none left out beneath them, and snapshots of others.
+    pub(crate) fn these(
+        catalog: Catalog<'_>,
+        datasets: impl IntoIterator<Item = ObjectId>,
+        snapshots: BTreeSet<ObjectId>,
+        options: &DestroyOptions,
+    ) -> Result<Self> {
+        let datasets =
+            datasets.into_iter().map(|id| Ok((catalog.name_of(id)?, id))).collect::<Result<_>>()?;
+        Self { datasets, snapshots, ..Self::default() }.close(catalog, options)
+    }
+
     pub(crate) fn dataset(
         catalog: Catalog<'_>,
         name: &DatasetName,
         options: &DestroyOptions,
     ) -> Result<Self> {
         let id = catalog.find(name)?;
+        if options.defer {
+            return Err(Error::refused(name, "only the destruction of a snapshot can be deferred"));
+        }
         let (subtree, recursive) =
             (catalog.subtree(id, name, usize::MAX)?, options.recursive || options.dependents);
         subtree.iter().try_for_each(|(_, id)| rebuild::check_idle(catalog, *id))?;
@@ -143,6 +164,13 @@ impl Doomed {
                 "could not find any snapshots to destroy; check snapshot names",
             ));
         }
+        for &id in doomed.snapshots.iter().filter(|_| options.defer) {
+            let is_held = snapshots::holds(id).all(catalog.0).next().is_some();
+            if is_held || (!options.dependents && deferred::is_retained(catalog, id)?) {
+                doomed.deferred.insert(id);
+            }
+        }
+        doomed.snapshots.retain(|id| !doomed.deferred.contains(id));
         doomed.close(catalog, options)
     }
 
@@ -238,13 +266,34 @@ impl Doomed {
         self.datasets.contains_key(name)
     }
 
-    pub(crate) fn describe(&self, catalog: Catalog<'_>, dead_lists: &Tree) -> Result<Destroyed> {
-        let mut destroyed = Destroyed::default();
+    /// The whole datasets, children first.
+    pub(crate) fn datasets(&self) -> impl Iterator<Item = ObjectId> {
+        self.datasets.values().rev().copied()
+    }
+
+    /// The snapshots of datasets that stay, newest first.
+    pub(crate) fn single_snapshots(&self) -> impl Iterator<Item = ObjectId> {
+        self.snapshots.iter().rev().copied()
+    }
+
+    pub(crate) fn names(&self, catalog: Catalog<'_>) -> Result<Vec<Name>> {
+        let mut names = Vec::new();
         for (name, &id) in self.datasets.iter().rev() {
             for snapshot in catalog.snapshots(id, None) {
-                destroyed.names.push(name.snapshot(&catalog.snapshot(snapshot?)?.name)?.into());
+                names.push(name.snapshot(&catalog.snapshot(snapshot?)?.name)?.into());
             }
-            destroyed.names.push(name.clone().into());
+            names.push(name.clone().into());
+        }
+        for &id in &self.snapshots {
+            names.push(catalog.snapshot_name(id)?.into());
+        }
+        Ok(names)
+    }
+
+    pub(crate) fn describe(&self, catalog: Catalog<'_>, dead_lists: &Tree) -> Result<Destroyed> {
+        let deferred = self.deferred.iter().map(|&id| catalog.snapshot_name(id)).collect::<Result<_>>()?;
+        let mut destroyed = Destroyed { names: self.names(catalog)?, freed_bytes: 0, deferred };
+        for id in self.datasets() {
             let dataset = catalog.dataset(id)?;
             destroyed.freed_bytes = destroyed
                 .freed_bytes
@@ -265,7 +314,6 @@ impl Doomed {
             };
             let freed = dead::total(dead_lists, dead::born_after(after.id, Txg::of(survivor)))?;
             destroyed.freed_bytes = destroyed.freed_bytes.saturating_add(freed.allocated);
-            destroyed.names.push(catalog.snapshot_name(id)?.into());
         }
         Ok(destroyed)
     }
@@ -296,6 +344,7 @@ impl Doomed {
             Ok(self.snapshots.contains(&id) || self.datasets.values().any(|&doomed| doomed == dataset))
         })?;
         self.bookmarks.iter().try_for_each(|bookmark| snapshots::remove_bookmark(txn, bookmark))?;
+        self.deferred.iter().try_for_each(|&id| deferred::mark(txn, id))?;
         // Children come before their parents, whose charge then no longer includes them.
         for &id in self.datasets.values().rev() {
             detach(txn, id)?;
@@ -322,7 +371,7 @@ pub(crate) fn detach(txn: &mut Txn, id: ObjectId) -> Result<()> {
     if let Some(origin) = dataset.origin {
         txn.catalog.remove(Kind::Clone.of(origin).at(id.0))?;
     }
-    accounting::recharge(txn, dataset.parent, dataset.charge(), Charge::default())?;
+    accounting::recharge(&mut txn.catalog, dataset.parent, dataset.charge(), Charge::default())?;
     if let Some(encryption) = dataset.encryption {
         keyring::release(txn, encryption.key)?;
         if encryption.root == id && keyring::exists(Catalog(&txn.catalog), encryption.key)? {

@@ -41,6 +41,25 @@ pub(crate) fn transfer(txn: &mut Txn, old: ObjectId, new: ObjectId) -> Result<()
     users(Catalog(&txn.catalog), old)?.into_iter().try_for_each(|id| reassign(txn, id, old, new))
 }
 
+/// Has the children of `parent` that are encryption roots of its key inherit that key instead.
+pub(crate) fn gather_children(txn: &mut Txn, parent: ObjectId) -> Result<()> {
+    let catalog = Catalog(&txn.catalog);
+    let above = catalog.dataset(parent)?;
+    let Some((above, root)) = above.encryption.zip(catalog.encryption_root(parent, &above)?) else {
+        return Ok(());
+    };
+    for (_, child) in catalog.subtree(parent, &catalog.name_of(parent)?, 1)?.into_iter().skip(1) {
+        let catalog = Catalog(&txn.catalog);
+        let is_root =
+            catalog.dataset(child)?.encryption.is_some_and(|it| it.key == above.key && it.root == child);
+        let location = catalog.local_property(child, Native::KeyLocation.definition().name)?;
+        if is_root && child != root && location.is_none() {
+            transfer(txn, child, root)?;
+        }
+    }
+    Ok(())
+}
+
 /// Finds new encryption roots for the datasets that outlive their root `old`, as a promoted clone can. Each
 /// one whose parent is not among them becomes a root, and the others take their parent's.
 pub(crate) fn bequeath(txn: &mut Txn, old: ObjectId) -> Result<()> {

@@ -8,8 +8,8 @@ use super::catalog::{Catalog, names};
 use super::inherited;
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
-use super::{accounting, partial, rebuild};
-use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Version};
+use super::{accounting, deferred, partial, rebuild, received};
+use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Standing, Version};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::Usage;
 use crate::format::slot::{Kdf, SlotHeader};
@@ -48,6 +48,8 @@ pub enum Source {
     Local,
     /// It is set on this other dataset.
     Inherited(DatasetName),
+    /// A stream has set it on the dataset itself.
+    Received,
 }
 
 impl fmt::Display for Source {
@@ -56,6 +58,7 @@ impl fmt::Display for Source {
             Self::None => f.pad("-"),
             Self::Default => f.pad("default"),
             Self::Local => f.pad("local"),
+            Self::Received => f.pad("received"),
             Self::Inherited(from) => f.pad(&format!("inherited from {from}")),
         }
     }
@@ -254,7 +257,8 @@ impl Entry<'_> {
             Object::Snapshot(id, _) => Some(id),
             Object::Bookmark(_) => return Ok(properties),
         };
-        let mut users = BTreeSet::new();
+        let received = received::all(self.listing.catalog, own.unwrap_or(self.lineage[0].0))?;
+        let mut users: BTreeSet<_> = received.iter().map(|setting| setting.property.to_string()).collect();
         for id in own.into_iter().chain(self.lineage.iter().map(|(id, _)| *id)) {
             for set in names::<String>(Kind::Property, id).all(self.listing.catalog.0) {
                 users.insert(String::from_utf8_lossy(&set?.name).into_owned());
@@ -268,6 +272,37 @@ impl Entry<'_> {
 
     /// A property's value, and where that comes from.
     pub fn get(&self, property: &Property) -> Result<(PropertyValue, Source)> {
+        let (value, source) = self.in_force(property)?;
+        let own = self.id().filter(|_| source == Source::Local || value == PropertyValue::NoLimit);
+        let layer = own.map(|id| received::get(self.listing.catalog, id, property.name())).transpose()?;
+        Ok(match layer.flatten().map(|it| it.standing) {
+            Some(Standing::InForce) => (value, Source::Received),
+            Some(Standing::Overridden) => (value, Source::Local),
+            _ => (value, source),
+        })
+    }
+
+    /// The value that a stream has brought for a property, whether or not that is in force.
+    pub fn received(&self, property: &Property) -> Result<PropertyValue> {
+        let layer =
+            self.id().map(|id| received::get(self.listing.catalog, id, property.name())).transpose()?;
+        Ok(match layer.flatten().and_then(|it| it.value) {
+            Some(value) if property.is_numeric() => value.parse().map_or(text(value), PropertyValue::Bytes),
+            value => value.map_or(PropertyValue::Absent, text),
+        })
+    }
+
+    /// `None` for a bookmark.
+    fn id(&self) -> Option<ObjectId> {
+        match self.object {
+            Object::Dataset => Some(self.lineage[0].0),
+            Object::Snapshot(id, _) => Some(id),
+            Object::Bookmark(_) => None,
+        }
+    }
+
+    /// As [`Self::get`], but it calls every value of the object's own local.
+    fn in_force(&self, property: &Property) -> Result<(PropertyValue, Source)> {
         let catalog = self.listing.catalog;
         let name = match (&property.0, &self.object) {
             (Which::Native(native), _) => return self.native(*native),
@@ -321,6 +356,9 @@ impl Entry<'_> {
             (_, Object::Dataset) => return self.dataset_property(native),
             (Native::VolSize, Object::Snapshot(_, snapshot)) => {
                 snapshot.volume.map_or(PropertyValue::Absent, |size| Bytes(size.bytes))
+            }
+            (Native::DeferDestroy, Object::Snapshot(id, _)) => {
+                text(if deferred::is_marked(self.listing.catalog, *id)? { "on" } else { "off" })
             }
             (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
             (Native::Referenced, Object::Snapshot(_, snapshot)) => {

@@ -9,7 +9,7 @@ use crate::format::catalog::{Job, Kind, POOL, Partial, Piece};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::{Local, Pointer};
-use crate::tree::{Flow, NodeReader, Place, Visitor, walk};
+use crate::tree::{Flow, NodeReader, Place, Tree, Visitor, walk};
 use crate::txn::Txn;
 use crate::{Error, Result};
 
@@ -26,24 +26,43 @@ pub(crate) fn pieces<'a>(
 
 /// The receive into a dataset that can be resumed.
 pub(crate) fn of(catalog: Catalog<'_>, dataset: ObjectId) -> Result<Option<Partial>> {
+    Ok(any_of(catalog, dataset)?.filter(|partial| !partial.is_awaiting()))
+}
+
+/// The same, or the record of a placeholder whose stream has not begun.
+pub(crate) fn any_of(catalog: Catalog<'_>, dataset: ObjectId) -> Result<Option<Partial>> {
     all(catalog)
         .find(|partial| !partial.as_ref().is_ok_and(|partial| partial.dataset != Some(dataset)))
         .transpose()
 }
 
 pub(crate) fn is_placeholder(catalog: Catalog<'_>, dataset: ObjectId) -> Result<bool> {
-    Ok(of(catalog, dataset)?.is_some_and(|partial| partial.is_placeholder))
+    Ok(any_of(catalog, dataset)?.is_some_and(|partial| partial.is_placeholder))
+}
+
+/// Makes an empty dataset a placeholder for one whose stream is yet to come. The record takes the dataset's id.
+pub(crate) fn await_stream(catalog: &mut Tree, dataset: ObjectId) -> Result<()> {
+    let (start, received) = Default::default();
+    let partial =
+        Partial { id: dataset, dataset: Some(dataset), is_placeholder: true, base: None, start, received };
+    catalog.put(Kind::Partial.of(POOL).at(dataset.0), &partial)
+}
+
+/// Undoes [`await_stream`]. False if the dataset was not awaiting its stream.
+pub(crate) fn stop_awaiting(catalog: &mut Tree, dataset: ObjectId) -> Result<bool> {
+    Ok(catalog.remove(Kind::Partial.of(POOL).at(dataset.0))?.is_some())
 }
 
 /// Refuses a dataset that is only a placeholder for one that is still being received.
 pub(crate) fn check_complete(catalog: Catalog<'_>, dataset: ObjectId) -> Result<()> {
-    if !is_placeholder(catalog, dataset)? {
+    let Some(partial) = any_of(catalog, dataset)?.filter(|partial| partial.is_placeholder) else {
         return Ok(());
-    }
+    };
     let name = catalog.name_of(dataset)?;
+    let remedy = if partial.is_awaiting() { "receive its stream again" } else { "resume with 'send -t'" };
     Err(Error::refused(
         &name,
-        format!("'{name}' is only partly received; resume with 'send -t', or discard it with 'receive -A'"),
+        format!("'{name}' is only partly received; {remedy}, or discard it with 'receive -A'"),
     ))
 }
 
@@ -56,9 +75,9 @@ pub(crate) fn save(txn: &mut Txn, partial: &Partial, pieces: &[Piece], unchanged
 }
 
 /// Removes a receive's state, and frees nothing.
-pub(crate) fn forget(txn: &mut Txn, partial: ObjectId) -> Result<()> {
-    txn.catalog.remove(Kind::Partial.of(POOL).at(partial.0))?;
-    txn.catalog.remove_range(Kind::Piece.of(partial).onwards())
+pub(crate) fn forget(catalog: &mut Tree, partial: ObjectId) -> Result<()> {
+    catalog.remove(Kind::Partial.of(POOL).at(partial.0))?;
+    catalog.remove_range(Kind::Piece.of(partial).onwards())
 }
 
 /// Removes a receive's state, and frees its blocks or queues that.
@@ -72,7 +91,7 @@ pub(crate) fn discard(txn: &mut Txn, partial: &Partial) -> Result<()> {
             }
         }
     }
-    forget(txn, partial.id)
+    forget(&mut txn.catalog, partial.id)
 }
 
 /// A receive that is not running and cannot be resumed.

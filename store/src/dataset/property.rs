@@ -92,6 +92,7 @@ properties! {
     UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that a volume reserves and has not written";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
+    DeferDestroy: "defer_destroy", "DEFER_DESTROY", false, ReadOnly, "whether destroy -d has marked the snapshot";
     ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
     Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";
     Cipher: "cipher", "CIPHER", false, ReadOnly, "the cipher suite in use";
@@ -174,6 +175,10 @@ fn volume_size(value: &str) -> Option<String> {
 }
 
 impl Native {
+    /// The quotas and reservations, which are kept in a dataset's record.
+    pub(crate) const LIMITS: [Self; 4] =
+        [Self::Quota, Self::RefQuota, Self::Reservation, Self::RefReservation];
+
     /// Whether a volume has it, or else a file system.
     pub(crate) fn applies(self, is_volume: bool) -> bool {
         match self {
@@ -242,6 +247,11 @@ impl Property {
             format!("  {name:<21}{access:<13}{values}\n")
         });
         rows.chain([format!("  {:<21}{:<13}any text\n", "module:name", "inherited")]).collect()
+    }
+
+    /// Whether it is a quota or a reservation, which `none` clears.
+    pub(crate) fn is_limit(&self) -> bool {
+        matches!(self.0, Which::Native(native) if Native::LIMITS.contains(&native))
     }
 
     pub(crate) fn invalid(&self, reason: impl Into<String>) -> Error {

@@ -122,7 +122,7 @@ fn remove_dataset(txn: &mut Txn, id: ObjectId) -> Result<bool> {
         return Ok(false);
     }
     if let Some((id, snapshot)) = oldest {
-        snapshot_index::withdraw(txn, id, &snapshot)?;
+        snapshot_index::withdraw(&mut txn.catalog, id, &snapshot)?;
         return txn.catalog.remove_range(Key::object(id.0)).map(|()| false);
     }
     queue(txn, &Job::FreeTree { root: dataset.version.root, born_after, resume: Key::MIN })?;

@@ -4,9 +4,11 @@ use super::accounting::{self, Charge};
 use super::catalog::{Catalog, names};
 use super::create::make_parents;
 use super::keyring::Unlocked;
-use super::rebuild;
-use crate::format::catalog::{Bookmark, Kind};
-use crate::format::ids::ObjectId;
+use super::{provenance, rebuild, snapshot_index, snapshots};
+use crate::format::Malformed;
+use crate::format::catalog::{Bookmark, Kind, Snapshot};
+use crate::format::ids::{ObjectId, Txg};
+use crate::tree::Tree;
 use crate::txn::Txn;
 use crate::{BookmarkName, DatasetName, Error, Result, SnapshotName};
 
@@ -21,6 +23,25 @@ pub(crate) fn check_suffixes(catalog: Catalog<'_>, id: ObjectId, name: &DatasetN
     Ok(())
 }
 
+/// Checks that a dataset can be called `new`, and that all in and beneath it would have valid names then.
+pub(crate) fn check_new_name(
+    catalog: Catalog<'_>,
+    id: ObjectId,
+    old: &DatasetName,
+    new: &DatasetName,
+) -> Result<()> {
+    if new != old && new.is_within(old) {
+        return Err(Error::refused(old, "the new name lies within the dataset itself"));
+    }
+    for (name, id) in catalog.subtree(id, old, usize::MAX)? {
+        let renamed = format!("{new}{}", &name.as_str()[old.as_str().len()..]).parse()?;
+        if new.as_str().len() > old.as_str().len() {
+            check_suffixes(catalog, id, &renamed)?;
+        }
+    }
+    Ok(())
+}
+
 pub(crate) fn rename_dataset(
     txn: &mut Txn,
     old: &DatasetName,
@@ -31,21 +52,14 @@ pub(crate) fn rename_dataset(
     let catalog = Catalog(&txn.catalog);
     let id = catalog.find(old)?;
     rebuild::check_idle(catalog, id)?;
-    let mut dataset = catalog.dataset(id)?;
+    let dataset = catalog.dataset(id)?;
     let Some(old_parent) = dataset.parent else {
         return Err(Error::refused(old, "a pool's root dataset cannot be renamed"));
     };
     if new.pool() != old.pool() {
         return Err(Error::refused(old, "a dataset cannot move to another pool; use send and receive"));
-    } else if new != old && new.is_within(old) {
-        return Err(Error::refused(old, "the new name lies within the dataset itself"));
     }
-    for (name, id) in catalog.subtree(id, old, usize::MAX)? {
-        let renamed = format!("{new}{}", &name.as_str()[old.as_str().len()..]).parse()?;
-        if new.as_str().len() > old.as_str().len() {
-            check_suffixes(catalog, id, &renamed)?;
-        }
-    }
+    check_new_name(catalog, id, old, new)?;
     let root = catalog.encryption_root(id, &dataset)?.filter(|&root| root != id && dataset.origin.is_none());
 
     let parent = make_parents(txn, new, parents, unlocked)?;
@@ -62,36 +76,67 @@ pub(crate) fn rename_dataset(
         ));
     }
     let charge = dataset.charge();
-    names::<ObjectId>(Kind::Child, old_parent).remove(&mut txn.catalog, dataset.name.as_bytes())?;
-    accounting::recharge(txn, Some(old_parent), charge, Charge::default())?;
-
-    let catalog = Catalog(&txn.catalog);
     let needed = charge.used.allocated.saturating_add(charge.reserved);
-    let (mut gaining, keeping) = (catalog.lineage(parent)?, catalog.lineage(old_parent)?);
-    gaining.retain(|(id, _)| keeping.iter().all(|(kept, _)| kept != id));
+    let (mut gaining, keeping) = (catalog.lineage(parent)?, catalog.ancestry(old_parent)?);
+    gaining.retain(|(id, _)| !keeping.contains(id));
     if let Some(allowance) =
         accounting::quota_allowance(&gaining).filter(|allowance| allowance.bytes < needed)
     {
         return Err(allowance.exceeded(catalog));
     }
-    (dataset.parent, dataset.name) = (Some(parent), new.last().into());
-    names(Kind::Child, parent).set(&mut txn.catalog, dataset.name.as_bytes(), &id)?;
-    txn.catalog.put(Kind::Dataset.of(id), &dataset)?;
-    accounting::recharge(txn, Some(parent), Charge::default(), charge)
+    let now = txn.take_txg();
+    relink(&mut txn.catalog, id, parent, new.last(), now)
 }
 
-pub(crate) fn rename_snapshot(txn: &mut Txn, old: &SnapshotName, new: &SnapshotName) -> Result<()> {
-    let catalog = Catalog(&txn.catalog);
-    let id = catalog.find_snapshot(old)?;
-    let mut snapshot = catalog.snapshot(id)?;
+/// Puts a dataset beneath `parent`, which is not within it, under a name that is free there.
+pub(crate) fn relink(
+    catalog: &mut Tree,
+    id: ObjectId,
+    parent: ObjectId,
+    component: &str,
+    now: Txg,
+) -> Result<()> {
+    let mut dataset = Catalog(catalog).dataset(id)?;
+    let (old_parent, charge) = (dataset.parent.ok_or(Malformed("dataset hierarchy"))?, dataset.charge());
+    if parent != old_parent {
+        let subtree = Catalog(catalog).subtree(id, &Catalog(catalog).name_of(id)?, usize::MAX)?;
+        let moved: Vec<_> = subtree.into_iter().map(|(_, id)| id).collect();
+        provenance::note_move(catalog, &moved, [old_parent, parent], now)?;
+    }
+    names::<ObjectId>(Kind::Child, old_parent).remove(catalog, dataset.name.as_bytes())?;
+    accounting::recharge(catalog, Some(old_parent), charge, Charge::default())?;
+    (dataset.parent, dataset.name) = (Some(parent), component.into());
+    names(Kind::Child, parent).set(catalog, dataset.name.as_bytes(), &id)?;
+    catalog.put(Kind::Dataset.of(id), &dataset)?;
+    accounting::recharge(catalog, Some(parent), Charge::default(), charge)
+}
+
+/// With `recursive`, it renames the snapshots of that name in all descendants too.
+pub(crate) fn rename_snapshot(
+    txn: &mut Txn,
+    old: &SnapshotName,
+    new: &SnapshotName,
+    recursive: bool,
+) -> Result<()> {
+    let all = snapshots::namesakes(Catalog(&txn.catalog), old, recursive)?;
     if new.dataset() != old.dataset() {
         return Err(Error::refused(old, "a snapshot cannot move to another dataset"));
-    } else if catalog.snapshot_called(snapshot.dataset, new.short())?.is_some() {
-        return Err(Error::DatasetExists { name: new.to_string() });
     }
-    let index = names(Kind::SnapshotName, snapshot.dataset);
-    index.remove(&mut txn.catalog, old.short().as_bytes())?;
-    index.set(&mut txn.catalog, new.short().as_bytes(), &id)?;
-    snapshot.name = new.short().into();
-    txn.catalog.put(Kind::Snapshot.of(id), &snapshot)
+    for id in all {
+        let catalog = Catalog(&txn.catalog);
+        let dataset = catalog.snapshot(id)?.dataset;
+        let name = catalog.name_of(dataset)?.snapshot(new.short())?;
+        if catalog.snapshot_called(dataset, new.short())?.is_some() {
+            return Err(Error::DatasetExists { name: name.to_string() });
+        }
+        name_snapshot(&mut txn.catalog, id, new.short())?;
+    }
+    Ok(())
+}
+
+/// Gives a snapshot a name that is free in its dataset.
+pub(crate) fn name_snapshot(catalog: &mut Tree, id: ObjectId, short: &str) -> Result<()> {
+    let snapshot = Catalog(catalog).snapshot(id)?;
+    snapshot_index::withdraw(catalog, id, &snapshot)?;
+    snapshot_index::enter(catalog, id, &Snapshot { name: short.into(), ..snapshot })
 }

@@ -1,4 +1,4 @@
-//! Setting properties, and clearing them so that they are inherited.
+//! The values that datasets and snapshots have of their own, whether those are local or received.
 
 use super::catalog::{Catalog, names};
 use super::property::{AUTO, Access, Native, Property, Setting, Which};
@@ -26,14 +26,8 @@ pub(crate) fn store(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Resul
         .map(drop)
 }
 
-pub(crate) fn set_on_snapshot(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
-    match setting.native() {
-        Some(_) => Err(setting.property.invalid("cannot be set on a snapshot; only user properties can")),
-        None => store(txn, id, setting),
-    }
-}
-
-pub(crate) fn set(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
+/// Gives a dataset a value of its own, whatever its source.
+pub(crate) fn write(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> {
     let Some(native) = setting.native() else { return store(txn, id, setting) };
     let catalog = Catalog(&txn.catalog);
     let volume = catalog.dataset(id)?.volume;
@@ -106,8 +100,7 @@ fn set_limit(txn: &mut Txn, id: ObjectId, native: Native, bytes: Option<u64>) ->
     }
 }
 
-/// Removes a local setting from a dataset or snapshot.
-pub(crate) fn inherit(txn: &mut Txn, object: ObjectId, property: &Property) -> Result<()> {
+pub(crate) fn check_inheritable(property: &Property) -> Result<()> {
     if let Which::Native(native) = property.0 {
         match native.definition().access {
             Access::Inherited(..) => {}
@@ -118,5 +111,37 @@ pub(crate) fn inherit(txn: &mut Txn, object: ObjectId, property: &Property) -> R
             Access::Key(_) | Access::Volume(_) => return Err(property.invalid("cannot be inherited")),
         }
     }
-    names::<String>(Kind::Property, object).remove(&mut txn.catalog, property.name().as_bytes()).map(drop)
+    Ok(())
+}
+
+/// Removes the value that a dataset or snapshot has of its own.
+pub(super) fn clear(txn: &mut Txn, object: ObjectId, property: &Property) -> Result<()> {
+    if own_value(Catalog(&txn.catalog), object, property)?.is_none() {
+        Ok(())
+    } else if property.is_limit() {
+        write(txn, object, &Setting::new(property.clone(), "none")?)
+    } else {
+        names::<String>(Kind::Property, object).remove(&mut txn.catalog, property.name().as_bytes()).map(drop)
+    }
+}
+
+/// The value, local or received, that a dataset or snapshot has of its own, in its stored form.
+pub(crate) fn own_value(
+    catalog: Catalog<'_>,
+    object: ObjectId,
+    property: &Property,
+) -> Result<Option<String>> {
+    let (Which::Native(native), true) = (&property.0, property.is_limit()) else {
+        return catalog.local_property(object, property.name());
+    };
+    let Some(dataset) = catalog.try_dataset(object)? else { return Ok(None) };
+    let bytes = match native {
+        Native::Quota => dataset.quota,
+        Native::RefQuota => dataset.refquota,
+        Native::Reservation => dataset.reservation,
+        // What covers a volume depends on the pool's layout.
+        _ if refreservation::is_auto(catalog.0.vdev().geometry(), &dataset) => return Ok(Some(AUTO.into())),
+        _ => dataset.refreservation.map(|own| own.bytes),
+    };
+    Ok(bytes.map(|bytes| bytes.to_string()))
 }

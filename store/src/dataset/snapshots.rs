@@ -52,7 +52,7 @@ pub(crate) fn add(
         is_hidden,
         volume: dataset.volume,
     };
-    snapshot_index::enter(txn, id, &snapshot)?;
+    snapshot_index::enter(&mut txn.catalog, id, &snapshot)?;
     accounting::save(txn, dataset_id, &dataset)?;
     txn.settle().map(|()| id)
 }
@@ -108,7 +108,7 @@ pub(crate) fn remove(txn: &mut Txn, id: ObjectId) -> Result<()> {
     } else {
         (dataset.previous, dataset.dead) = (snapshot.previous, merged);
     }
-    snapshot_index::withdraw(txn, id, &snapshot)?;
+    snapshot_index::withdraw(&mut txn.catalog, id, &snapshot)?;
     txn.catalog.remove_range(Key::object(id.0))?;
     accounting::save(txn, snapshot.dataset, &dataset)
 }

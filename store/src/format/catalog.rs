@@ -5,7 +5,7 @@ use super::ids::{Address, Guid, KeyId, ListId, ObjectId, Txg};
 use super::node::Key;
 use super::pointer::{Local, Placement, Pointer, Usage};
 use super::slot::MAX_WAITING;
-use super::stream::Position;
+use super::stream::{Position, Sealing};
 use super::volume::{RefReservation, VolumeSize};
 use super::wire::{wire_enum, wire_struct};
 
@@ -53,6 +53,14 @@ pub(crate) enum Kind {
     Recrypt = 18,
     /// Of a dataset, at index 0: a [`Rebuild`](super::recrypt::Rebuild).
     Rebuild = 19,
+    /// Named: a [`ReceivedProperty`].
+    ReceivedProperty = 20,
+    /// Of the pool, and empty: at the id of each snapshot that is to be destroyed once nothing holds it.
+    Deferred = 21,
+    /// A hint, of a dataset, and empty at index 0: a receive has made the dataset, or has brought it properties.
+    Replica = 128,
+    /// A hint, of a dataset, at the id of an ancestor: the [`Txg`] up to which its snapshots were taken elsewhere.
+    Arrival = 129,
 }
 
 /// The object that holds what belongs to no dataset.
@@ -86,6 +94,13 @@ wire_struct! {
         pub is_default: bool,
         /// The encryption root. If that is gone or has another key, the dataset counts as its own root.
         pub root: ObjectId,
+    }
+}
+
+impl Encryption {
+    /// That of a dataset which holds a stream's blocks.
+    pub(crate) fn sealed_as(sealing: &Sealing, root: ObjectId) -> Self {
+        Self { key: sealing.slots.key, cipher: sealing.cipher, is_default: sealing.is_default, root }
     }
 }
 
@@ -177,6 +192,28 @@ wire_struct! {
         pub txg: Txg,
         /// When the snapshot was created, in seconds since the epoch.
         pub created: i64,
+    }
+}
+
+wire_enum! {
+    /// Whether a received property counts.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub(crate) enum Standing {
+        /// The value that the dataset or snapshot has is the received one.
+        0 => InForce,
+        /// The user has set or cleared the property, which outlasts later receives.
+        1 => Overridden,
+        /// The last receive did not put it in force, and the next one may.
+        2 => Dormant,
+    }
+}
+
+wire_struct! {
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct ReceivedProperty {
+        /// `None` if the sender has cleared a property that is overridden here.
+        pub value: Option<String>,
+        pub standing: Standing,
     }
 }
 
@@ -295,6 +332,11 @@ wire_struct! {
 }
 
 impl Partial {
+    /// Whether it has received nothing, and only keeps a placeholder from being used until its stream comes.
+    pub(crate) fn is_awaiting(&self) -> bool {
+        self.start.source.is_empty()
+    }
+
     pub(crate) fn position(&self) -> Position {
         Position { blocks: self.received.blocks, ..self.start.clone() }
     }

@@ -10,6 +10,15 @@ pub(crate) const LOSSES: &str = "losses";
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
 
+/// The write feature of a pool that has received properties.
+pub(crate) const RECEIVED_PROPERTIES: &str = "received_properties";
+
+/// The write feature of a pool in which a snapshot has been marked to be destroyed later.
+pub(crate) const DEFERRED_DESTROY: &str = "deferred_destroy";
+
+/// The feature of a stream that refers to records in the place of sending them.
+pub(crate) const REFERENCES: &str = "references";
+
 /// The features of this build that a reader must know.
 const READ_FEATURES: &[&str] = &[VOLUMES];
 
@@ -58,7 +67,12 @@ impl Features {
     /// Fails unless this build implements them all, for a root's list of the features
     /// that a writer must know.
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
-        self.check_beyond(&[LOSSES])
+        self.check_beyond(&[LOSSES, RECEIVED_PROPERTIES, DEFERRED_DESTROY])
+    }
+
+    /// Fails unless this build implements them all, for the features that a stream requires.
+    pub(crate) fn check_for_receiving(&self) -> Result<(), Newer> {
+        self.check_beyond(&[REFERENCES])
     }
 
     fn check_beyond(&self, known: &[&str]) -> Result<(), Newer> {

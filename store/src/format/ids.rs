@@ -130,6 +130,16 @@ impl ObjectId {
 }
 
 impl Guid {
+    /// The snapshots of one command get consecutive guids, from a random start.
+    pub(crate) fn next(self) -> Self {
+        Self(self.number().wrapping_add(1).to_le_bytes())
+    }
+
+    /// Whether two snapshots were taken by one command. Unrelated ones pass with a chance of 1 in 2^43.
+    pub(crate) fn is_of_same_batch(self, other: Self) -> bool {
+        self.number().abs_diff(other.number()) < 1 << 20
+    }
+
     pub(crate) fn number(self) -> u64 {
         u64::from_le_bytes(self.0)
     }

@@ -18,6 +18,7 @@ pub(crate) mod label;
 pub(crate) mod layout;
 pub(crate) mod link;
 pub(crate) mod log;
+pub(crate) mod manifest;
 pub(crate) mod members;
 pub(crate) mod node;
 pub(crate) mod pointer;

@@ -190,9 +190,8 @@ wire_struct! {
 
 impl Hint {
     /// How a receiver lists the record. `domain` names its key and cipher, and is empty if it is plain.
-    pub(crate) fn listing(&self, domain: &[u8], stored: &[u8]) -> Listing {
-        let checksum = Checksum::of(stored);
-        match self.fingerprint.clone().filter(|it| it.voucher.portable.payload_bytes as usize == stored.len())
+    pub(crate) fn listing(&self, domain: &[u8], checksum: Checksum, stored_bytes: usize) -> Listing {
+        match self.fingerprint.clone().filter(|it| it.voucher.portable.payload_bytes as usize == stored_bytes)
         {
             Some(Fingerprinted { handle, voucher }) => Listing { handle, checksum, voucher: Some(voucher) },
             None => {

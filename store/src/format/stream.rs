@@ -2,7 +2,8 @@
 
 use super::Cipher;
 use super::feature::Features;
-use super::ids::{Guid, Txg};
+use super::ids::{Checksum, Guid, Txg};
+use super::manifest::{ListedDataset, ListedSnapshot, Scope};
 use super::node::{Key, Shape};
 use super::pointer::Portable;
 use super::sharing::Hint;
@@ -17,8 +18,8 @@ pub(crate) const PREAMBLE_BYTES: usize = 12;
 pub(crate) const HEADER_BYTES: usize = 13;
 pub(crate) const MAX_BODY_BYTES: usize = 4 << 20;
 
-/// A message with this tag, or a higher one, may be passed over by a receiver that does not know it.
-pub(crate) const FIRST_OPTIONAL_TAG: u8 = 128;
+/// Tags from 128 on are of messages that a receiver may do without. It passes over those after this one.
+pub(crate) const LAST_KNOWN_TAG: u8 = 131;
 
 pub(crate) fn preamble() -> Vec<u8> {
     [&MAGIC[..], &VERSION.to_le_bytes()].concat()
@@ -88,7 +89,7 @@ wire_struct! {
 
 wire_struct! {
     /// A point in the transfer of one snapshot: all that its sender needs to go on from there.
-    #[derive(Clone, Debug, PartialEq, Eq)]
+    #[derive(Clone, Debug, Default, PartialEq, Eq)]
     pub(crate) struct Position {
         /// The snapshot's full name in the sender's pool.
         pub source: String,
@@ -194,6 +195,38 @@ wire_struct! {
     }
 }
 
+wire_struct! {
+    /// Stands for a record that came earlier in the stream, after [`Message::Recurs`].
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Repeat {
+        pub hint: Hint,
+        /// The length, checksum and BLAKE3 hash of its stored bytes.
+        pub bytes: u32,
+        pub checksum: Checksum,
+        pub digest: [u8; 32],
+    }
+    valid = |r| (1..=super::pointer::MAX_LOGICAL_BYTES).contains(&(r.bytes as usize));
+}
+
+impl Repeat {
+    pub(crate) fn digest(stored: &[u8]) -> [u8; 32] {
+        blake3::hash(stored).into()
+    }
+}
+
+wire_struct! {
+    /// Stands for a record that an earlier snapshot has: the base, or the lender of a spare.
+    #[derive(Clone, Debug, PartialEq, Eq)]
+    pub(crate) struct Borrow {
+        /// Where that snapshot has it.
+        pub key: Key,
+        pub portable: Portable,
+        /// Set if the record has a count in the sender's pool.
+        pub hint: Option<Hint>,
+    }
+    valid = |b| b.portable.payload_bytes > 0;
+}
+
 wire_enum! {
     /// The body of a frame that is not a record.
     #[derive(Clone, Debug, PartialEq, Eq)]
@@ -205,5 +238,12 @@ wire_enum! {
         3 => Shared { hint: Hint },
         /// Names the features that a receiver must know to read the rest of the stream.
         4 => Requires { features: Features },
+        5 => Repeat { repeat: Repeat },
+        6 => Borrow { borrow: Borrow },
+        128 => Manifest { scope: Scope },
+        129 => Dataset { dataset: ListedDataset },
+        130 => Snapshot { snapshot: ListedSnapshot },
+        /// The record in the next frame has other references, which may come as a [`Repeat`].
+        131 => Recurs,
     }
 }

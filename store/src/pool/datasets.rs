@@ -6,11 +6,12 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
 use crate::dataset::property::{Native, value_of};
-use crate::dataset::{accounting, create, refreservation, rename, settings, users, volume};
+use crate::dataset::{accounting, create, local, received, refreservation, rename, settings, users, volume};
 use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{
-    CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret, Selection, Setting,
+    CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret, Selection,
+    Setting, SnapshotName,
 };
 
 impl Pool {
@@ -68,15 +69,22 @@ impl Pool {
 
     /// Renames a dataset, with all beneath it, or a snapshot. `parents` makes missing ancestors.
     pub fn rename(&self, old: &Name, new: &Name, parents: bool) -> Result<()> {
-        self.perform(&Operation::Rename { old: old.clone(), new: new.clone(), parents })
+        self.perform(&Operation::Rename { old: old.clone(), new: new.clone(), parents, recursive: false })
     }
 
-    pub(super) fn rename_here(&self, old: &Name, new: &Name, parents: bool) -> Result<()> {
-        self.change(Priority::Remove, &format!("dataset rename {old} {new}"), |txn| match (old, new) {
+    /// Renames a snapshot, and its namesakes in all descendants: all of them, or none.
+    pub fn rename_snapshots(&self, old: &SnapshotName, new: &SnapshotName) -> Result<()> {
+        let (old, new) = (old.clone().into(), new.clone().into());
+        self.perform(&Operation::Rename { old, new, parents: false, recursive: true })
+    }
+
+    pub(super) fn rename_here(&self, old: &Name, new: &Name, parents: bool, recursive: bool) -> Result<()> {
+        let command = format!("dataset rename {}{old} {new}", if recursive { "-r " } else { "" });
+        self.change(Priority::Remove, &command, |txn| match (old, new) {
             (Name::Dataset(old), Name::Dataset(new)) => {
                 rename::rename_dataset(txn, old, new, parents, &self.unlocked)
             }
-            (Name::Snapshot(old), Name::Snapshot(new)) => rename::rename_snapshot(txn, old, new),
+            (Name::Snapshot(old), Name::Snapshot(new)) => rename::rename_snapshot(txn, old, new, recursive),
             _ => Err(Error::refused(old, "both names must be of datasets, or both of snapshots")),
         })
     }
@@ -113,7 +121,7 @@ impl Pool {
             }
             let (sizes, others): (Vec<_>, Vec<_>) = settings.iter().partition(|setting| setting.is_resize());
             sizes.into_iter().try_for_each(|size| volume::resize(txn, id, seal.clone(), size, may_shrink))?;
-            others.into_iter().try_for_each(|setting| settings::set(txn, id, setting))
+            others.into_iter().try_for_each(|setting| local::set(txn, id, setting))
         })
     }
 
@@ -126,22 +134,46 @@ impl Pool {
         }
         self.change(Priority::Remove, &format!("set {}{name}", spell("", settings)), |txn| {
             settings.iter().try_for_each(|setting| match name {
-                Name::Dataset(name) => settings::set(txn, Catalog(&txn.catalog).find(name)?, setting),
+                Name::Dataset(name) => local::set(txn, Catalog(&txn.catalog).find(name)?, setting),
                 Name::Snapshot(name) => {
-                    settings::set_on_snapshot(txn, Catalog(&txn.catalog).find_snapshot(name)?, setting)
+                    local::set_on_snapshot(txn, Catalog(&txn.catalog).find_snapshot(name)?, setting)
                 }
                 Name::Bookmark(_) => Err(setting.property.invalid("cannot be set on a bookmark")),
             })
         })
     }
 
-    /// Clears a property's local value, and with `recursive` its descendants' too.
+    /// Clears a property's own value, even a received one, and with `recursive` its descendants' too.
     pub fn inherit(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
-        self.perform(&Operation::Inherit { name: name.clone(), property: property.clone(), recursive })
+        self.perform(&Operation::Inherit {
+            name: name.clone(),
+            property: property.clone(),
+            recursive,
+            to_received: false,
+        })
     }
 
-    pub(super) fn inherit_here(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
-        let command = format!("inherit {}{property} {name}", if recursive { "-r " } else { "" });
+    /// The same, but where a value has been received, that is put in force. It takes quotas and reservations too.
+    pub fn revert_to_received(&self, name: &Name, property: &Property, recursive: bool) -> Result<()> {
+        self.perform(&Operation::Inherit {
+            name: name.clone(),
+            property: property.clone(),
+            recursive,
+            to_received: true,
+        })
+    }
+
+    pub(super) fn inherit_here(
+        &self,
+        name: &Name,
+        property: &Property,
+        recursive: bool,
+        to_received: bool,
+    ) -> Result<()> {
+        let flags =
+            [("-r ", recursive), ("-S ", to_received)].map(|(flag, is_on)| if is_on { flag } else { "" });
+        let command = format!("inherit {}{property} {name}", flags.concat());
+        let clear = if to_received { received::revert } else { local::inherit };
         self.change(Priority::Remove, &command, |txn| {
             let catalog = Catalog(&txn.catalog);
             let objects = match name {
@@ -151,7 +183,7 @@ impl Pool {
                 Name::Snapshot(name) => vec![catalog.find_snapshot(name)?],
                 Name::Bookmark(_) => return Err(property.invalid("cannot be set on a bookmark")),
             };
-            objects.into_iter().try_for_each(|id| settings::inherit(txn, id, property))
+            objects.into_iter().try_for_each(|id| clear(txn, id, property))
         })
     }
 

@@ -21,10 +21,12 @@ impl Operation {
             Self::Create { name, options, new_key } => {
                 done(pool.create_here(name, options, new_key.as_ref()))
             }
-            Self::Rename { old, new, parents } => done(pool.rename_here(old, new, *parents)),
+            Self::Rename { old, new, parents, recursive } => {
+                done(pool.rename_here(old, new, *parents, *recursive))
+            }
             Self::Set { name, settings, may_shrink } => done(pool.set_here(name, settings, *may_shrink)),
-            Self::Inherit { name, property, recursive } => {
-                done(pool.inherit_here(name, property, *recursive))
+            Self::Inherit { name, property, recursive, to_received } => {
+                done(pool.inherit_here(name, property, *recursive, *to_received))
             }
             Self::Snapshot { names, recursive, settings } => {
                 done(pool.snapshot_here(names, *recursive, settings))
@@ -99,7 +101,7 @@ impl Pool {
                         .map(|()| Vec::new())
                 }
                 (Operation::Receive { target, options, handover }, _) => {
-                    pool.receive_from_client(&target, &options, handover, &context).map(|()| Vec::new())
+                    pool.receive_from_client(&target, &options, *handover, &context).map(|()| Vec::new())
                 }
                 (operation, _) => operation.run(&pool, context.progress),
             };

@@ -28,6 +28,7 @@ pub(super) enum Operation {
         old: Name,
         new: Name,
         parents: bool,
+        recursive: bool,
     },
     Set {
         name: Name,
@@ -38,6 +39,7 @@ pub(super) enum Operation {
         name: Name,
         property: Property,
         recursive: bool,
+        to_received: bool,
     },
     Snapshot {
         names: Vec<SnapshotName>,
@@ -135,7 +137,7 @@ pub(super) enum Operation {
     Receive {
         target: Name,
         options: ReceiveOptions,
-        handover: Option<Handover>,
+        handover: Box<Handover>,
     },
     AbortReceive {
         name: DatasetName,

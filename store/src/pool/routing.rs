@@ -132,6 +132,7 @@ impl Pool {
                 | Operation::Rollback { .. }
                 | Operation::EraseAfterRecrypt { .. }
                 | Operation::AbortReceive { .. }
+                | Operation::Receive { options: crate::ReceiveOptions { prune: true, .. }, .. }
         ) {
             // The keys that the kernel holds are this user's, and out of the server's reach.
             self.inspect(|catalog, _| self.unlocked.unload_unused(catalog))?;

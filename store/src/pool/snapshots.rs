@@ -7,9 +7,7 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::history::spell;
 
-use crate::dataset::{
-    accounting, clones, create, partial, reclaim, refreservation, settings, snapshots, users,
-};
+use crate::dataset::{accounting, clones, create, local, partial, reclaim, refreservation, snapshots, users};
 use crate::format::ids::ObjectId;
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
@@ -87,7 +85,7 @@ impl Pool {
         // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
         let txn = self.engine.begin_after(&datasets, Priority::Grow, crate::txn::Freed::GoesBack)?;
         self.conclude(txn, Priority::Grow, &command, |txn| {
-            let now = Timestamp::now().seconds;
+            let (now, mut guid) = (Timestamp::now().seconds, random_guid());
             for name in names {
                 for (dataset, id) in Catalog(&txn.catalog).find_all(name.dataset(), recursive)? {
                     if dataset != *name.dataset() && partial::is_placeholder(Catalog(&txn.catalog), id)? {
@@ -97,13 +95,12 @@ impl Pool {
                     accounting::check_room(txn, id)?;
                     let (name, before) =
                         (dataset.snapshot(name.short())?, Catalog(&txn.catalog).dataset(id)?);
-                    let snapshot = snapshots::take(txn, id, &name, random_guid(), now)?;
+                    guid = guid.next();
+                    let snapshot = snapshots::take(txn, id, &name, guid, now)?;
                     if before.refreservation.is_some() {
                         refreservation::check_snapshot(txn, &name, id, &before)?;
                     }
-                    settings
-                        .iter()
-                        .try_for_each(|setting| settings::set_on_snapshot(txn, snapshot, setting))?;
+                    settings.iter().try_for_each(|setting| local::set_on_snapshot(txn, snapshot, setting))?;
                 }
             }
             Ok(())
@@ -143,7 +140,11 @@ impl Pool {
         });
         let suffix =
             snapshots.map(|_| format!("@{}", spelled.collect::<Vec<_>>().join(","))).unwrap_or_default();
-        let command = format!("dataset destroy {}{name}{suffix}", reach(options));
+        let command = format!(
+            "dataset destroy {}{}{name}{suffix}",
+            if options.defer { "-d " } else { "" },
+            reach(options)
+        );
         // No server may start between two rounds.
         let _lock = self.store.lock_file()?;
         let (destroyed, mut left) = self.change(Priority::Destroy, &command, |txn| {
@@ -239,7 +240,7 @@ impl Pool {
                 let origin = Catalog(&txn.catalog).find_snapshot(origin)?;
                 let parent = create::make_parents(txn, name, options.parents, &self.unlocked)?;
                 let id = clones::create(txn, origin, parent, name)?;
-                options.settings.iter().try_for_each(|setting| settings::set(txn, id, setting))
+                options.settings.iter().try_for_each(|setting| local::set(txn, id, setting))
             },
         )
     }
@@ -266,7 +267,7 @@ impl Pool {
         })
     }
 
-    /// Takes away what [`Pool::hold`] placed.
+    /// Takes away what [`Pool::hold`] placed. A snapshot whose destruction was deferred may go with it.
     pub fn release(&self, tag: &str, name: &SnapshotName, recursive: bool) -> Result<()> {
         self.perform(&Operation::Release { tag: tag.into(), name: name.clone(), recursive })
     }

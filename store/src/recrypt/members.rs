@@ -64,7 +64,7 @@ pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> 
         members.iter().filter(|member| member.mark.as_ref().is_none_or(|mark| mark.top != top))
     {
         rebuild::check_idle(catalog, *id)?;
-        if partial::of(catalog, *id)?.is_some() {
+        if partial::any_of(catalog, *id)?.is_some() {
             let reason =
                 format!("'{name}' has a partial receive; finish it, or discard it with 'receive -A'");
             return Err(Error::refused(name, reason));

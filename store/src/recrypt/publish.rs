@@ -8,8 +8,8 @@ use std::mem::swap;
 use super::members::copy_name;
 use crate::dataset::catalog::{Catalog, names};
 use crate::dataset::property::Native;
-use crate::dataset::{accounting, log, rebuild, snapshot_index, snapshots};
-use crate::format::catalog::{Bookmark, Encryption, Kind};
+use crate::dataset::{accounting, deferred, log, rebuild, snapshot_index, snapshots};
+use crate::format::catalog::{Bookmark, Encryption, Kind, ReceivedProperty};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
@@ -85,19 +85,21 @@ fn swap_snapshots(txn: &mut Txn, id: ObjectId, shadow: ObjectId) -> Result<Vec<(
         let catalog = Catalog(&txn.catalog);
         let mut old = catalog.snapshot(old_id)?;
         let copy = catalog.snapshot_called(shadow, &copy_name(old_id))?;
-        snapshot_index::withdraw(txn, old_id, &old)?;
+        snapshot_index::withdraw(&mut txn.catalog, old_id, &old)?;
         if !old.is_hidden {
             let new_id = copy.ok_or(Malformed("recrypt state"))?;
             let mut new = Catalog(&txn.catalog).snapshot(new_id)?;
-            snapshot_index::withdraw(txn, new_id, &new)?;
+            snapshot_index::withdraw(&mut txn.catalog, new_id, &new)?;
             (new.dataset, new.name, new.volume) = (id, old.name, old.volume);
-            snapshot_index::enter(txn, new_id, &new)?;
+            snapshot_index::enter(&mut txn.catalog, new_id, &new)?;
             move_named::<String>(txn, Kind::Property, old_id, new_id)?;
+            move_named::<ReceivedProperty>(txn, Kind::ReceivedProperty, old_id, new_id)?;
             move_named::<i64>(txn, Kind::Hold, old_id, new_id)?;
+            deferred::pass_on(txn, old_id, new_id)?;
             moved.push((old_id, new_id));
         }
         (old.dataset, old.name) = (shadow, copy_name(old_id));
-        snapshot_index::enter(txn, old_id, &old)?;
+        snapshot_index::enter(&mut txn.catalog, old_id, &old)?;
         txn.settle()?;
     }
     Ok(moved)

@@ -87,7 +87,10 @@ fn is_backed(inventory: &Inventory<'_>, item: &Item) -> Result<bool> {
         inventory.datasets.contains_key(&target)
     } else if is_of(item, Kind::Clone) {
         inventory.datasets.get(&target).is_some_and(|clone| clone.origin == Some(object))
-    } else if [Kind::Property, Kind::Bookmark, Kind::Hold].into_iter().any(|kind| is_of(item, kind)) {
+    } else if [Kind::Property, Kind::ReceivedProperty, Kind::Bookmark, Kind::Hold]
+        .into_iter()
+        .any(|kind| is_of(item, kind))
+    {
         let first = catalog.0.first(Key::object(object.0))?;
         object == POOL
             || first.is_some_and(|first| is_of(&first, Kind::Dataset) || is_of(&first, Kind::Snapshot))

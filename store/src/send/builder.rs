@@ -4,32 +4,40 @@
 //! fails leaves the stack as it was, so the stack can be saved at any time.
 
 use super::base::{BaseTree, predecessor};
-use super::input::Records;
+use super::input::{Blocks, Note, Records};
 use super::invalid;
 use crate::block::Contents;
 use crate::crypto::Seal;
+use crate::dataset::catalog::Catalog;
 use crate::format::catalog::{Piece, Received};
+use crate::format::ids::{Address, Checksum, ObjectId, Txg};
 use crate::format::node::{Key, StoredNode};
-use crate::format::pointer::{Pointer, Portable};
+use crate::format::pointer::{Extent, Local, Placement, Pointer, Portable};
 use crate::format::sharing::Hint;
-use crate::format::stream::{End, Sealing, SentNode};
+use crate::format::stream::{Begin, Borrow, End, Repeat, SentNode};
 use crate::format::wire::ensure;
-use crate::format::{Malformed, Wire, padded};
+use crate::format::{Malformed, Wire, padded, units_for};
 use crate::sharing::Kinship;
 use crate::txn::Txn;
 use crate::{Error, Result};
 
 /// Far more than a node's worth for each level of any tree.
-const MAX_PIECES: usize = 1 << 15;
+pub(super) const MAX_PIECES: usize = 1 << 15;
 
 pub(super) struct Builder {
     pub pieces: Vec<Piece>,
     /// How many pieces at the bottom of the stack are unchanged since it was last saved.
     pub unchanged: usize,
     pub received: Received,
-    pub base: Option<BaseTree>,
+    base: Option<BaseTree>,
+    /// The snapshot whose records the stream may borrow.
+    pub lender: Option<BaseTree>,
+    /// In a dry run: whether to believe what the stream says of snapshots that are not in the pool.
+    pub trusts_stream: bool,
     /// Whether every record is shared where it can be, and not only those that the sender shared.
     pub dedup: bool,
+    /// The sender's name of the snapshot.
+    source: String,
     /// Names the key and cipher, and is empty for a plain tree.
     domain: Vec<u8>,
     is_plain: bool,
@@ -44,34 +52,136 @@ fn not_in_base() -> Error {
     Error::InvalidStream { reason: reason.into() }
 }
 
+pub(super) fn no_lender(source: &str) -> Error {
+    let reason = "the replica has neither this origin of a clone, nor the snapshot that the stream starts from; send the clone in full";
+    Error::refused(source, reason)
+}
+
+/// The local half of a pointer to a block that a dry run has not stored.
+fn nowhere(bytes: usize, checksum: Checksum) -> Local {
+    let extents = [Extent { address: Address(0), units: units_for(bytes) }].into_iter().collect();
+    Local { birth: Txg(0), checksum, placement: Placement { bytes: bytes as u32, extents } }
+}
+
+/// A pointer to a block that a dry run has not seen, and takes to be as the stream says.
+fn assumed(portable: &Portable) -> Pointer {
+    let local = nowhere(portable.payload_bytes.max(1) as usize, Checksum(portable.tag));
+    Pointer { portable: portable.clone(), local }
+}
+
 impl Builder {
-    pub(super) fn new(pieces: Vec<Piece>, received: Received, sealing: Option<&Sealing>) -> Self {
+    pub(super) fn new(pieces: Vec<Piece>, received: Received, begin: &Begin) -> Self {
+        let (sealing, source) = (begin.sealing.as_ref(), begin.position.source.clone());
         let domain = sealing.map_or_else(Vec::new, |it| [it.slots.key.encode(), it.cipher.encode()].concat());
         let is_plain = sealing.is_none();
-        Self { unchanged: pieces.len(), pieces, received, base: None, dedup: false, domain, is_plain }
+        Self {
+            unchanged: pieces.len(),
+            pieces,
+            received,
+            base: None,
+            lender: None,
+            trusts_stream: false,
+            dedup: false,
+            source,
+            domain,
+            is_plain,
+        }
     }
 
-    pub(super) fn add_records(&mut self, txn: &Txn, records: &Records) -> Result<()> {
-        check(self.pieces.len() + records.sizes.len() <= MAX_PIECES, "tree structure")?;
-        let mut offset = 0;
-        let kinships = records.sizes.iter().zip(&records.hints).map(|(&size, hint)| {
-            let stored = &records.buffer[offset..][..size];
-            offset += padded(size);
-            let hint = hint.clone().or_else(|| self.dedup.then(Hint::default))?;
+    /// Has it find what the stream leaves out in these snapshots.
+    pub(super) fn open_trees(
+        &mut self,
+        catalog: Catalog<'_>,
+        base: Option<ObjectId>,
+        lender: Option<ObjectId>,
+    ) -> Result<()> {
+        let open =
+            |id| Ok::<_, Error>(BaseTree::new(catalog.0.vdev().clone(), catalog.snapshot(id)?.version.root));
+        (self.base, self.lender) = (base.map(open).transpose()?, lender.map(open).transpose()?);
+        Ok(())
+    }
+
+    /// Without a transaction, it only checks the blocks, and stores nothing.
+    pub(super) fn add(&mut self, txn: Option<&Txn>, blocks: &Blocks) -> Result<()> {
+        let count = if let Blocks::Records(records) = blocks { records.sizes.len() } else { 1 };
+        check(
+            matches!(blocks, Blocks::Node(_)) || self.pieces.len() + count <= MAX_PIECES,
+            "tree structure",
+        )?;
+        match blocks {
+            Blocks::Records(records) => self.add_records(txn, &records.buffer, records.each().collect()),
+            Blocks::Node(node) => self.add_node(txn, node),
+            Blocks::Repeat(repeat) => self.add_repeat(txn, repeat),
+            Blocks::Borrow(borrow) => self.add_borrowed(txn, borrow),
+        }
+    }
+
+    /// Stores those of `records` that the stream may refer to again.
+    pub(super) fn add_recurring(&mut self, txn: &Txn, records: &Records) -> Result<()> {
+        let mut recurring = records.each().filter(|(_, _, note)| note.recurs);
+        recurring.try_for_each(|record| self.add_records(Some(txn), record.1, vec![record]))
+    }
+
+    fn push_record(&mut self, local: Local) {
+        self.received.allocated_bytes =
+            self.received.allocated_bytes.saturating_add(local.placement.allocated_bytes());
+        self.received.blocks += 1;
+        self.pieces.push(Piece::Record { local });
+    }
+
+    /// `records` lie in `buffer` from its start.
+    fn add_records(
+        &mut self,
+        txn: Option<&Txn>,
+        buffer: &[u8],
+        records: Vec<(usize, &[u8], &Note)>,
+    ) -> Result<()> {
+        let Some(txn) = txn else {
+            records
+                .iter()
+                .for_each(|&(size, bytes, _)| self.push_record(nowhere(size, Checksum::of(&bytes[..size]))));
+            return Ok(());
+        };
+        let kinships = records.iter().map(|&(size, bytes, note)| {
+            let hint = note.hint.clone().or_else(|| self.dedup.then(Hint::default))?;
             let relative =
                 hint.source.and_then(|key| Some((self.base.as_mut()?.record(key).ok()??.local, key)));
-            Some(Kinship { listing: hint.listing(&self.domain, stored), relative })
+            let listing = hint.listing(&self.domain, Checksum::of(&bytes[..size]), size);
+            Some(Kinship { listing, relative, recurs: note.recurs })
         });
         let kinships: Vec<_> = kinships.collect();
-        txn.blocks.store_received(txn.txg(), &records.buffer, &records.sizes, &kinships, &mut |local| {
-            self.received.allocated_bytes =
-                self.received.allocated_bytes.saturating_add(local.placement.allocated_bytes());
-            self.received.blocks += 1;
-            self.pieces.push(Piece::Record { local });
-        })
+        let sizes: Vec<_> = records.iter().map(|(size, ..)| *size).collect();
+        txn.blocks.store_received(txn.txg(), buffer, &sizes, &kinships, &mut |local| self.push_record(local))
     }
 
-    pub(super) fn add_node(&mut self, txn: &Txn, node: &SentNode) -> Result<()> {
+    fn add_repeat(&mut self, txn: Option<&Txn>, repeat: &Repeat) -> Result<()> {
+        let (size, checksum) = (repeat.bytes as usize, repeat.checksum);
+        let local = txn.map_or(Some(nowhere(size, checksum)), |txn| {
+            let listing = repeat.hint.listing(&self.domain, checksum, size);
+            txn.blocks.share_listed(&listing, txn.txg(), |stored| Repeat::digest(stored) == repeat.digest)
+        });
+        let reason = "a record that came earlier in the stream could not be kept; send the stream again, after 'receive -A' if -s was used";
+        local.map(|local| self.push_record(local)).ok_or_else(|| Error::refused(&self.source, reason))
+    }
+
+    fn add_borrowed(&mut self, txn: Option<&Txn>, Borrow { key, portable, hint }: &Borrow) -> Result<()> {
+        let lent = match &mut self.lender {
+            Some(lender) => {
+                lender.record(*key)?.filter(|lent| lent.portable == *portable).ok_or_else(not_in_base)?
+            }
+            None if self.trusts_stream => assumed(portable),
+            None => return Err(no_lender(&self.source)),
+        };
+        let Local { checksum, placement, .. } = &lent.local;
+        let listing =
+            hint.as_ref().map(|hint| hint.listing(&self.domain, *checksum, placement.bytes as usize));
+        let shared =
+            txn.map(|txn| txn.blocks.share_and_list(&lent.local, *key, listing, txn.txg())).transpose()?;
+        self.push_record(shared.unwrap_or(lent.local));
+        Ok(())
+    }
+
+    fn add_node(&mut self, txn: Option<&Txn>, node: &SentNode) -> Result<()> {
         let (level, entries, shape) = (node.shape.level, &node.shape.entries, node.shape.encode());
         check(
             !self.is_plain || node.portable.tag == Seal::plain_tag(&shape, &node.payload),
@@ -91,6 +201,7 @@ impl Builder {
             let next = entries.get(at + 1).map(|(next, _)| *next);
             let (pointer, beneath) = match is_sent {
                 true => self.sent(next_piece, level, key, portable)?,
+                false if self.trusts_stream && self.base.is_none() => (assumed(portable), key),
                 false => self.unsent(level, key, next)?,
             };
             if pointer.portable != *portable {
@@ -109,7 +220,12 @@ impl Builder {
         StoredNode::put(&shape, &locals, &node.payload, &mut block);
         let size = block.len();
         block.resize(padded(size), 0);
-        let local = txn.blocks.write_blocks(Contents::DatasetNode, txn.txg(), &block, &[size])?.remove(0);
+        let local = match txn {
+            Some(txn) => {
+                txn.blocks.write_blocks(Contents::DatasetNode, txn.txg(), &block, &[size])?.remove(0)
+            }
+            None => nowhere(size, Checksum::default()),
+        };
         let allocated_bytes = self.received.allocated_bytes.saturating_add(local.placement.allocated_bytes());
         self.received = Received { blocks: self.received.blocks + 1, allocated_bytes, adopted };
         self.pieces.truncate(kept);
@@ -163,6 +279,7 @@ impl Builder {
                 let root = base.node(end.level, end.first)?.map(|(pointer, _)| pointer);
                 root.filter(|root| root.portable == end.root).ok_or_else(not_in_base)
             }
+            ([], None) if self.trusts_stream => Ok(assumed(&end.root)),
             _ => Err(invalid(Malformed("root"))),
         }
     }

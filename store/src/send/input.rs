@@ -10,12 +10,14 @@ use std::time::Duration;
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender, bounded, unbounded};
 use serde::{Deserialize, Serialize};
 
-use super::invalid;
+use super::{invalid, out_of_order};
 use crate::device::Buffer;
 use crate::format::feature::Newer;
 use crate::format::pointer::MAX_LOGICAL_BYTES;
 use crate::format::sharing::Hint;
-use crate::format::stream::{Chain, FIRST_OPTIONAL_TAG, HEADER_BYTES, Header, MAGIC, Message, VERSION};
+use crate::format::stream::{
+    Borrow, Chain, End, HEADER_BYTES, Header, LAST_KNOWN_TAG, MAGIC, Message, Repeat, SentNode, VERSION,
+};
 use crate::format::{Malformed, Wire, padded};
 use crate::{Error, Progress, Result};
 
@@ -25,12 +27,30 @@ const BUFFER_BYTES: usize = BATCH_BYTES + MAX_LOGICAL_BYTES;
 const QUEUED_EVENTS: usize = 4;
 const STALL: Duration = Duration::from_millis(250);
 
+/// What the stream has said of a record, in the messages before it.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Note {
+    pub hint: Option<Hint>,
+    pub recurs: bool,
+}
+
 /// Records that lie in a buffer, each at the next unit boundary.
 pub(super) struct Records {
     pub buffer: Buffer,
     pub sizes: Vec<usize>,
-    pub hints: Vec<Option<Hint>>,
+    pub notes: Vec<Note>,
     filled: usize,
+}
+
+impl Records {
+    /// Each record's length, its bytes with their padding, and its note.
+    pub(super) fn each(&self) -> impl Iterator<Item = (usize, &[u8], &Note)> {
+        let mut offset = 0;
+        self.sizes.iter().zip(&self.notes).map(move |(&size, note)| {
+            offset += padded(size);
+            (size, &self.buffer[offset - padded(size)..offset], note)
+        })
+    }
 }
 
 pub(super) enum Event {
@@ -42,6 +62,21 @@ pub(super) enum Event {
     Stalled,
 }
 
+/// What a snapshot's tree is built from.
+pub(super) enum Blocks {
+    Records(Records),
+    Node(SentNode),
+    Repeat(Repeat),
+    Borrow(Borrow),
+}
+
+/// An event between a snapshot's `Begin` and its `End`, or the `End`.
+pub(super) enum Part {
+    Blocks(Blocks),
+    End(End),
+    Stalled,
+}
+
 /// An event as it crosses to the pool's server. The client has verified the frames' checksums.
 #[derive(Serialize, Deserialize)]
 pub(crate) enum Forwarded {
@@ -49,7 +84,7 @@ pub(crate) enum Forwarded {
         #[serde(with = "serde_bytes")]
         bytes: Vec<u8>,
         sizes: Vec<usize>,
-        hints: Vec<Option<Hint>>,
+        notes: Vec<Note>,
     },
     Message(Box<Message>),
     Finished,
@@ -83,8 +118,15 @@ impl<'a> Input<'a> {
     pub(crate) fn new(stream: Box<dyn Read + Send>, progress: &'a Progress) -> Result<Self> {
         let ((sender, events), (spare, buffers)) = (bounded(QUEUED_EVENTS), unbounded());
         let stream = BufReader::with_capacity(16 << 10, stream);
-        let mut decoder =
-            Decoder { stream, offset: 0, reported: 0, records: None, hint: None, buffers, events: sender };
+        let mut decoder = Decoder {
+            stream,
+            offset: 0,
+            reported: 0,
+            records: None,
+            note: Note::default(),
+            buffers,
+            events: sender,
+        };
         let decode = move || {
             let outcome = decoder.streams();
             let _ =
@@ -124,14 +166,14 @@ impl<'a> Input<'a> {
                     Some(Forwarded::Message(message)) => Ok(Event::Message(message)),
                     Some(Forwarded::Finished) => Ok(Event::Finished),
                     Some(Forwarded::Failed(error)) => Err(error),
-                    Some(Forwarded::Records { bytes, sizes, hints }) => {
+                    Some(Forwarded::Records { bytes, sizes, notes }) => {
                         let mut buffer = spare.take().map_or_else(|| Buffer::new(BUFFER_BYTES), Ok)?;
-                        let is_sound = sizes.len() == hints.len()
+                        let is_sound = sizes.len() == notes.len()
                             && sizes.iter().all(|size| (1..=MAX_LOGICAL_BYTES).contains(size))
                             && sizes.iter().map(|&size| padded(size)).sum::<usize>() == bytes.len();
                         let into = buffer.get_mut(..bytes.len()).filter(|_| is_sound);
                         into.ok_or_else(|| invalid(Malformed("batch of records")))?.copy_from_slice(&bytes);
-                        Ok(Event::Records(Records { buffer, sizes, hints, filled: bytes.len() }))
+                        Ok(Event::Records(Records { buffer, sizes, notes, filled: bytes.len() }))
                     }
                 }
             }
@@ -144,10 +186,10 @@ impl<'a> Input<'a> {
             Ok(Event::Stalled) => (None, false),
             Ok(Event::Message(message)) => (Some(Forwarded::Message(message)), false),
             Ok(Event::Records(mut records)) => {
-                let (sizes, hints) = (std::mem::take(&mut records.sizes), std::mem::take(&mut records.hints));
+                let (sizes, notes) = (std::mem::take(&mut records.sizes), std::mem::take(&mut records.notes));
                 let forwarded =
-                    Forwarded::Records { bytes: records.buffer[..records.filled].to_vec(), sizes, hints };
-                self.recycle(records);
+                    Forwarded::Records { bytes: records.buffer[..records.filled].to_vec(), sizes, notes };
+                self.recycle(Blocks::Records(records));
                 (Some(forwarded), false)
             }
             Ok(Event::Finished) => (Some(Forwarded::Finished), true),
@@ -155,12 +197,38 @@ impl<'a> Input<'a> {
         }
     }
 
-    /// Has [`Self::next`] give an event again.
-    pub(super) fn put_back(&self, event: Event) {
-        self.again.set(Some(event));
+    /// The next event of a snapshot whose `Begin` has been read.
+    pub(super) fn next_part(&self) -> Result<Part> {
+        let message = match self.next()? {
+            Event::Stalled => return Ok(Part::Stalled),
+            Event::Records(records) => return Ok(Part::Blocks(Blocks::Records(records))),
+            Event::Message(message) => *message,
+            Event::Finished => return Err(out_of_order()),
+        };
+        Ok(match message {
+            Message::Node { node } => Part::Blocks(Blocks::Node(node)),
+            Message::Repeat { repeat } => Part::Blocks(Blocks::Repeat(repeat)),
+            Message::Borrow { borrow } => Part::Blocks(Blocks::Borrow(borrow)),
+            Message::End { end } => Part::End(end),
+            _ => return Err(out_of_order()),
+        })
     }
 
-    pub(super) fn recycle(&self, records: Records) {
+    /// Has the same part come again.
+    pub(super) fn put_back(&self, part: Part) {
+        let message = match part {
+            Part::Stalled => return,
+            Part::Blocks(Blocks::Records(records)) => return self.again.set(Some(Event::Records(records))),
+            Part::Blocks(Blocks::Node(node)) => Message::Node { node },
+            Part::Blocks(Blocks::Repeat(repeat)) => Message::Repeat { repeat },
+            Part::Blocks(Blocks::Borrow(borrow)) => Message::Borrow { borrow },
+            Part::End(end) => Message::End { end },
+        };
+        self.again.set(Some(Event::Message(message.into())));
+    }
+
+    pub(super) fn recycle(&self, blocks: Blocks) {
+        let Blocks::Records(records) = blocks else { return };
         match &self.source {
             Source::Decoder { spare, .. } => drop(spare.send(records.buffer)),
             Source::Client { spare, .. } => spare.set(Some(records.buffer)),
@@ -174,7 +242,7 @@ struct Decoder {
     reported: u64,
     records: Option<Records>,
     /// What has been said of the record that comes next.
-    hint: Option<Hint>,
+    note: Note,
     buffers: Receiver<Buffer>,
     events: Sender<Result<(Event, u64)>>,
 }
@@ -244,14 +312,20 @@ impl Decoder {
         if !header.is_record {
             let mut body = vec![0; size];
             read(self, &mut body)?;
-            if body[0] >= FIRST_OPTIONAL_TAG {
+            if body[0] > LAST_KNOWN_TAG {
                 return Ok(true);
             }
             let message = match Message::decode(&body).map_err(invalid)? {
-                Message::Requires { features } => return features.check().map(|()| true).map_err(too_new),
-                _ if self.hint.is_some() => return Err(invalid(Malformed("order of frames"))),
+                Message::Requires { features } => {
+                    return features.check_for_receiving().map(|()| true).map_err(too_new);
+                }
+                Message::Recurs if self.note.hint.is_some() => {
+                    self.note.recurs = true;
+                    return Ok(true);
+                }
+                _ if self.note.hint.is_some() => return Err(invalid(Malformed("order of frames"))),
                 Message::Shared { hint } => {
-                    self.hint = Some(hint);
+                    self.note.hint = Some(hint);
                     return Ok(true);
                 }
                 message => message,
@@ -265,7 +339,7 @@ impl Decoder {
         padding.fill(0);
         let outcome = read(self, body).map(|()| {
             records.sizes.push(size);
-            records.hints.push(self.hint.take());
+            records.notes.push(std::mem::take(&mut self.note));
             records.filled += padded(size);
         });
         if self.records.insert(records).filled >= BATCH_BYTES {
@@ -276,7 +350,7 @@ impl Decoder {
 
     fn empty_batch(&self) -> Result<Records> {
         let buffer = self.buffers.try_recv().or_else(|_| Buffer::new(BUFFER_BYTES))?;
-        Ok(Records { buffer, sizes: Vec::new(), hints: Vec::new(), filled: 0 })
+        Ok(Records { buffer, sizes: Vec::new(), notes: Vec::new(), filled: 0 })
     }
 
     fn flush(&mut self) -> Result<()> {

@@ -5,21 +5,34 @@
 
 mod base;
 mod builder;
+mod destination;
+mod follow;
 mod input;
+mod leg;
+mod options;
 mod output;
 mod plan;
+mod properties;
 mod publish;
 mod receiver;
+mod recursion;
+mod references;
+mod rehearsal;
+mod session;
 mod target;
 #[cfg(test)]
 mod tests;
+mod transactions;
+mod writer;
 
 pub(crate) use input::Input;
+pub use options::{Naming, ReceiveEvent, ReceiveOptions, SendOptions};
 pub(crate) use output::{measure, write};
 pub(crate) use plan::Plan;
-pub use plan::{ResumeToken, SendOptions, Transfer};
+pub use plan::{ResumeToken, Transfer};
 pub(crate) use receiver::{Handover, Receiver};
-pub use target::ReceiveOptions;
+pub(crate) use rehearsal::Rehearsal;
+pub(crate) use writer::PoolWriter;
 
 use crate::Error;
 use crate::format::Malformed;
@@ -29,4 +42,24 @@ fn invalid(Malformed(part): Malformed) -> Error {
     Error::InvalidStream {
         reason: format!("the stream has an invalid {part}; make it again with 'cenote send'"),
     }
+}
+
+fn out_of_order() -> Error {
+    invalid(Malformed("order of frames"))
+}
+
+/// Whether the next dataset may well escape an error.
+fn is_of_one_dataset(error: &Error) -> bool {
+    use Error::{Busy, Damaged, DatasetExists, InvalidName, InvalidProperty, Limit, Refused};
+    error.is_out_of_space()
+        || matches!(
+            error,
+            Refused { .. }
+                | Busy { .. }
+                | DatasetExists { .. }
+                | InvalidName { .. }
+                | InvalidProperty { .. }
+                | Limit { .. }
+                | Damaged(_)
+        )
 }

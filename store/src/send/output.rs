@@ -5,17 +5,18 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::plan::{Plan, Step, Transfer};
+use super::references::{Carried, Chooser, Form};
 use crate::block::{Pipeline, read_block, read_records};
 use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::device::Buffer;
 use crate::device::Vdev;
-use crate::format::feature::{Features, VOLUMES};
+use crate::format::feature::{Features, REFERENCES, VOLUMES};
 use crate::format::ids::Txg;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
 use crate::format::stream::{
-    self, Chain, End, HEADER_BYTES, Header, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, SentNode,
+    self, Chain, End, HEADER_BYTES, Header, MAX_BODY_BYTES, Message, PREAMBLE_BYTES, Repeat, SentNode,
 };
 use crate::format::{Wire, padded};
 use crate::sharing::Table;
@@ -28,28 +29,13 @@ const BATCH_BYTES: usize = MAX_LOGICAL_BYTES;
 /// A frame whose bytes, if it is a record, are yet to be read.
 enum Frame {
     Record(Box<Pointer>),
+    /// A message that takes the hash of a record.
+    Repeat(Box<(Pointer, Repeat)>),
     Message(Vec<u8>),
 }
 
 impl Frame {
-    fn body_bytes(&self) -> usize {
-        match self {
-            Self::Record(pointer) => pointer.local.placement.bytes as usize,
-            Self::Message(body) => body.len(),
-        }
-    }
-}
-
-/// Turns what was born after `base` into frames, but for the first `skip` of them.
-struct Framer<'a> {
-    base: Txg,
-    skip: u64,
-    counts: &'a Table,
-    emit: &'a mut dyn FnMut(Frame) -> Result<()>,
-}
-
-impl Framer<'_> {
-    fn message(&mut self, message: &Message) -> Result<()> {
+    fn of(message: &Message) -> Result<Self> {
         let body = message.encode();
         if body.len() > MAX_BODY_BYTES {
             return Err(Error::Limit {
@@ -57,7 +43,50 @@ impl Framer<'_> {
                 limit: "4 MiB",
             });
         }
-        (self.emit)(Frame::Message(body))
+        Ok(Self::Message(body))
+    }
+
+    /// The record that must be read for it.
+    fn record(&self) -> Option<&Pointer> {
+        match self {
+            Self::Record(pointer) => Some(pointer),
+            Self::Repeat(both) => Some(&both.0),
+            Self::Message(_) => None,
+        }
+    }
+
+    fn body_bytes(&self) -> usize {
+        match self {
+            Self::Record(pointer) => pointer.local.placement.bytes as usize,
+            Self::Repeat(both) => Message::Repeat { repeat: both.1.clone() }.encode().len(),
+            Self::Message(body) => body.len(),
+        }
+    }
+
+    /// What it takes of a batch.
+    fn held_bytes(&self) -> usize {
+        self.record().map_or_else(|| self.body_bytes(), |pointer| pointer.local.placement.bytes as usize)
+    }
+}
+
+fn requires(feature: &str) -> Message {
+    let mut features = Features::default();
+    features.add(feature);
+    Message::Requires { features }
+}
+
+/// Turns what was born after `base` into frames, but for the first `skip` of them.
+struct Framer<'a> {
+    base: Txg,
+    skip: u64,
+    chooser: Chooser<'a>,
+    has_references: bool,
+    emit: &'a mut dyn FnMut(Frame) -> Result<()>,
+}
+
+impl Framer<'_> {
+    fn message(&mut self, message: &Message) -> Result<()> {
+        (self.emit)(Frame::of(message)?)
     }
 
     fn skips(&mut self) -> bool {
@@ -70,18 +99,38 @@ impl Visitor for Framer<'_> {
         Ok(if pointer.birth() > self.base { Flow::Descend } else { Flow::Skip })
     }
 
-    fn record(&mut self, _: Key, pointer: &Pointer) -> Result<()> {
-        if pointer.birth() <= self.base || self.skips() {
+    fn record(&mut self, key: Key, pointer: &Pointer) -> Result<()> {
+        if pointer.birth() <= self.base {
             return Ok(());
         }
-        // If its count cannot be read, the record is still sent, and merely arrives unshared.
-        if let Ok(Some(count)) = self.counts.get(pointer.local.placement.address()) {
-            self.message(&Message::Shared { hint: count.into() })?;
+        let form = self.chooser.choose(key, pointer);
+        if self.skips() {
+            return Ok(());
+        }
+        if !matches!(form, Form::Whole { .. }) && !std::mem::replace(&mut self.has_references, true) {
+            self.message(&requires(REFERENCES))?;
         }
         // Reading the record as if it were plain and uncompressed yields its stored bytes.
-        let mut pointer = Box::new(pointer.clone());
+        let mut pointer = pointer.clone();
         pointer.portable.codec = Codec::None;
-        (self.emit)(Frame::Record(pointer))
+        match form {
+            Form::Borrow(borrow) => self.message(&Message::Borrow { borrow }),
+            Form::Repeat(hint) => {
+                let (bytes, checksum) = (pointer.local.placement.bytes, pointer.local.checksum);
+                (self.emit)(Frame::Repeat(Box::new((
+                    pointer,
+                    Repeat { hint, bytes, checksum, digest: [0; 32] },
+                ))))
+            }
+            Form::Whole { hint, recurs } => {
+                let notes = hint
+                    .map(|hint| Message::Shared { hint })
+                    .into_iter()
+                    .chain(recurs.then_some(Message::Recurs));
+                notes.into_iter().try_for_each(|note| self.message(&note))?;
+                (self.emit)(Frame::Record(pointer.into()))
+            }
+        }
     }
 
     fn leave(&mut self, pointer: &Pointer, block: &[u8]) -> Result<()> {
@@ -106,6 +155,7 @@ impl Visitor for Framer<'_> {
 fn frames(
     vdev: &Arc<Vdev>,
     counts: &Table,
+    carried: &mut Carried,
     step: &Step,
     emit: &mut dyn FnMut(Frame) -> Result<()>,
 ) -> Result<()> {
@@ -120,11 +170,16 @@ fn frames(
         is_last: step.is_last,
     };
 
-    let mut framer = Framer { base: step.base_txg(), skip: step.begin.position.blocks, counts, emit };
+    let (base, skip) = (step.base_txg(), step.begin.position.blocks);
+    let mut framer = Framer {
+        base,
+        skip,
+        chooser: Chooser::new(vdev, counts, carried, step)?,
+        has_references: false,
+        emit,
+    };
     if step.begin.volume.is_some() {
-        let mut features = Features::default();
-        features.add(VOLUMES);
-        framer.message(&Message::Requires { features })?;
+        framer.message(&requires(VOLUMES))?;
     }
     framer.message(&Message::Begin { begin: step.begin.clone() })?;
     walk(&NodeReader::new(vdev.clone(), None), root, &mut framer)?;
@@ -138,15 +193,16 @@ pub(crate) fn measure(
     plan: &Plan,
     visit: &mut dyn FnMut(&Transfer) -> Result<()>,
 ) -> Result<u64> {
-    let mut total = 0;
+    let (mut total, mut bytes, mut carried) = (0, PREAMBLE_BYTES as u64, Carried::default());
+    let size = |frame: Frame| (HEADER_BYTES + frame.body_bytes()) as u64;
+    plan.manifest(catalog, |message| Frame::of(&message).map(|frame| bytes += size(frame)))?;
     plan.for_each(catalog, |step| {
-        let mut bytes = if total == 0 { PREAMBLE_BYTES as u64 } else { 0 };
-        frames(catalog.0.vdev(), counts, &step, &mut |frame| {
-            bytes += (HEADER_BYTES + frame.body_bytes()) as u64;
+        frames(catalog.0.vdev(), counts, &mut carried, &step, &mut |frame| {
+            bytes += size(frame);
             Ok(())
         })?;
         total += bytes;
-        visit(&Transfer { snapshot: step.snapshot, from: step.from, bytes })
+        visit(&Transfer { snapshot: step.snapshot, from: step.from, bytes: std::mem::take(&mut bytes) })
     })?;
     Ok(total)
 }
@@ -164,22 +220,24 @@ struct Loaded {
 }
 
 fn load(vdev: &Vdev, batch: Vec<Frame>, mut buffer: Buffer) -> Loaded {
-    let records = batch.iter().filter_map(|frame| match frame {
-        Frame::Record(pointer) => Some(Pointer::clone(pointer)),
-        Frame::Message(_) => None,
-    });
+    let records = batch.iter().filter_map(Frame::record).cloned();
     let mut outcomes =
         read_records(vdev, &Seal::PLAIN, &records.collect::<Vec<_>>(), &mut buffer).into_iter();
     let (mut frames, mut offset) = (Vec::with_capacity(batch.len()), 0);
     let outcome = batch.into_iter().try_for_each(|frame| {
-        let range = offset..offset + frame.body_bytes();
+        let range = offset..offset + frame.held_bytes();
+        if frame.record().is_some() {
+            outcomes.next().transpose()?;
+            offset = padded(range.end);
+        }
+        let owned = |body: Vec<u8>| (Header::of(false, &body), Body::Owned(body));
         frames.push(match frame {
-            Frame::Message(body) => (Header::of(false, &body), Body::Owned(body)),
-            Frame::Record(_) => {
-                outcomes.next().transpose()?;
-                offset = padded(range.end);
-                (Header::of(true, &buffer[range.clone()]), Body::InBuffer(range))
-            }
+            Frame::Message(body) => owned(body),
+            Frame::Repeat(both) => owned(
+                Message::Repeat { repeat: Repeat { digest: Repeat::digest(&buffer[range]), ..both.1 } }
+                    .encode(),
+            ),
+            Frame::Record(_) => (Header::of(true, &buffer[range.clone()]), Body::InBuffer(range)),
         });
         Ok(())
     });
@@ -200,7 +258,7 @@ struct Output<'a> {
 
 impl Output<'_> {
     fn push(&mut self, frame: Frame) -> Result<()> {
-        self.batch_bytes += padded(frame.body_bytes());
+        self.batch_bytes += padded(frame.held_bytes());
         self.batch.push(frame);
         if self.batch_bytes >= BATCH_BYTES { self.submit() } else { Ok(()) }
     }
@@ -268,7 +326,11 @@ pub(crate) fn write(
         spare: None,
     };
     output.write_all(&mut [IoSlice::new(&stream::preamble())])?;
-    plan.for_each(catalog, |step| frames(vdev, counts, &step, &mut |frame| output.push(frame)))?;
+    plan.manifest(catalog, |message| output.push(Frame::of(&message)?))?;
+    let mut carried = Carried::default();
+    plan.for_each(catalog, |step| {
+        frames(vdev, counts, &mut carried, &step, &mut |frame| output.push(frame))
+    })?;
     output.submit()?;
     while output.write_next()? {}
     output.stream.flush().map_err(Error::host)

@@ -1,30 +1,21 @@
-//! Which snapshots a stream holds, in what order, and on which bases.
+//! What a stream holds: its manifest, and its snapshots with their bases.
 
 use std::collections::HashMap;
 use std::str::FromStr;
 
-use crate::dataset::catalog::{Catalog, names};
-use crate::dataset::property::{AUTO, Native};
-use crate::dataset::{keyring, refreservation, snapshots};
+use super::leg::{Leg, base_of, listed_snapshots, snapshot_of};
+use super::options::SendOptions;
+use super::properties::Carriage;
+use super::recursion::Recursion;
+use crate::dataset::catalog::Catalog;
+use crate::dataset::{keyring, snapshots};
 use crate::format::Malformed;
-use crate::format::catalog::{Kind, Snapshot, Version};
-use crate::format::ids::{ObjectId, Txg};
-use crate::format::stream::{Base, Begin, Position, Sealing, SentProperty};
-use crate::{DatasetName, Error, Name, Result, Setting, SnapshotName};
-
-/// What is sent along with a snapshot.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct SendOptions {
-    /// An earlier snapshot or bookmark that the receiver has. Only what has changed since is sent.
-    pub from: Option<Name>,
-    /// Send the snapshots between `from` and this one too.
-    pub intermediates: bool,
-    /// Send descendants and properties too, and without `from` all earlier snapshots.
-    pub replicate: bool,
-    /// Send the properties that are set on the dataset and the snapshot.
-    pub properties: bool,
-}
+use crate::format::catalog::Version;
+use crate::format::ids::{Guid, ObjectId, Txg};
+use crate::format::manifest::{Carried, ListedDataset, ListedSnapshot, Origin, Scope};
+use crate::format::pointer::Pointer;
+use crate::format::stream::{Base, Begin, Message, Position, Sealing};
+use crate::{DatasetName, Error, Name, Result, SnapshotName};
 
 /// Where an interrupted receive stopped, parsed from `receive_resume_token`.
 #[derive(Clone, Debug)]
@@ -70,139 +61,118 @@ pub(super) struct Step {
     pub from: Option<Name>,
     pub begin: Begin,
     pub version: Version,
+    /// The root of a snapshot that the receiver has, and whose records may be referred to.
+    pub lender: Option<Pointer>,
+    pub is_spare: bool,
     pub is_last: bool,
 }
 
-/// The snapshots that are sent of one dataset.
-struct Leg {
-    path: String,
-    base: Option<(Base, Option<Name>)>,
-    last: ObjectId,
-    /// Whether those between the base and `last` go too.
-    has_intermediates: bool,
+impl Step {
+    /// The receiver already has the references that were born by this txg.
+    pub(super) fn base_txg(&self) -> Txg {
+        self.begin.position.base.map_or(Txg(0), |base| base.txg)
+    }
 }
 
 /// A stream's contents. Snapshots are looked up as they are sent, so there may be any number.
 pub(crate) struct Plan {
     legs: Vec<Leg>,
-    has_properties: bool,
+    /// The datasets of the manifest. The first is the one that was named.
+    listed: Vec<ObjectId>,
+    skipped: Vec<DatasetName>,
+    from: Option<Guid>,
+    properties: Carriage,
+    has_holds: bool,
+    is_recursive: bool,
     is_package: bool,
+    /// Whether the pool has shared records, so that an increment may refer to those of its base.
+    reads_bases: bool,
     resumes_after: Option<u64>,
 }
 
-/// `from` as the base of an increment to the snapshot `id`.
-fn base_of(catalog: Catalog<'_>, from: &Name, id: ObjectId) -> Result<(Base, Option<Name>)> {
-    let (mark, owner) = (snapshots::mark_of(catalog, from)?, catalog.find(from.dataset())?);
-    let dataset = catalog.snapshot(id)?.dataset;
-    if mark.txg == id.txg() || !snapshots::is_in_history(catalog, owner, mark.txg, dataset, id.txg())? {
-        let reason = format!("'{from}' is not an earlier snapshot of the same dataset or of its origin");
-        return Err(Error::refused(catalog.snapshot_name(id)?, reason));
-    }
-    Ok((Base { guid: mark.guid, txg: mark.txg, is_origin: owner != dataset }, Some(from.clone())))
-}
-
-impl Leg {
-    /// The snapshots that it sends, oldest first, with the hidden ones that lie among them.
-    fn snapshots<'a>(
-        &self,
-        catalog: Catalog<'a>,
-    ) -> Result<impl Iterator<Item = Result<ObjectId>> + use<'a>> {
-        let (last, after) = match self.has_intermediates {
-            true => (self.last, self.base.as_ref().map(|(base, _)| ObjectId(base.txg.0))),
-            false => (self.last, Some(ObjectId(self.last.0.saturating_sub(1)))),
-        };
-        let all = catalog.snapshots(catalog.snapshot(last)?.dataset, after);
-        Ok(all.take_while(move |id| !id.as_ref().is_ok_and(|id| *id > last)))
-    }
-}
-
 impl Plan {
-    pub(crate) fn new(catalog: Catalog<'_>, name: &SnapshotName, options: &SendOptions) -> Result<Self> {
+    fn of_one(leg: Leg, options: &SendOptions, has_shared_records: bool) -> Self {
+        let properties = match options {
+            SendOptions { received_properties: true, .. } => Carriage::Received,
+            SendOptions { properties: true, .. } | SendOptions { replicate: true, .. } => Carriage::InForce,
+            _ => Carriage::None,
+        };
+        Self {
+            listed: vec![leg.dataset],
+            skipped: Vec::new(),
+            from: leg.base.as_ref().map(|(base, _)| base.guid),
+            legs: vec![leg],
+            properties,
+            has_holds: options.holds,
+            is_recursive: options.replicate,
+            is_package: options.replicate || options.intermediates,
+            reads_bases: has_shared_records,
+            resumes_after: None,
+        }
+    }
+
+    pub(crate) fn new(
+        catalog: Catalog<'_>,
+        name: &SnapshotName,
+        options: &SendOptions,
+        has_shared_records: bool,
+    ) -> Result<Self> {
         let last = catalog.find_snapshot(name)?;
-        let is_package = options.replicate || options.intermediates;
-        if options.replicate && matches!(options.from, Some(Name::Bookmark(_))) {
-            return Err(Error::refused(
-                name,
-                "a recursive send cannot start from a bookmark; name a snapshot",
-            ));
+        if options.replicate {
+            let Recursion { legs, listed, skipped, from } = Recursion::new(catalog, name, options)?;
+            let from = from.map(|id| catalog.snapshot(id)).transpose()?.map(|from| from.guid);
+            let top = Self::of_one(Leg::of_top(catalog, None, last, false)?, options, has_shared_records);
+            return Ok(Self { legs, listed, skipped, from, ..top });
+        } else if options.skip_missing || !options.excluded.is_empty() {
+            return Err(Error::refused(name, "only a recursive send has descendants to leave out"));
         }
         let base = options.from.as_ref().map(|from| base_of(catalog, from, last)).transpose()?;
-        let has_intermediates = options.intermediates || (options.replicate && base.is_none());
-        let mut plan = Self {
-            legs: vec![Leg { path: String::new(), base, last, has_intermediates }],
-            has_properties: options.properties || options.replicate,
-            is_package,
-            resumes_after: None,
-        };
-        if options.replicate {
-            plan.add_descendants(catalog, name, options)?;
-        }
-        Ok(plan)
+        Ok(Self::of_one(
+            Leg::of_top(catalog, base, last, options.intermediates)?,
+            options,
+            has_shared_records,
+        ))
     }
 
-    pub(crate) fn resume(catalog: Catalog<'_>, token: &ResumeToken) -> Result<Self> {
+    /// Of `options`, it heeds those that a token does not record: `holds` and `received_properties`.
+    pub(crate) fn resume(
+        catalog: Catalog<'_>,
+        token: &ResumeToken,
+        options: &SendOptions,
+        has_shared_records: bool,
+    ) -> Result<Self> {
         let Position { guid, txg, base, has_properties, blocks, .. } = token.position;
-        let last = ObjectId(txg.0);
-        if catalog.0.get_as::<Snapshot>(Kind::Snapshot.of(last))?.is_none_or(|snapshot| snapshot.guid != guid)
-        {
+        let Some(last) = snapshot_of(catalog, Base { guid, txg, is_origin: false })? else {
             let reason = "the snapshot that was being sent no longer exists; discard the partial state with 'receive -A'";
             return Err(Error::refused(&token.snapshot, reason));
-        }
+        };
         let named = |base: Base| (base, catalog.snapshot_name(ObjectId(base.txg.0)).ok().map(Name::from));
-        let leg = Leg { path: String::new(), base: base.map(named), last, has_intermediates: false };
-        Ok(Self { legs: vec![leg], has_properties, is_package: false, resumes_after: Some(blocks) })
+        let options = SendOptions {
+            properties: has_properties,
+            received_properties: options.received_properties,
+            holds: options.holds,
+            ..SendOptions::default()
+        };
+        let leg = Leg::of_top(catalog, base.map(named), last, false)?;
+        Ok(Self { resumes_after: Some(blocks), ..Self::of_one(leg, &options, has_shared_records) })
     }
 
-    /// Adds a leg for each descendant: after its parent's, and where possible after its origin's.
-    fn add_descendants(
-        &mut self,
-        catalog: Catalog<'_>,
-        top: &SnapshotName,
-        options: &SendOptions,
-    ) -> Result<()> {
-        let mut due = catalog.find_all(top.dataset(), true)?;
-        let mut sent = HashMap::from([(due.remove(0).1, self.legs[0].last)]);
-        let mut is_stuck = false;
-        while !due.is_empty() {
-            let (before, mut waiting) = (due.len(), Vec::new());
-            for (name, id) in due {
-                let dataset = catalog.dataset(id)?;
-                let origin = dataset
-                    .origin
-                    .map(|origin| catalog.snapshot_name(origin).map(|name| (origin, name)))
-                    .transpose()?;
-                let origin = origin.filter(|(_, name)| name.dataset().is_within(top.dataset()));
-                let reached = origin
-                    .as_ref()
-                    .map(|(_, name)| catalog.find(name.dataset()))
-                    .transpose()?
-                    .map(|id| sent.get(&id).copied());
-                let has_parent = dataset.parent.is_some_and(|parent| sent.contains_key(&parent));
-                if !has_parent || (reached == Some(None) && !std::mem::take(&mut is_stuck)) {
-                    waiting.push((name, id));
-                    continue;
-                }
-                let origin = origin
-                    .filter(|(origin, _)| reached.flatten() >= Some(*origin))
-                    .map(|(_, name)| name.into());
-                let leg = descendant(catalog, top, &name, id, origin, options)?;
-                sent.insert(id, leg.last);
-                self.legs.push(leg);
-            }
-            // A dataset can be the clone of its own descendant. It then goes in full.
-            if waiting.len() == before && std::mem::replace(&mut is_stuck, true) {
-                return Err(Malformed("dataset hierarchy").into());
-            }
-            due = waiting;
-        }
-        Ok(())
+    pub(crate) fn skipped(&self) -> &[DatasetName] {
+        &self.skipped
+    }
+
+    /// The base of an increment, if its records may be referred to.
+    fn lender(&self, catalog: Catalog<'_>, base: Option<Base>) -> Result<Option<ObjectId>> {
+        base.filter(|_| self.reads_bases).map_or(Ok(None), |base| snapshot_of(catalog, base))
     }
 
     /// Every snapshot whose blocks the stream may read, or `None` if there are more than `limit`.
     pub(crate) fn snapshots(&self, catalog: Catalog<'_>, limit: usize) -> Result<Option<Vec<ObjectId>>> {
         let mut all = Vec::new();
         for leg in &self.legs {
-            for id in leg.snapshots(catalog)? {
+            all.extend(self.lender(catalog, leg.base.as_ref().map(|(base, _)| *base))?);
+            all.extend(leg.spare.iter().flat_map(|spare| spare.lender.into_iter().chain([spare.snapshot])));
+            for id in leg.snapshots(catalog) {
                 all.push(id?);
                 if all.len() > limit {
                     return Ok(None);
@@ -212,22 +182,93 @@ impl Plan {
         Ok(Some(all))
     }
 
+    /// Visits the messages of the manifest. A stream of one snapshot needs one only for holds.
+    pub(super) fn manifest(
+        &self,
+        catalog: Catalog<'_>,
+        mut emit: impl FnMut(Message) -> Result<()>,
+    ) -> Result<()> {
+        if !self.is_package && !self.has_holds {
+            return Ok(());
+        }
+        let (source, has_properties) =
+            (catalog.name_of(self.listed[0])?.to_string(), self.properties != Carriage::None);
+        let scope = Scope { source, is_recursive: self.is_recursive, has_properties, from: self.from };
+        emit(Message::Manifest { scope })?;
+        let legs: HashMap<_, _> = self.legs.iter().map(|leg| (leg.dataset, leg)).collect();
+        let positions: HashMap<_, _> = self.listed.iter().copied().zip(0..).collect();
+        let guid_of = |id| catalog.snapshot(id).map(|snapshot| snapshot.guid);
+        for &id in &self.listed {
+            let (dataset, leg) = (catalog.dataset(id)?, legs.get(&id));
+            let origin = dataset.origin.filter(|_| self.is_recursive).map(|origin| {
+                let origin = catalog.snapshot(origin)?;
+                let dataset = *positions.get(&origin.dataset).ok_or(Malformed("origin"))?;
+                Ok::<_, Error>(Origin { dataset, guid: origin.guid })
+            });
+            let carried = leg.map(|leg| {
+                Ok::<_, Error>(Carried {
+                    path: leg.path.clone(),
+                    last: guid_of(leg.last)?,
+                    lender: leg.spare.and_then(|spare| spare.lender).map(guid_of).transpose()?,
+                    properties: self.properties.of(catalog, id)?,
+                })
+            });
+            let dataset = ListedDataset {
+                guid: dataset.guid,
+                origin: origin.transpose()?,
+                carried: carried.transpose()?,
+            };
+            emit(Message::Dataset { dataset })?;
+            let mut list = |id: Result<ObjectId>| {
+                emit(Message::Snapshot { snapshot: self.listing(catalog, id?, leg.is_some())? })
+            };
+            match leg.filter(|_| !self.is_recursive) {
+                Some(leg) => leg.snapshots(catalog).try_for_each(&mut list)?,
+                None => listed_snapshots(catalog, id, None).try_for_each(&mut list)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn listing(&self, catalog: Catalog<'_>, id: ObjectId, is_carried: bool) -> Result<ListedSnapshot> {
+        let snapshot = catalog.snapshot(id)?;
+        let mut listed = ListedSnapshot {
+            guid: snapshot.guid,
+            name: String::new(),
+            properties: Vec::new(),
+            holds: Vec::new(),
+        };
+        if is_carried {
+            (listed.name, listed.properties) = (snapshot.name, self.properties.of(catalog, id)?);
+        }
+        if is_carried && self.has_holds {
+            let tags = snapshots::holds(id)
+                .all(catalog.0)
+                .map(|hold| Ok(String::from_utf8_lossy(&hold?.name).into()));
+            listed.holds = tags.collect::<Result<_>>()?;
+        }
+        Ok(listed)
+    }
+
     pub(super) fn for_each(
         &self,
         catalog: Catalog<'_>,
         mut visit: impl FnMut(Step) -> Result<()>,
     ) -> Result<()> {
         for (at, leg) in self.legs.iter().enumerate() {
+            if let Some(spare) = leg.spare {
+                visit(Step {
+                    is_spare: true,
+                    ..self.step(catalog, leg, spare.snapshot, None, spare.lender)?
+                })?;
+            }
             let mut base = leg.base.clone();
-            for id in leg.snapshots(catalog)? {
-                let id = id?;
-                if id < leg.last && catalog.snapshot(id)?.is_hidden {
-                    continue;
-                }
-                let step = self.step(catalog, leg, id, base, at + 1 == self.legs.len())?;
+            for id in leg.snapshots(catalog) {
+                let (id, lender) = (id?, self.lender(catalog, base.as_ref().map(|(base, _)| *base))?);
+                let step = self.step(catalog, leg, id, base, lender)?;
                 let next = Base { guid: step.begin.position.guid, txg: id.txg(), is_origin: false };
                 base = Some((next, Some(step.snapshot.clone().into())));
-                visit(step)?;
+                visit(Step { is_last: at + 1 == self.legs.len() && id == leg.last, ..step })?;
             }
         }
         Ok(())
@@ -239,36 +280,15 @@ impl Plan {
         leg: &Leg,
         id: ObjectId,
         base: Option<(Base, Option<Name>)>,
-        is_last_leg: bool,
+        lender: Option<ObjectId>,
     ) -> Result<Step> {
         let (name, snapshot) = (catalog.snapshot_name(id)?, catalog.snapshot(id)?);
         let dataset = catalog.dataset(snapshot.dataset)?;
-        let mut properties = Vec::new();
-        if self.has_properties {
-            add_properties(catalog, id, true, &mut properties)?;
-        }
+        let mut properties = self.properties.of(catalog, id)?;
         // Properties go with the last snapshot, since a quota that fits the dataset now may not
         // fit its earlier snapshots.
-        if self.has_properties && id == leg.last {
-            add_properties(catalog, snapshot.dataset, false, &mut properties)?;
-            for (name, limit) in [
-                ("quota", dataset.quota),
-                ("refquota", dataset.refquota),
-                ("reservation", dataset.reservation),
-            ] {
-                properties.extend(limit.map(|bytes| SentProperty {
-                    name: name.into(),
-                    value: bytes.to_string(),
-                    is_on_snapshot: false,
-                }));
-            }
-            // What covers a volume depends on the pool's layout.
-            let is_auto = refreservation::is_auto(catalog.0.vdev().geometry(), &dataset);
-            properties.extend(dataset.refreservation.map(|own| SentProperty {
-                name: Native::RefReservation.definition().name.into(),
-                value: if is_auto { AUTO.into() } else { own.bytes.to_string() },
-                is_on_snapshot: false,
-            }));
+        if id == leg.last {
+            properties.extend(self.properties.of(catalog, snapshot.dataset)?);
         }
         let sealing = dataset.encryption.map(|encryption| {
             let sets = keyring::current_sets(catalog, encryption.key)?;
@@ -287,7 +307,7 @@ impl Plan {
                 guid: snapshot.guid,
                 txg: id.txg(),
                 base,
-                has_properties: self.has_properties,
+                has_properties: self.properties != Carriage::None,
                 blocks: self.resumes_after.unwrap_or(0),
             },
             is_resumed: self.resumes_after.is_some(),
@@ -304,70 +324,9 @@ impl Plan {
             from: from.flatten(),
             begin,
             version: snapshot.version,
-            is_last: is_last_leg && id == leg.last,
+            lender: lender.map(|id| catalog.snapshot(id)).transpose()?.map(|lender| lender.version.root),
+            is_spare: false,
+            is_last: false,
         })
     }
-}
-
-impl Step {
-    /// The receiver already has the references that were born by this txg.
-    pub(super) fn base_txg(&self) -> Txg {
-        self.begin.position.base.map_or(Txg(0), |base| base.txg)
-    }
-}
-
-/// A descendant that lacks the snapshot to start from is sent with its whole history, from `origin` on.
-fn descendant(
-    catalog: Catalog<'_>,
-    top: &SnapshotName,
-    name: &DatasetName,
-    id: ObjectId,
-    origin: Option<Name>,
-    options: &SendOptions,
-) -> Result<Leg> {
-    let last = catalog.snapshot_called(id, top.short())?.ok_or_else(|| {
-        Error::refused(
-            top,
-            format!(
-                "snapshot '{name}@{}' does not exist; take snapshots to replicate with 'snapshot -r'",
-                top.short()
-            ),
-        )
-    })?;
-    let from = match &options.from {
-        Some(Name::Snapshot(from)) if catalog.snapshot_called(id, from.short())?.is_some() => {
-            Some(name.snapshot(from.short())?.into())
-        }
-        _ => None,
-    };
-    Ok(Leg {
-        path: name.as_str()[top.dataset().as_str().len()..].into(),
-        has_intermediates: options.intermediates || from.is_none(),
-        base: from.or(origin).map(|from| base_of(catalog, &from, last)).transpose()?,
-        last,
-    })
-}
-
-fn add_properties(
-    catalog: Catalog<'_>,
-    object: ObjectId,
-    is_on_snapshot: bool,
-    properties: &mut Vec<SentProperty>,
-) -> Result<()> {
-    for set in names::<String>(Kind::Property, object).all(catalog.0) {
-        let set = set?;
-        let property = SentProperty {
-            name: String::from_utf8_lossy(&set.name).into(),
-            value: set.value,
-            is_on_snapshot,
-        };
-        properties.extend(setting_of(&property).map(|_| property));
-    }
-    Ok(())
-}
-
-/// A property as a setting, if it is one that may travel. What concerns keys never does.
-pub(super) fn setting_of(property: &SentProperty) -> Option<Setting> {
-    let setting = Setting::new(property.name.parse().ok()?, &property.value).ok()?;
-    (!setting.is_about_keys()).then_some(setting)
 }

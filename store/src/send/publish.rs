@@ -1,19 +1,19 @@
 //! Making a received tree a dataset's contents, and its newest snapshot.
 
-use super::plan::setting_of;
-use super::target::{Incoming, Target, later_snapshots};
+use super::target::{Incoming, Target};
+use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::ledger::Ledger;
-use crate::dataset::property::Native;
 use crate::dataset::{
-    accounting, create, history, keyring, log, partial, reclaim, settings, snapshots, users, volume,
+    accounting, clones, create, history, key_roots, keyring, log, partial, received, reclaim, snapshots,
+    users, volume,
 };
-use crate::format::catalog::{Encryption, Kind, Trust, Version};
+use crate::format::catalog::{Dataset, Encryption, Trust, Version};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::{Pointer, Usage};
 use crate::tree::{NodeReader, Side, diff};
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{DatasetName, Error, Result};
 
 /// A tree that has arrived whole.
 pub(super) struct Arrived {
@@ -23,31 +23,46 @@ pub(super) struct Arrived {
     pub born: Usage,
 }
 
-/// Makes the empty dataset that bears a receive's name until its first snapshot is there.
-pub(super) fn make_placeholder(txn: &mut Txn, incoming: &Incoming<'_>, parent: ObjectId) -> Result<ObjectId> {
-    let plain = ["encryption=off".parse()?];
-    create::create(txn, Some(parent), incoming.name.dataset(), &plain, None, &keyring::Unlocked::default())
+/// Makes an empty, plain file system. Quotas are for the caller to heed.
+pub(super) fn make_empty(txn: &mut Txn, parent: ObjectId, name: &DatasetName) -> Result<ObjectId> {
+    let id = ObjectId(txn.take_txg().0);
+    let version = create::empty_version(txn, Seal::PLAIN)?;
+    let dataset = Dataset {
+        used_by_dataset: version.referenced,
+        ..create::new_record(id, Some(parent), name, version)
+    };
+    create::attach(txn, id, &dataset).map(|()| id)
 }
 
-/// `saved` is the receive's state in the catalog, if it has any.
+/// Makes the empty dataset that bears a receive's name until its first snapshot is there.
+pub(super) fn make_placeholder(txn: &mut Txn, incoming: &Incoming<'_>, parent: ObjectId) -> Result<ObjectId> {
+    let id = make_empty(txn, parent, incoming.name.dataset())?;
+    accounting::update(txn, id, |dataset| dataset.guid = incoming.identity.unwrap_or(dataset.guid))
+        .map(|()| id)
+}
+
+/// Returns the dataset and the snapshot. `saved` is the receive's state in the catalog, if it has any.
 pub(super) fn publish(
     txn: &mut Txn,
     incoming: &Incoming<'_>,
     target: Target,
     saved: Option<ObjectId>,
     tree: Arrived,
-) -> Result<()> {
+) -> Result<(ObjectId, ObjectId)> {
     let id = if target.exists { target.nearest } else { make_placeholder(txn, incoming, target.nearest)? };
     users::check_no_writer(txn, id)?;
     let is_new = !target.exists || partial::is_placeholder(Catalog(&txn.catalog), id)?;
+    partial::stop_awaiting(&mut txn.catalog, id)?;
+    let has_history = Catalog(&txn.catalog).dataset(id)?.previous.is_some();
     match target.base {
-        Some(base) if !is_new => roll_back(txn, incoming, id, base)?,
+        Some(base) if has_history => roll_back(txn, incoming, id, base)?,
         _ => start_afresh(txn, incoming, id, target.base, is_new)?,
     }
     if let Some(sealing) = incoming.begin.sealing.as_ref() {
         [&sealing.slots].into_iter().chain(&sealing.waiting).try_for_each(|set| keyring::offer(txn, set))?;
     }
 
+    let refquota = incoming.limited_lineage(Catalog(&txn.catalog), id)?[0].1.refquota;
     let mut ledger = Ledger::open(Catalog(&txn.catalog), id)?;
     ledger.gain(tree.born);
     let (reader, old) = (NodeReader::new(txn.store().vdev.clone(), None), ledger.record.version.root.clone());
@@ -60,7 +75,7 @@ pub(super) fn publish(
     })?;
     let record = &mut ledger.record;
     record.version = Version { root: tree.root, mac: tree.mac, referenced: record.version.referenced };
-    if record.refquota.is_some_and(|quota| record.version.referenced.allocated > quota) {
+    if refquota.is_some_and(|quota| record.version.referenced.allocated > quota) {
         return Err(Error::QuotaExceeded {
             dataset: incoming.name.dataset().to_string(),
             property: "refquota",
@@ -68,15 +83,12 @@ pub(super) fn publish(
     }
     ledger.save(txn)?;
     unless_over_limit(volume::record_size(txn, id, incoming.begin.volume))?;
-    saved.map_or(Ok(()), |saved| partial::forget(txn, saved))?;
+    saved.map_or(Ok(()), |saved| partial::forget(&mut txn.catalog, saved))?;
 
     let snapshot =
         snapshots::take(txn, id, &incoming.name, incoming.begin.position.guid, incoming.begin.created)?;
     set_properties(txn, incoming, id, snapshot)?;
-    history::record(
-        &mut txn.catalog,
-        &format!("receive {}{}", if incoming.options.force { "-F " } else { "" }, incoming.name),
-    )
+    history::record(&mut txn.catalog, &incoming.command()).map(|()| (id, snapshot))
 }
 
 fn roll_back(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, base: ObjectId) -> Result<()> {
@@ -84,12 +96,16 @@ fn roll_back(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, base: ObjectI
     let is_modified = catalog.dataset(id)?.version.root != catalog.snapshot(base)?.version.root
         || log::is_pending(catalog, id)?;
 
-    later_snapshots(catalog, incoming.name.dataset(), base)?.remove(txn)?;
+    incoming.later_snapshots(catalog, id, base)?.remove(txn)?;
     reclaim::drain(txn)?;
-    if !is_modified {
-        return Ok(());
+    if Catalog(&txn.catalog).dataset(id)?.previous != Some(base) {
+        // A promotion at the sender has left it a clone of a snapshot that came after its own.
+        clones::restart_from(txn, id, base)
+    } else if is_modified {
+        snapshots::revert(txn, id)
+    } else {
+        Ok(())
     }
-    snapshots::revert(txn, id)
 }
 
 /// Gives a plain dataset that has no history the stream's lineage and encryption, and perhaps an origin.
@@ -100,7 +116,10 @@ fn start_afresh(
     origin: Option<ObjectId>,
     is_new: bool,
 ) -> Result<()> {
-    log::discard(txn, id)?;
+    match origin {
+        Some(origin) => clones::restart_from(txn, id, origin)?,
+        None => log::discard(txn, id)?,
+    }
     let catalog = Catalog(&txn.catalog);
     let mut dataset = catalog.dataset(id)?;
     let above = dataset
@@ -114,14 +133,10 @@ fn start_afresh(
         .transpose()?
         .flatten();
     dataset.lineage = incoming.begin.lineage;
+    dataset.guid = incoming.identity.unwrap_or(dataset.guid);
     dataset.encryption = incoming.begin.sealing.as_ref().map(|sealing| {
-        let (key, cipher, is_default) = (sealing.slots.key, sealing.cipher, sealing.is_default);
-        Encryption {
-            key,
-            cipher,
-            is_default,
-            root: root_above.filter(|_| above.is_some_and(|above| above.key == key)).unwrap_or(id),
-        }
+        let inherits = above.is_some_and(|above| above.key == sealing.slots.key);
+        Encryption::sealed_as(sealing, root_above.filter(|_| inherits).unwrap_or(id))
     });
     if let Some(origin) = origin {
         let snapshot = catalog.snapshot(origin)?;
@@ -130,12 +145,6 @@ fn start_afresh(
             .encryption
             .zip(catalog.encryption_root(snapshot.dataset, &source)?)
             .map(|(own, root)| Encryption { root, ..own });
-        (dataset.origin, dataset.previous, dataset.used_by_dataset) =
-            (Some(origin), Some(origin), Usage::default());
-        // The placeholder's tree is one node.
-        let empty = std::mem::replace(&mut dataset.version, snapshot.version).root;
-        txn.blocks.free(&empty.local.placement, empty.birth())?;
-        txn.catalog.put(Kind::Clone.of(origin).at(id.0), &())?;
     }
     if is_new {
         let suite =
@@ -148,7 +157,14 @@ fn start_afresh(
         }
         keyring::retain(txn, sealing.slots.key)?;
     }
-    accounting::save(txn, id, &dataset)
+    accounting::save(txn, id, &dataset)?;
+    received::mark_replica(txn, id)?;
+    // Children that came before it could not inherit its key.
+    if incoming.is_followed || incoming.begin.is_resumed {
+        key_roots::gather_children(txn, id)
+    } else {
+        Ok(())
+    }
 }
 
 /// A limit or reservation that this pool cannot honour is no reason to lose a backup.
@@ -157,20 +173,17 @@ fn unless_over_limit(outcome: Result<()>) -> Result<()> {
 }
 
 fn set_properties(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, snapshot: ObjectId) -> Result<()> {
-    let options = incoming.options;
-    for property in &incoming.begin.properties {
-        let Some(setting) = setting_of(property) else { continue };
-        if options.excluded.contains(&setting.property)
-            || options.settings.iter().any(|own| own.property == setting.property)
-        {
-            continue;
-        }
-        let outcome = match property.is_on_snapshot {
-            true => settings::set_on_snapshot(txn, snapshot, &setting),
-            false => settings::set(txn, id, &setting),
-        };
-        unless_over_limit(outcome)?;
+    let (options, begin) = (incoming.options, &incoming.begin);
+    if begin.path.is_empty() {
+        options.set_own(txn, id)?;
     }
-    let own = options.settings.iter().filter(|setting| setting.native() != Some(Native::Encryption));
-    own.filter(|_| incoming.begin.path.is_empty()).try_for_each(|setting| settings::set(txn, id, setting))
+    if !begin.position.has_properties {
+        return Ok(());
+    }
+    options.apply_to_snapshot(txn, snapshot, &begin.properties)?;
+    // Of several snapshots, only a dataset's last comes with the dataset's properties.
+    if !begin.is_package || begin.properties.iter().any(|property| !property.is_on_snapshot) {
+        options.apply_to_dataset(txn, id, &begin.properties, begin.path.is_empty())?;
+    }
+    Ok(())
 }

@@ -1,363 +1,263 @@
-//! Receiving the snapshots of a stream, each over as many transactions as it takes.
+//! Taking streams apart: what becomes of each snapshot, and going on past a dataset that fails.
 
-use std::cell::RefCell;
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
 
-use super::base::BaseTree;
-use super::builder::Builder;
+use serde::{Deserialize, Serialize};
+
+use super::destination::Destination;
+use super::follow::{Follower, Manifest};
 use super::input::{Event, Input};
-use super::invalid;
-use super::publish::{Arrived, make_placeholder, publish};
-use super::target::{Incoming, ReceiveOptions, Target};
-use crate::dataset::accounting::{self, Allowance};
-use crate::dataset::catalog::Catalog;
-
-use crate::dataset::partial;
-use crate::engine::{Engine, Pause};
+use super::options::{Naming, ReceiveEvent, ReceiveOptions};
+use super::rehearsal::Rehearsal;
+use super::target::{Incoming, make_parents};
+use super::writer::PoolWriter;
+use super::{invalid, is_of_one_dataset, out_of_order};
 use crate::format::Malformed;
-use crate::format::catalog::{Partial, Received};
 use crate::format::ids::ObjectId;
-use crate::format::stream::{Begin, End, Message, Position};
+use crate::format::stream::{Begin, Message};
 use crate::space::Priority;
-use crate::txn::{Claim, Freed, TIME_SLICE, Txn};
-use crate::{Error, Name, Result, SnapshotName};
+use crate::{DatasetName, Error, Name, Result, SnapshotName};
 
-/// The longest that other writers wait, and the most work that a crash can undo.
-const COMMIT_INTERVAL: Duration = Duration::from_secs(5);
-/// A commit is also due after this many times the bytes that a tree may keep in memory.
-const BUDGETS_PER_COMMIT: u64 = 256;
+/// How far a receive has come. A server that starts in the middle of one goes on from this.
+#[derive(Default, Serialize, Deserialize)]
+pub(crate) struct Handover {
+    step: Step,
+    stream: Stream,
+    failures: u64,
+}
+
+#[derive(Default, Serialize, Deserialize)]
+enum Step {
+    /// A manifest, a `Begin` or the end of the input comes next.
+    #[default]
+    Between,
+    Receiving {
+        begin: Box<Begin>,
+        saved: Option<ObjectId>,
+    },
+    Passing {
+        begin: Box<Begin>,
+    },
+    /// The stream's last `End` has been read.
+    Closing,
+}
+
+/// What is known of one stream of the input.
+#[derive(Default, Serialize, Deserialize)]
+struct Stream {
+    /// The manifest, while it is being read.
+    manifest: Option<Manifest>,
+    follower: Option<Follower>,
+    /// The name here of the dataset that was named to `send`. It is known from the first snapshot on.
+    top: Option<DatasetName>,
+    /// The paths of the datasets whose remaining snapshots are passed over.
+    failed: BTreeSet<String>,
+}
 
 /// Receives streams into one dataset and those below it.
 pub(crate) struct Receiver<'a> {
-    pub top: &'a Name,
-    pub options: &'a ReceiveOptions,
-    pub engine: &'a Engine,
-    /// Commits, and finishes whatever freeing is left.
-    pub commit: Box<dyn Fn(Txn) -> Result<()> + 'a>,
-    /// Set if a server has started in the middle of a snapshot, which must go on there.
-    pub handed_over: RefCell<Option<(Handover, Claim)>>,
+    target: &'a Name,
+    options: &'a ReceiveOptions,
+    destination: &'a dyn Destination,
+    pub state: Handover,
+    /// What would have ended the receive, if this were not a dry run that verifies the rest.
+    refusal: Option<Error>,
 }
 
-/// A snapshot that is partly received, and whose state is saved in the catalog.
-#[derive(serde::Serialize, serde::Deserialize)]
-pub(crate) struct Handover {
-    begin: Begin,
-    saved: ObjectId,
-}
+type Report<'a> = &'a mut dyn FnMut(ReceiveEvent);
 
-fn out_of_order() -> Error {
-    invalid(Malformed("order of frames"))
-}
-
-impl Receiver<'_> {
-    fn begin(&self) -> Result<Txn> {
-        self.engine.begin(Priority::Grow, Freed::GoesBack)
+impl<'a> Receiver<'a> {
+    pub(crate) fn new(
+        target: &'a Name,
+        options: &'a ReceiveOptions,
+        writer: &'a PoolWriter<'_>,
+        state: Handover,
+    ) -> Self {
+        Self { target, options, destination: writer, state, refusal: None }
     }
 
-    /// If this fails with [`Error::Served`], `input` is at the event that a server must go on with.
-    pub(crate) fn run(
-        &self,
-        input: &Input<'_>,
-        handover: Option<Handover>,
-        received: &mut dyn FnMut(&SnapshotName),
-    ) -> Result<()> {
-        // The server that it was handed over to may have ended again.
-        let (own, claim) = self.handed_over.take().unzip();
-        if let Some(Handover { begin, saved }) = handover.or(own) {
-            let (incoming, txn) = (Incoming::new(self.top, begin, self.options)?, self.begin()?);
-            let saved = partial::all(Catalog(&txn.catalog)).flatten().find(|partial| partial.id == saved);
-            let saved = saved.ok_or_else(|| {
-                incoming.refusal("what had been received was discarded in the meantime; start again")
-            })?;
-            Session::start(self, &incoming, txn, Some((saved, claim)))?.run(input)?;
-            received(&incoming.name);
-        }
-        loop {
-            let begin = match input.next()? {
-                Event::Stalled => continue,
-                Event::Finished => return Ok(()),
-                Event::Message(message) => match *message {
-                    Message::Begin { begin } => begin,
-                    _ => return Err(out_of_order()),
-                },
-                Event::Records(_) => return Err(out_of_order()),
-            };
-            let incoming = Incoming::new(self.top, begin, self.options)?;
-            let txn = self.begin().inspect_err(|_| {
-                input.put_back(Event::Message(Message::Begin { begin: incoming.begin.clone() }.into()))
-            })?;
-            // Snapshots that have already arrived are skipped, so a stream of several can
-            // be run again after a cut.
-            if incoming.begin.is_package && incoming.is_present(Catalog(&txn.catalog))? {
-                drop(txn);
-                skip(input)?;
-            } else {
-                let saved = resumed_state(&txn, &incoming)?.map(|(saved, claim)| (saved, Some(claim)));
-                Session::start(self, &incoming, txn, saved)?.run(input)?;
-                received(&incoming.name);
-            }
-        }
+    pub(crate) fn dry(target: &'a Name, options: &'a ReceiveOptions, rehearsal: &'a Rehearsal) -> Self {
+        Self { target, options, destination: rehearsal, state: Handover::default(), refusal: None }
     }
-}
 
-fn skip(input: &Input<'_>) -> Result<()> {
-    loop {
-        match input.next()? {
-            Event::Records(records) => input.recycle(records),
-            Event::Message(message) if matches!(*message, Message::End { .. }) => return Ok(()),
-            Event::Message(message) if matches!(*message, Message::Begin { .. }) => {
-                return Err(out_of_order());
-            }
-            _ => {}
+    /// If this fails with [`Error::Served`], `input` and `state` are what a server must go on with.
+    pub(crate) fn run(&mut self, input: &Input<'_>, report: Report<'_>) -> Result<()> {
+        let outcome = self.steps(input, report);
+        if !matches!(outcome, Err(Error::Served { .. })) {
+            self.destination.end_stream();
         }
-    }
-}
-
-/// A transaction in which the target has been checked.
-struct Open {
-    txn: Txn,
-    target: Target,
-    quota: Option<Allowance>,
-    reserved_by_others: u64,
-    since: Instant,
-    commit_at_bytes: u64,
-}
-
-/// The receive of one snapshot.
-struct Session<'a> {
-    receiver: &'a Receiver<'a>,
-    incoming: &'a Incoming<'a>,
-    base: Option<ObjectId>,
-    builder: Builder,
-    open: Option<Open>,
-    /// Its state in the catalog, which nobody else touches while the claim is held. After a handover, the client holds it.
-    saved: Option<(Partial, Option<Claim>)>,
-}
-
-impl<'a> Session<'a> {
-    fn start(
-        receiver: &'a Receiver<'a>,
-        incoming: &'a Incoming<'a>,
-        txn: Txn,
-        saved: Option<(Partial, Option<Claim>)>,
-    ) -> Result<Self> {
-        let catalog = Catalog(&txn.catalog);
-        let base = saved.as_ref().map_or_else(
-            || incoming.target(catalog).map(|target| target.base),
-            |(saved, _)| Ok(saved.base),
-        )?;
-        let (pieces, received) = match &saved {
-            Some((saved, _)) => (partial::pieces(catalog, saved.id).collect::<Result<_>>()?, saved.received),
-            None => (Vec::new(), Received::default()),
+        outcome?;
+        let reason = match self.state.failures {
+            0 => return self.refusal.take().map_or(Ok(()), Err),
+            1 => "1 dataset is not up to date".into(),
+            count => format!("{count} datasets are not up to date"),
         };
-        let builder = Builder::new(pieces, received, incoming.begin.sealing.as_ref());
-        let mut session = Self { receiver, incoming, base, builder, open: None, saved };
-        let open = session.enter(txn)?;
-        let root = base
-            .map(|base| Catalog(&open.txn.catalog).snapshot(base))
-            .transpose()?
-            .map(|base| base.version.root);
-        session.builder.base = root.map(|root| BaseTree::new(open.txn.store().vdev.clone(), root));
-        session.builder.dedup = incoming.dedups(Catalog(&open.txn.catalog), open.target)?;
-        session.open = Some(open);
-        Ok(session)
+        Err(Error::refused(
+            self.target,
+            format!("{reason}; once the cause is gone, receive the same stream again"),
+        ))
     }
 
-    fn enter(&self, txn: Txn) -> Result<Open> {
-        let catalog = Catalog(&txn.catalog);
-        let target = self.incoming.target(catalog)?;
-        let resumable = if target.exists { partial::of(catalog, target.nearest)? } else { None };
-        let own = self.saved.as_ref().map(|(saved, _)| saved).filter(|saved| saved.dataset.is_some());
-        if target.base != self.base || resumable.as_ref() != own {
-            return Err(self.incoming.refusal("the destination was changed during the receive; start again, after 'receive -A' if -s was used"));
+    fn steps(&mut self, input: &Input<'_>, report: Report<'_>) -> Result<()> {
+        loop {
+            let after = |is_last| if is_last { Step::Closing } else { Step::Between };
+            self.state.step = match &self.state.step {
+                Step::Between => match input.next()? {
+                    Event::Stalled => continue,
+                    Event::Finished => return Ok(()),
+                    Event::Message(message) => self.read(*message)?,
+                    Event::Records(_) => return Err(out_of_order()),
+                },
+                Step::Receiving { begin, saved } => {
+                    let (begin, mut saved) = (begin.clone(), *saved);
+                    match self.receive(&begin, input, &mut saved, report) {
+                        Ok(Some(is_last)) => after(is_last),
+                        Ok(None) => Step::Passing { begin },
+                        Err(error @ Error::Served { .. }) => {
+                            self.state.step = Step::Receiving { begin, saved };
+                            return Err(error);
+                        }
+                        Err(error) => {
+                            self.fail(&begin, error, report)?;
+                            Step::Passing { begin }
+                        }
+                    }
+                }
+                Step::Passing { begin } => after(self.destination.pass_over(begin, input)?.is_last),
+                Step::Closing => self.close(report).map(|()| Step::Between)?,
+            };
         }
-        let lineage = catalog.lineage(target.nearest)?;
-        let budget = txn.store().limits.dirty_bytes as u64;
-        Ok(Open {
-            target,
-            quota: accounting::quota_allowance(&lineage),
-            reserved_by_others: accounting::reserved_by_others(&lineage),
-            since: Instant::now(),
-            commit_at_bytes: self
-                .builder
-                .received
-                .allocated_bytes
-                .saturating_add(budget * BUDGETS_PER_COMMIT),
-            txn,
-        })
     }
 
-    fn take_open(&mut self) -> Result<Open> {
-        self.open.take().map_or_else(|| self.enter(self.receiver.begin()?), Ok)
+    /// Takes in a message that stands between snapshots.
+    fn read(&mut self, message: Message) -> Result<Step> {
+        let stream = &mut self.state.stream;
+        match (message, &mut stream.manifest) {
+            (Message::Manifest { scope }, None) if stream.top.is_none() => {
+                stream.manifest = Some(Manifest::new(scope))
+            }
+            (Message::Dataset { dataset }, Some(manifest)) => manifest.add_dataset(dataset)?,
+            (Message::Snapshot { snapshot }, Some(manifest)) => manifest.add_snapshot(snapshot)?,
+            (Message::Begin { begin }, _) => {
+                if stream.top.is_none() {
+                    let manifest = stream.manifest.take();
+                    let top = name_of_top(self.target, self.options.naming, manifest.as_ref(), &begin)?;
+                    stream.follower = manifest.map(|manifest| Follower::new(manifest, top.clone()));
+                    stream.top = Some(top);
+                }
+                return Ok(Step::Receiving { begin: begin.into(), saved: None });
+            }
+            _ => return Err(out_of_order()),
+        }
+        Ok(Step::Between)
     }
 
-    fn is_resumable(&self) -> bool {
-        self.saved.as_ref().map_or(self.incoming.options.resumable, |(saved, _)| saved.dataset.is_some())
+    /// Receives a snapshot, and says whether it was the stream's last. `None` if it is to be passed over.
+    fn receive(
+        &mut self,
+        begin: &Begin,
+        input: &Input<'_>,
+        saved: &mut Option<ObjectId>,
+        report: Report<'_>,
+    ) -> Result<Option<bool>> {
+        let (Stream { follower, top: Some(top), failed, .. }, destination) =
+            (&mut self.state.stream, self.destination)
+        else {
+            return Err(out_of_order());
+        };
+        if failed.contains(&begin.path) || self.refusal.is_some() {
+            return Ok(None);
+        }
+        let mut incoming = Incoming::new(self.target, top, begin.clone(), self.options)?;
+        incoming.is_under_way = saved.is_some();
+        let mut is_present = false;
+        match follower.as_mut().filter(|follower| follower.is_recursive()) {
+            Some(follower) => is_present = !follower.admit(destination, &mut incoming, report)?,
+            None if begin.is_package || self.options.naming == Naming::WithoutPool => {
+                destination.edit(Priority::Grow, &incoming.command(), &mut |stage, _| {
+                    // Snapshots that have already arrived are skipped, so a stream of several can
+                    // be run again after a cut.
+                    is_present = begin.is_package && incoming.is_present(stage.catalog())?;
+                    if !is_present && make_parents(stage, &incoming)? {
+                        incoming.target(stage.catalog())?;
+                    }
+                    Ok(())
+                })?;
+            }
+            None => {}
+        }
+        if is_present {
+            return Ok(None);
+        }
+        let taken = destination.take(&incoming, input, saved)?;
+        follower.iter_mut().for_each(|follower| follower.note_arrival(begin, &taken));
+        taken.events.into_iter().for_each(&mut *report);
+        let is_incremental = begin.position.base.is_some();
+        report(ReceiveEvent::Received { source: incoming.source, name: incoming.name, is_incremental });
+        Ok(Some(taken.end.is_last))
     }
 
-    fn run(mut self, input: &Input<'_>) -> Result<()> {
-        let Err(error) = self.take_frames(input).and_then(|end| self.finish(&end)) else { return Ok(()) };
-        if matches!(error, Error::Served { .. })
-            && let Some((saved, Some(claim))) = self.saved.take()
-        {
-            let handover = Handover { begin: self.incoming.begin.clone(), saved: saved.id };
-            self.receiver.handed_over.replace(Some((handover, claim)));
+    /// Gives up on a snapshot's dataset, or else on the whole receive.
+    fn fail(&mut self, begin: &Begin, error: Error, report: Report<'_>) -> Result<()> {
+        let Stream { follower, top, failed, .. } = &mut self.state.stream;
+        let has_others = match follower {
+            Some(follower) => follower.can_do_without(&begin.path),
+            // If the first snapshot is refused, the target is something else, and nothing belongs beneath it.
+            None => begin.is_package && !(begin.path.is_empty() && begin.position.base.is_none()),
+        };
+        let Some(top) = top.as_ref().filter(|_| is_of_one_dataset(&error)) else { return Err(error) };
+        if has_others {
+            failed.insert(begin.path.clone());
+            follower.iter_mut().for_each(|follower| follower.note_failure(&begin.path, &error));
+            self.state.failures += 1;
+            report(ReceiveEvent::Failed { name: format!("{top}{}", begin.path), error });
+        } else if self.options.dry_run {
+            self.refusal = Some(error);
+        } else {
             return Err(error);
         }
-        // The first error is the one to report. What these leave undone, the next writer does.
-        if self.is_resumable() {
-            let _ = self.save();
+        Ok(())
+    }
+
+    fn close(&mut self, report: Report<'_>) -> Result<()> {
+        self.destination.end_stream();
+        if let Some(follower) = self.state.stream.follower.as_mut().filter(|_| self.refusal.is_none()) {
+            follower.close(self.destination, self.options, report)?;
+            self.state.failures += follower.complaints();
+        }
+        let Stream { follower, top, .. } = std::mem::take(&mut self.state.stream);
+        if let Some(name) =
+            top.filter(|_| self.options.prune && !follower.is_some_and(|it| it.is_recursive()))
+        {
+            report(ReceiveEvent::Unprunable { name });
+        }
+        Ok(())
+    }
+}
+
+/// The name here of the dataset that was named to `send`. `begin` is the stream's first.
+fn name_of_top(
+    target: &Name,
+    naming: Naming,
+    manifest: Option<&Manifest>,
+    begin: &Begin,
+) -> Result<DatasetName> {
+    let Name::Dataset(parent) = target else {
+        let reason = "the sender's name can only be added to a dataset's; leave out the snapshot's name";
+        return if naming == Naming::Exact {
+            Ok(target.dataset().clone())
         } else {
-            self.open = None;
-            if self.saved.take().is_some() {
-                let _ = self.receiver.begin();
-            }
-        }
-        Err(error)
-    }
-
-    fn take_frames(&mut self, input: &Input<'_>) -> Result<End> {
-        loop {
-            let event = input.next()?;
-            if !matches!(event, Event::Stalled) {
-                match self.take_open() {
-                    Ok(open) => self.open = Some(open),
-                    Err(error) => {
-                        input.put_back(event);
-                        return Err(error);
-                    }
-                }
-            }
-            match event {
-                Event::Stalled => self.save()?,
-                Event::Records(records) => {
-                    self.store(|builder, txn| builder.add_records(txn, &records))?;
-                    input.recycle(records);
-                }
-                Event::Message(message) => match *message {
-                    Message::Node { node } => self.store(|builder, txn| builder.add_node(txn, &node))?,
-                    Message::End { end } => return Ok(end),
-                    Message::Begin { .. } | Message::Shared { .. } | Message::Requires { .. } => {
-                        return Err(out_of_order());
-                    }
-                },
-                Event::Finished => return Err(out_of_order()),
-            }
-        }
-    }
-
-    fn store(&mut self, add: impl FnOnce(&mut Builder, &Txn) -> Result<()>) -> Result<()> {
-        let open = self.take_open()?;
-        let open = self.open.insert(open);
-        if open.txn.room_bytes(Priority::Data) <= open.reserved_by_others {
-            return Err(Error::PoolFull);
-        }
-        add(&mut self.builder, &open.txn)?;
-        open.txn.settle()?;
-        let bytes = self.builder.received.allocated_bytes;
-        open.check_quota(bytes)?;
-        if bytes >= open.commit_at_bytes || open.is_overdue() { self.save() } else { Ok(()) }
-    }
-
-    /// Commits what has arrived, and lets go of the write lock.
-    fn save(&mut self) -> Result<()> {
-        let Some(Open { mut txn, target, .. }) = self.open.take() else { return Ok(()) };
-        if self.saved.is_none() {
-            let is_placeholder = self.is_resumable() && !target.exists;
-            let dataset = if is_placeholder {
-                make_placeholder(&mut txn, self.incoming, target.nearest)?
-            } else {
-                target.nearest
-            };
-            let saved = Partial {
-                id: ObjectId(txn.take_txg().0),
-                dataset: self.is_resumable().then_some(dataset),
-                is_placeholder,
-                base: self.base,
-                start: self.incoming.begin.position.clone(),
-                received: Received::default(),
-            };
-            self.saved = Some(claim(&txn, self.incoming, saved).map(|(saved, claim)| (saved, Some(claim)))?);
-        }
-        if let Some((saved, _)) = &mut self.saved {
-            saved.received = self.builder.received;
-            partial::save(&mut txn, saved, &self.builder.pieces, self.builder.unchanged)?;
-            self.builder.unchanged = self.builder.pieces.len();
-        }
-        txn.commit()
-    }
-
-    /// The transaction, with the target's mount paused if it has one.
-    fn take_paused(&mut self) -> Result<(Option<Pause<'a>>, Open)> {
-        let open = self.take_open()?;
-        let (engine, id) = (self.receiver.engine, open.target.nearest);
-        if !open.target.exists || engine.head(id).is_none() {
-            return Ok((None, open));
-        }
-        self.open = Some(open);
-        self.save()?;
-        let (pause, txn) = engine.begin_paused(Priority::Grow, &[id])?;
-        match self.enter(txn)? {
-            open if open.target.nearest == id => Ok((Some(pause), open)),
-            _ => Err(self.incoming.refusal("it was replaced in the meantime; try again")),
-        }
-    }
-
-    fn finish(&mut self, end: &End) -> Result<()> {
-        let (_pause, mut open) = self.take_paused()?;
-        open.check_quota(self.builder.received.allocated_bytes)?;
-        let tree =
-            Arrived { root: self.builder.finish(end)?, mac: end.mac, born: self.builder.received.adopted };
-        publish(
-            &mut open.txn,
-            self.incoming,
-            open.target,
-            self.saved.as_ref().map(|(saved, _)| saved.id),
-            tree,
-        )?;
-        (self.receiver.commit)(open.txn)
-    }
-}
-
-impl Open {
-    fn is_overdue(&self) -> bool {
-        let held = self.since.elapsed();
-        held >= COMMIT_INTERVAL || (held >= TIME_SLICE && self.txn.store().is_writer_waiting())
-    }
-
-    fn check_quota(&self, received_bytes: u64) -> Result<()> {
-        let exceeded = self.quota.as_ref().filter(|quota| received_bytes > quota.bytes);
-        exceeded.map_or(Ok(()), |quota| Err(quota.exceeded(Catalog(&self.txn.catalog))))
-    }
-}
-
-fn claim(txn: &Txn, incoming: &Incoming<'_>, partial: Partial) -> Result<(Partial, Claim)> {
-    let claim = txn.store().claim(partial.id)?;
-    Ok((
-        partial,
-        claim.ok_or_else(|| incoming.refusal("dataset is busy: another receive into it is running"))?,
-    ))
-}
-
-/// The saved state that a resumed stream goes on from. Any other stream must find none.
-fn resumed_state(txn: &Txn, incoming: &Incoming<'_>) -> Result<Option<(Partial, Claim)>> {
-    let (catalog, name) = (Catalog(&txn.catalog), incoming.name.dataset());
-    let saved = catalog.try_find(name)?.map(|id| partial::of(catalog, id)).transpose()?.flatten();
-    let saved = saved.map(|saved| claim(txn, incoming, saved)).transpose()?;
-    // The source may have been renamed since.
-    let point = |position: &Position| (position.guid, position.txg, position.base, position.blocks);
-    let reason = match (&saved, incoming.begin.is_resumed) {
-        (None, false) => return Ok(None),
-        (Some((own, _)), true) if point(&own.position()) == point(&incoming.begin.position) => {
-            return Ok(saved);
-        }
-        (Some(_), true) => {
-            "stopped at another point than this stream resumes from; send again with its present receive_resume_token"
-        }
-        (Some(_), false) => {
-            "holds the partial state of a 'receive -s'; resume that with 'send -t', or discard it with 'receive -A'"
-        }
-        (None, true) => "has no partial state for this stream to resume; send the snapshot from its start",
+            Err(Error::refused(target, reason))
+        };
     };
-    Err(incoming.refusal(format!("destination '{name}' {reason}")))
+    let source: Option<DatasetName> = match manifest {
+        Some(manifest) => manifest.scope.source.parse().ok(),
+        None => begin.position.source.parse::<SnapshotName>().ok().map(|name| name.dataset().clone()),
+    };
+    let source = source.ok_or_else(|| invalid(Malformed("snapshot name")))?;
+    match naming {
+        Naming::Exact => Ok(parent.clone()),
+        Naming::WithoutPool => format!("{parent}{}", &source.as_str()[source.pool().len()..]).parse(),
+        Naming::LastComponent => parent.child(source.last()),
+    }
 }

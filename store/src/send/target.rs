@@ -2,66 +2,20 @@
 //!
 //! The write lock is let go during a receive, so this is decided anew in every transaction.
 
+use std::collections::BTreeSet;
+
+use super::destination::Stage;
 use super::invalid;
+use super::options::{NEVER_REKEYS, Naming, ReceiveOptions};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
-use crate::dataset::{inherited, log, partial, rebuild, settings, volume};
+use crate::dataset::{inherited, log, partial, rebuild, received, volume};
 use crate::format::Malformed;
-use crate::format::catalog::Dataset;
+use crate::format::catalog::{Dataset, Partial};
 use crate::format::ids::{Guid, ObjectId};
-use crate::format::stream::{Base, Begin};
-use crate::{
-    DatasetName, DestroyOptions, Error, Name, Property, Result, Setting, SnapshotName, SnapshotSelector,
-};
-
-/// How a stream is received.
-#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
-#[non_exhaustive]
-pub struct ReceiveOptions {
-    /// Discard what the target has become since the base of an increment, later
-    /// snapshots included; or let a full stream replace a plain dataset that has no snapshot.
-    pub force: bool,
-    /// If the stream is cut, keep what has arrived, for [`Pool::resume_send`](crate::Pool::resume_send).
-    pub resumable: bool,
-    /// Properties to set on the target, in the place of the stream's.
-    pub settings: Vec<Setting>,
-    /// Properties not to take from the stream.
-    pub excluded: Vec<Property>,
-}
-
-const NEVER_REKEYS: &str =
-    "cannot be changed by receive, which stores the blocks as they were sent; use recrypt afterwards";
-
-impl ReceiveOptions {
-    pub(crate) fn check(&self) -> Result<()> {
-        settings::check_distinct(&self.settings)?;
-        for setting in &self.settings {
-            if self.excluded.contains(&setting.property) {
-                return Err(setting.property.invalid("cannot be both set and excluded"));
-            } else if setting.is_about_keys()
-                && setting.native() != Some(Native::KeyLocation)
-                && !is_encryption_off(setting)
-            {
-                return Err(setting.property.invalid(NEVER_REKEYS));
-            } else if matches!(setting.native(), Some(Native::VolSize | Native::VolBlockSize)) {
-                return Err(setting
-                    .property
-                    .invalid("comes with the stream, and cannot be changed by receive"));
-            }
-        }
-        let encryption = Property::from(Native::Encryption);
-        if self.excluded.contains(&encryption) { Err(encryption.invalid(NEVER_REKEYS)) } else { Ok(()) }
-    }
-
-    pub(super) fn allows_plain(&self) -> bool {
-        self.settings.iter().any(is_encryption_off)
-    }
-}
-
-fn is_encryption_off(setting: &Setting) -> bool {
-    setting.native() == Some(Native::Encryption) && setting.value == "off"
-}
+use crate::format::stream::{Base, Begin, Position};
+use crate::{DatasetName, DestroyOptions, Error, Name, Property, Result, SnapshotName};
 
 /// Where a snapshot goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,29 +24,92 @@ pub(super) struct Target {
     pub nearest: ObjectId,
     pub exists: bool,
     pub base: Option<ObjectId>,
+    /// The snapshot whose records the stream may borrow.
+    pub lender: Option<ObjectId>,
 }
 
 /// One snapshot of a stream, and what its receiver was asked to do.
 pub(super) struct Incoming<'a> {
+    /// Its name at the sender, and here.
+    pub source: SnapshotName,
     pub name: SnapshotName,
     pub begin: Begin,
     pub options: &'a ReceiveOptions,
+    /// The dataset that the caller named, and the one that is the stream's top.
+    operand: DatasetName,
+    top: DatasetName,
+    /// Whether part of it was received before a server took over.
+    pub is_under_way: bool,
+
+    /// Whether the stream is recursive and has a manifest. The fields below follow from that.
+    pub is_followed: bool,
+    /// The guid that its dataset has at the sender.
+    pub identity: Option<Guid>,
+    /// Its base, which a promotion may have given to another dataset.
+    pub base: Option<ObjectId>,
+    pub is_spare: bool,
+    pub lender: Option<ObjectId>,
+    /// Whether forcing may roll back a snapshot that has its name.
+    pub may_reuse_name: bool,
+    /// The datasets that are to be pruned, and so do not keep forcing from destroying their origins.
+    pub expendable: BTreeSet<ObjectId>,
+}
+
+/// The parent of a dataset that is to be received, if that can take it.
+pub(super) fn check_takes_child(catalog: Catalog<'_>, name: &DatasetName) -> Result<ObjectId> {
+    let above = name.parent().ok_or_else(|| Error::refused(name, format!("no such pool '{name}'")))?;
+    let missing = || Error::refused(name, format!("its parent '{above}' does not exist; create that first"));
+    let parent = catalog.try_find(&above)?.ok_or_else(missing)?;
+    volume::check_takes_children(catalog, parent).map(|()| parent)
+}
+
+/// Makes the datasets between the caller's and the stream's top, if the naming calls for them. True if it has made any.
+pub(super) fn make_parents(stage: &mut dyn Stage, incoming: &Incoming<'_>) -> Result<bool> {
+    let (catalog, operand) = (stage.catalog(), &incoming.operand);
+    if incoming.options.naming == Naming::Exact {
+        return Ok(false);
+    }
+    catalog.find(operand)?;
+    let mut missing = Vec::new();
+    for name in std::iter::successors(incoming.top.parent(), DatasetName::parent) {
+        missing.extend(catalog.try_find(&name)?.is_none().then_some(name));
+    }
+    for name in missing.iter().rev() {
+        let parent = check_takes_child(stage.catalog(), name)?;
+        partial::check_complete(stage.catalog(), parent)?;
+        if stage.catalog().dataset(parent)?.encryption.is_some() && !incoming.options.allows_plain() {
+            return Err(Error::refused(
+                name,
+                format!(
+                    "'{name}' would have to be made under an encrypted parent, which takes the key; create it first"
+                ),
+            ));
+        }
+        stage.create(parent, name)?;
+    }
+    Ok(!missing.is_empty())
 }
 
 impl<'a> Incoming<'a> {
-    pub(super) fn new(top: &Name, begin: Begin, options: &'a ReceiveOptions) -> Result<Self> {
+    /// `target` is what the caller named, and `top` where the stream goes because of that.
+    pub(super) fn new(
+        target: &Name,
+        top: &DatasetName,
+        begin: Begin,
+        options: &'a ReceiveOptions,
+    ) -> Result<Self> {
         let source: SnapshotName =
             begin.position.source.parse().map_err(|_| invalid(Malformed("snapshot name")))?;
         let is_below = begin.path.is_empty() || (begin.is_package && begin.path.starts_with('/'));
         if !is_below || (begin.position.blocks > 0 && !begin.is_resumed) {
             return Err(invalid(Malformed("header")));
         }
-        let short = match top {
+        let short = match target {
             Name::Dataset(_) => source.short(),
             Name::Snapshot(name) if !begin.is_package => name.short(),
             _ => {
                 return Err(Error::refused(
-                    top,
+                    target,
                     "this stream can only be received into a dataset; leave out the snapshot's name",
                 ));
             }
@@ -103,8 +120,76 @@ impl<'a> Incoming<'a> {
         if begin.path.is_empty() {
             options.settings.iter().try_for_each(|setting| setting.check_applies(begin.volume.is_some()))?;
         }
-        let dataset: DatasetName = format!("{}{}", top.dataset(), begin.path).parse()?;
-        Ok(Self { name: dataset.snapshot(short)?, begin, options })
+        let dataset: DatasetName = format!("{top}{}", begin.path).parse()?;
+        Ok(Self {
+            name: dataset.snapshot(short)?,
+            source,
+            begin,
+            options,
+            operand: target.dataset().clone(),
+            top: top.clone(),
+            is_under_way: false,
+            is_followed: false,
+            identity: None,
+            base: None,
+            is_spare: false,
+            lender: None,
+            may_reuse_name: false,
+            expendable: BTreeSet::new(),
+        })
+    }
+
+    /// Its entry in the pool's history.
+    pub(super) fn command(&self) -> String {
+        format!("receive {}{}", if self.options.force { "-F " } else { "" }, self.name)
+    }
+
+    /// What a cut receive has kept in the target.
+    pub(super) fn partial(&self, catalog: Catalog<'_>) -> Result<Option<Partial>> {
+        catalog.try_find(self.name.dataset())?.map_or(Ok(None), |id| partial::of(catalog, id))
+    }
+
+    /// A resumed stream must go on from `saved`. Any other stream must find none.
+    pub(super) fn check_resumes(&self, saved: Option<&Partial>) -> Result<()> {
+        // The source may have been renamed since.
+        let point = |position: &Position| (position.guid, position.txg, position.base, position.blocks);
+        let reason = match (saved, self.begin.is_resumed) {
+            (None, false) => return Ok(()),
+            (Some(own), true) if point(&own.position()) == point(&self.begin.position) => return Ok(()),
+            (Some(_), true) => {
+                "stopped at another point than this stream resumes from; send again with its present receive_resume_token"
+            }
+            (Some(_), false) => {
+                "holds the partial state of a 'receive -s'; resume that with 'send -t', or discard it with 'receive -A'"
+            }
+            (None, true) => {
+                "has no partial state for this stream to resume; send the snapshot from its start"
+            }
+        };
+        Err(self.refusal(format!("destination '{}' {reason}", self.name.dataset())))
+    }
+
+    /// A dataset's lineage, without the quotas that are the sender's own. A stream with properties brings the
+    /// limits that its data fits, and the replica may keep more snapshots than those allow for.
+    pub(super) fn limited_lineage(
+        &self,
+        catalog: Catalog<'_>,
+        id: ObjectId,
+    ) -> Result<Vec<(ObjectId, Dataset)>> {
+        let mut lineage = catalog.lineage(id)?;
+        // A resumed stream does not say where the top was.
+        let above_top = if self.begin.is_resumed { 0 } else { self.top.components().count() - 1 };
+        let within = lineage.len().saturating_sub(above_top);
+        for (id, dataset) in lineage.iter_mut().take(within).filter(|_| self.begin.position.has_properties) {
+            for (native, limit) in
+                [(Native::Quota, &mut dataset.quota), (Native::RefQuota, &mut dataset.refquota)]
+            {
+                if limit.is_some() && received::is_in_force(catalog, *id, native.definition().name)? {
+                    *limit = None;
+                }
+            }
+        }
+        Ok(lineage)
     }
 
     pub(super) fn refusal(&self, reason: impl Into<String>) -> Error {
@@ -132,7 +217,18 @@ impl<'a> Incoming<'a> {
         rebuild::check_idle(catalog, id)?;
         let dataset = catalog.dataset(id)?;
         let base = match self.begin.position.base {
-            _ if partial::is_placeholder(catalog, id)? => self.origin(catalog)?,
+            _ if partial::is_placeholder(catalog, id)? => {
+                // What has been let in once may be resumed.
+                if partial::of(catalog, id)?.is_none() {
+                    dataset.parent.map_or(Ok(()), |parent| self.check_not_exposed(catalog, parent))?;
+                }
+                if self.begin.volume.is_some() && catalog.subtree(id, self.name.dataset(), 1)?.len() > 1 {
+                    return Err(
+                        self.refusal("the stream holds a volume, which cannot have datasets beneath it")
+                    );
+                }
+                self.origin(catalog)?
+            }
             _ if dataset.volume.is_some() != self.begin.volume.is_some() => {
                 let (name, types) = (self.name.dataset(), ["file system", "volume"]);
                 let [own, sent] =
@@ -141,34 +237,68 @@ impl<'a> Incoming<'a> {
                     "destination '{name}' is a {own}, and the stream holds a {sent}; receive it under a new name"
                 )));
             }
+            Some(_) if dataset.previous.is_none() && self.known_base(catalog)?.is_some() => {
+                self.check_overwrite(catalog, &dataset).and_then(|()| self.origin(catalog))?
+            }
             Some(base) => Some(self.check_increment(catalog, id, &dataset, base)?),
             None => self.check_overwrite(catalog, &dataset).map(|()| None)?,
         };
-        Ok(Target { nearest: id, exists: true, base })
+        Ok(Target { nearest: id, exists: true, base, lender: self.lender(catalog, base)? })
     }
 
     fn new_dataset(&self, catalog: Catalog<'_>) -> Result<Target> {
-        let name = self.name.dataset();
-        let above = name.parent().ok_or_else(|| self.refusal(format!("no such pool '{name}'")))?;
-        let parent = catalog
-            .try_find(&above)?
-            .ok_or_else(|| self.refusal(format!("its parent '{above}' does not exist; create that first")))?;
-        partial::check_complete(catalog, parent)?;
-        volume::check_takes_children(catalog, parent)?;
-        let base = self.origin(catalog)?;
-        if self.begin.sealing.is_none()
-            && catalog.dataset(parent)?.encryption.is_some()
-            && !self.options.allows_plain()
-        {
-            return Err(self.refusal(format!("the stream is not encrypted, and '{above}' is; use -o encryption=off to store it in clear there")));
+        let parent = check_takes_child(catalog, self.name.dataset())?;
+        // Within a replica, a dataset can come before its parent.
+        if !self.is_followed || self.begin.path.is_empty() {
+            partial::check_complete(catalog, parent)?;
         }
-        Ok(Target { nearest: parent, exists: false, base })
+        let base = self.origin(catalog)?;
+        self.check_not_exposed(catalog, parent)?;
+        Ok(Target { nearest: parent, exists: false, base, lender: self.lender(catalog, base)? })
+    }
+
+    /// Refuses to store a plain stream beneath an encrypted dataset unasked. A placeholder does not count as a parent.
+    fn check_not_exposed(&self, catalog: Catalog<'_>, parent: ObjectId) -> Result<()> {
+        if self.begin.sealing.is_some() || self.options.allows_plain() {
+            return Ok(());
+        }
+        for (id, dataset) in catalog.lineage(parent)? {
+            if dataset.encryption.is_some() {
+                let above = catalog.name_of(id)?;
+                return Err(self.refusal(format!("the stream is not encrypted, and '{above}' is; use -o encryption=off to store it in clear there")));
+            } else if !partial::is_placeholder(catalog, id)? {
+                break;
+            }
+        }
+        Ok(())
+    }
+
+    /// A snapshot, if it still exists and its blocks can be the stream's.
+    fn usable(&self, catalog: Catalog<'_>, id: Option<ObjectId>) -> Result<Option<ObjectId>> {
+        let Some(snapshot) = id.map(|id| catalog.try_snapshot(id)).transpose()?.flatten() else {
+            return Ok(None);
+        };
+        rebuild::check_idle(catalog, snapshot.dataset)?;
+        Ok(id.filter(|_| catalog.dataset(snapshot.dataset).is_ok_and(|it| self.has_same_blocks(&it))))
+    }
+
+    fn lender(&self, catalog: Catalog<'_>, base: Option<ObjectId>) -> Result<Option<ObjectId>> {
+        base.map_or_else(|| self.usable(catalog, self.lender), |base| Ok(Some(base)))
+    }
+
+    /// The base as the manifest has led to it, now or before the stream was cut.
+    fn known_base(&self, catalog: Catalog<'_>) -> Result<Option<ObjectId>> {
+        let saved =
+            if self.begin.is_resumed { self.partial(catalog)?.and_then(|saved| saved.base) } else { None };
+        self.usable(catalog, self.base.or(saved))
     }
 
     /// The snapshot that a new dataset is to be a clone of, if any.
     fn origin(&self, catalog: Catalog<'_>) -> Result<Option<ObjectId>> {
         let (name, Some(base)) = (self.name.dataset(), self.begin.position.base) else { return Ok(None) };
-        if !base.is_origin {
+        if let Some(known) = self.known_base(catalog)? {
+            return Ok(Some(known));
+        } else if !base.is_origin {
             return Err(self.refusal(format!("destination '{name}' does not exist, and the stream is incremental; receive a full stream first")));
         }
         let mut datasets = catalog.find_all(&catalog.pool_name()?, true)?;
@@ -216,7 +346,9 @@ impl<'a> Incoming<'a> {
         base: Base,
     ) -> Result<ObjectId> {
         let name = self.name.dataset();
-        let Some(base) = find_guid(catalog, dataset, base.guid)? else {
+        let Some(base) = find_guid(catalog, dataset, base.guid)?
+            .map_or_else(|| self.known_base(catalog), |it| Ok(Some(it)))?
+        else {
             let remedy = match dataset.previous {
                 Some(newest) => format!(
                     "send from one that both sides have (the newest here is '{}')",
@@ -229,22 +361,33 @@ impl<'a> Incoming<'a> {
             )));
         };
         if !self.has_same_blocks(dataset) {
-            return Err(self.refusal("one side has been re-encrypted since they were the same; receive a full stream under a new name"));
+            let remedy = match self.begin.path.is_empty() {
+                true => "receive a full stream under a new name",
+                false => "destroy it here or move it out of the replica, and then receive it in full",
+            };
+            return Err(
+                self.refusal(format!("one side has been re-encrypted since they were the same; {remedy}"))
+            );
         }
         // This is refused even with force, so that running an old stream again cannot
-        // destroy later snapshots.
-        if catalog.snapshot_called(id, self.name.short())?.is_some() {
+        // destroy later snapshots. But a sender that has rolled back may use a name again.
+        if let Some(namesake) = catalog.snapshot_called(id, self.name.short())?
+            && !(self.may_reuse_name
+                && later(catalog, id, base)?.contains(&namesake)
+                && catalog.snapshot(namesake)?.created <= self.begin.created)
+        {
             return Err(self.refusal(format!(
                 "destination snapshot '{}' already exists; send a later one, or rename it",
                 self.name
             )));
         }
         let change = match dataset.previous {
-            Some(newest) if newest != base => {
+            Some(newest) if newest != base && dataset.previous != dataset.origin => {
                 format!("has the snapshot '{}', which is later than", catalog.snapshot_name(newest)?)
             }
-            _ if dataset.version.root != catalog.snapshot(base)?.version.root
-                || log::is_pending(catalog, id)? =>
+            previous
+                if dataset.version.root != catalog.snapshot(previous.unwrap_or(base))?.version.root
+                    || log::is_pending(catalog, id)? =>
             {
                 "has been modified since".into()
             }
@@ -256,7 +399,30 @@ impl<'a> Incoming<'a> {
                 "destination '{name}' {change} the incremental source '{base}'; use -F to roll back to that"
             )));
         }
-        later_snapshots(catalog, name, base).map(|_| base)
+        self.later_snapshots(catalog, id, base).map(|_| base)
+    }
+
+    /// What rolling a dataset back to `base` destroys. Holds forbid it, and so do clones that are to stay.
+    pub(super) fn later_snapshots(
+        &self,
+        catalog: Catalog<'_>,
+        id: ObjectId,
+        base: ObjectId,
+    ) -> Result<Doomed> {
+        let options = DestroyOptions { dependents: true, ..Default::default() };
+        let doomed = Doomed::these(catalog, [], later(catalog, id, base)?, &options)?;
+        let Some(clone) = doomed.datasets().filter(|clone| !self.expendable.contains(clone)).last() else {
+            return Ok(doomed);
+        };
+        let (clone, base) = (catalog.name_of(clone)?, catalog.snapshot_name(base)?);
+        let or = if self.may_reuse_name && !self.options.prune {
+            ", or if the sender has done so, add --prune"
+        } else {
+            ""
+        };
+        Err(self.refusal(format!(
+            "a snapshot after '{base}' has dependent clones, such as '{clone}'; destroy that{or}"
+        )))
     }
 }
 
@@ -273,11 +439,8 @@ fn find_guid(catalog: Catalog<'_>, dataset: &Dataset, guid: Guid) -> Result<Opti
     Ok(next)
 }
 
-/// The snapshots of a dataset that rolling back to `base` destroys. Holds and clones forbid it.
-pub(super) fn later_snapshots(catalog: Catalog<'_>, name: &DatasetName, base: ObjectId) -> Result<Doomed> {
-    let Some(first) = catalog.snapshots(catalog.find(name)?, Some(base)).next() else {
-        return Ok(Doomed::default());
-    };
-    let range = SnapshotSelector::Range { first: Some(catalog.snapshot(first?)?.name), last: None };
-    Doomed::snapshots(catalog, name, &[range], &DestroyOptions::default())
+/// A dataset's snapshots after `base`. If that is another dataset's, they all are.
+fn later(catalog: Catalog<'_>, id: ObjectId, base: ObjectId) -> Result<BTreeSet<ObjectId>> {
+    let is_own = catalog.snapshot(base)?.dataset == id;
+    catalog.snapshots(id, is_own.then_some(base)).collect()
 }

@@ -16,6 +16,8 @@ pub(crate) struct Kinship {
     pub listing: Listing,
     /// A live reference that may be to the same bytes, and its key in its tree.
     pub relative: Option<(Local, Key)>,
+    /// Whether the stream may refer to it again, so that it must be found under `listing` afterwards.
+    pub recurs: bool,
 }
 
 impl Blocks {
@@ -62,25 +64,45 @@ impl Blocks {
     }
 
     /// A new reference to a block that reads back as `record`, if there is one.
-    fn share_equal(
-        &self,
-        record: &[u8],
-        Kinship { listing, relative }: &Kinship,
-        birth: Txg,
-    ) -> Option<Local> {
-        let is_equal = |local: &Local| {
-            local.checksum == listing.checksum && read_block(self.vdev(), local).is_ok_and(|it| it == record)
-        };
-        let counts: Vec<_> = self.table.read().find(listing.handle).collect();
-        let listed =
-            counts.iter().filter(|count| count.listing.as_ref() == Some(listing)).find_map(|count| {
-                reference(count, birth).filter(|local| is_equal(local) && self.table().acquire(count))
-            });
-        listed.or_else(|| {
-            let (local, key) = relative.as_ref().filter(|(local, _)| is_equal(local))?;
-            let shared = self.share(local, Some(*key), birth).ok()?;
-            self.table().list(local, listing.clone());
-            Some(shared)
+    fn share_equal(&self, record: &[u8], kinship: &Kinship, birth: Txg) -> Option<Local> {
+        let Kinship { listing, relative, recurs } = kinship;
+        self.share_listed(listing, birth, |stored| stored == record).or_else(|| {
+            let (local, key) = relative.as_ref().filter(|(local, _)| {
+                local.checksum == listing.checksum
+                    && read_block(self.vdev(), local).is_ok_and(|it| it == record)
+            })?;
+            let count = self.table.read().get(local.placement.address()).ok()?;
+            let is_listed_otherwise = count.is_some_and(|count| count.listing.is_some());
+            (!(*recurs && is_listed_otherwise))
+                .then(|| self.share_and_list(local, *key, Some(listing.clone()), birth).ok())?
         })
+    }
+
+    /// A new reference to a block that has `listing`, and whose stored bytes are as `is_meant` wants them.
+    pub(crate) fn share_listed(
+        &self,
+        listing: &Listing,
+        birth: Txg,
+        is_meant: impl Fn(&[u8]) -> bool,
+    ) -> Option<Local> {
+        let counts: Vec<_> = self.table.read().find(listing.handle).collect();
+        counts.iter().filter(|count| count.listing.as_ref() == Some(listing)).find_map(|count| {
+            reference(count, birth).filter(|local| {
+                read_block(self.vdev(), local).is_ok_and(|it| is_meant(&it)) && self.table().acquire(count)
+            })
+        })
+    }
+
+    /// As [`Self::share`], and lists the block unless it is listed.
+    pub(crate) fn share_and_list(
+        &self,
+        local: &Local,
+        source: Key,
+        listing: Option<Listing>,
+        birth: Txg,
+    ) -> Result<Local> {
+        let shared = self.share(local, Some(source), birth)?;
+        listing.into_iter().for_each(|listing| self.table().list(local, listing));
+        Ok(shared)
     }
 }

@@ -126,8 +126,12 @@ impl Operation {
             let [name, parent] = [(); 2].map(|()| datasets[rng.usize(..datasets.len())].clone());
             let new = format!("{}/{}", if rng.bool() { ROOT } else { &parent }, rng.char('p'..='s'));
             let short = rng.char('0'..='7');
-            let options =
-                DestroyOptions { recursive: rng.u32(..4) > 0, dependents: rng.bool(), dry_run: false };
+            let options = DestroyOptions {
+                recursive: rng.u32(..4) > 0,
+                dependents: rng.bool(),
+                dry_run: false,
+                defer: false,
+            };
             let is_clone = model.objects[&name].origin.is_some();
             return match (rng.u32(..41), rng.choice(&model.snapshots).cloned()) {
                 (0..14, _) => random_edits(rng, model, name, scale),

@@ -6,7 +6,8 @@ use super::accounting::with_history;
 use super::*;
 use crate::{Copier, Damaged, DestroyOptions, Error, Notice, Severity, SnapshotSelector};
 
-const RECURSIVE: DestroyOptions = DestroyOptions { recursive: true, dependents: true, dry_run: false };
+const RECURSIVE: DestroyOptions =
+    DestroyOptions { recursive: true, dependents: true, dry_run: false, defer: false };
 
 fn names(damaged: &[Damaged]) -> Vec<&str> {
     damaged.iter().map(|damaged| damaged.name.as_str()).collect()

@@ -12,7 +12,8 @@ use crate::space::Priority;
 use crate::txn::Txn;
 
 const FILE: (&str, usize) = ("/file", 40 * RECORD);
-const ALL: DestroyOptions = DestroyOptions { recursive: true, dependents: true, dry_run: false };
+const ALL: DestroyOptions =
+    DestroyOptions { recursive: true, dependents: true, dry_run: false, defer: false };
 
 impl Fixture {
     /// With `dedup=on`, and the same file in `tank/vault` and in its child `tank/vault/twin`.

@@ -26,8 +26,16 @@ use crate::{
 /// A few files make a deep tree, and a receive commits every 64 KiB.
 const LIMITS: Limits = Limits { node_bytes: 1024, dirty_bytes: 256, cache_bytes: 64 << 10 };
 const ENCRYPTED: &[&str] = &["encryption=on", "keyformat=raw"];
-const PLAINLY: ReceiveOptions =
-    ReceiveOptions { force: false, resumable: false, settings: Vec::new(), excluded: Vec::new() };
+const PLAINLY: ReceiveOptions = ReceiveOptions {
+    force: false,
+    prune: false,
+    resumable: false,
+    dry_run: false,
+    skip_holds: false,
+    naming: crate::Naming::Exact,
+    settings: Vec::new(),
+    excluded: Vec::new(),
+};
 
 fn forced() -> ReceiveOptions {
     ReceiveOptions { force: true, ..PLAINLY }

@@ -17,7 +17,8 @@ use crate::{
 };
 
 const COPY: &str = "tank/copy";
-const RECURSIVE: DestroyOptions = DestroyOptions { recursive: true, dependents: false, dry_run: false };
+const RECURSIVE: DestroyOptions =
+    DestroyOptions { recursive: true, dependents: false, dry_run: false, defer: false };
 
 /// The files of every dataset's mount at one instant.
 type Instant = Vec<Seen>;
