@@ -7,6 +7,7 @@ mod actors;
 mod crash;
 mod disk;
 mod files;
+mod following;
 mod hostile;
 mod image;
 mod joining;

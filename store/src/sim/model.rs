@@ -8,7 +8,7 @@ use crate::{Error, Name, Pool, Property, PropertyValue, Reader, Result, Secret, 
 
 pub(super) const ROOT: &str = "tank";
 
-/// The properties whose local values are compared.
+/// The properties whose local and received values are compared.
 const PROPERTIES: [&str; 7] =
     ["sim:note", "compression", "dedup", "readonly", "quota", "refquota", "reservation"];
 
@@ -22,6 +22,10 @@ pub(super) fn secret() -> Secret {
 pub(super) struct Object {
     pub files: Files,
     pub properties: BTreeMap<String, String>,
+    /// The received properties that are in force.
+    pub received: BTreeMap<String, String>,
+    /// Whether a snapshot is to be destroyed once it has neither hold nor clone.
+    pub is_deferred: bool,
     pub is_encrypted: bool,
     pub secrets: Secrets,
     pub origin: Option<String>,
@@ -86,17 +90,26 @@ impl Model {
                 }
                 Name::Snapshot(name) => {
                     object.holds = pool.holds(name)?.into_iter().map(|hold| hold.tag).collect();
+                    object.is_deferred =
+                        entry.get(&"defer_destroy".parse()?)?.0 == PropertyValue::Text("on".into());
                     object.moment = moment;
                     model.snapshots.push(name.to_string());
                 }
                 Name::Dataset(_) => {
                     for property in &properties {
-                        let value = match entry.get(property)? {
-                            (PropertyValue::Text(text), Source::Local) => text,
-                            (PropertyValue::Bytes(bytes), Source::Local) => bytes.to_string(),
+                        let (value, source) = entry.get(property)?;
+                        let layer = match source {
+                            Source::Local => &mut object.properties,
+                            Source::Received => &mut object.received,
                             _ => continue,
                         };
-                        object.properties.insert(property.to_string(), value);
+                        match value {
+                            PropertyValue::Text(text) => layer.insert(property.to_string(), text),
+                            PropertyValue::Bytes(bytes) => {
+                                layer.insert(property.to_string(), bytes.to_string())
+                            }
+                            _ => continue,
+                        };
                     }
                     if let (PropertyValue::Text(name), _) = entry.get(&origin)? {
                         object.origin = Some(name);

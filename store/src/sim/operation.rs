@@ -76,6 +76,14 @@ pub(super) enum Operation {
         is_placed: bool,
     },
     Scrub,
+    /// `following.rs` chooses these two. The first renames the namesakes in descendants too.
+    RenameSnapshots {
+        old: String,
+        short: String,
+    },
+    DeferDestroy {
+        name: String,
+    },
     /// These two take a look at the pool's keys, so files of their own choose them.
     Key(KeyChange),
     Recrypt(Reencryption),
@@ -89,7 +97,7 @@ pub(super) enum Operation {
 pub(super) const HOLD_TAG: &str = "keep";
 pub(super) const BOOKMARK: &str = "mark";
 
-fn random_setting(rng: &mut Rng) -> (&'static str, Option<String>) {
+pub(super) fn random_setting(rng: &mut Rng) -> (&'static str, Option<String>) {
     let size = rng.u64(64 << 10..600 << 10).to_string();
     let (property, value) = match rng.u32(..12) {
         0..2 => ("sim:note", (0..rng.usize(1..700)).map(|_| rng.alphabetic()).collect()),
@@ -103,11 +111,17 @@ fn random_setting(rng: &mut Rng) -> (&'static str, Option<String>) {
     (property, Some(value).filter(|_| rng.u32(..3) > 0))
 }
 
-fn random_edits(rng: &mut Rng, model: &Model, name: String, scale: &Scale) -> Operation {
+pub(super) fn random_edits(
+    rng: &mut Rng,
+    model: &Model,
+    name: String,
+    file_bytes: usize,
+    most: usize,
+) -> Operation {
     let (mut files, mut edits) = (model.objects[&name].files.clone(), Vec::new());
-    let (count, only_removes) = (rng.usize(1..=scale.edits), !files.is_empty() && rng.u32(..4) == 0);
+    let (count, only_removes) = (rng.usize(1..=most), !files.is_empty() && rng.u32(..4) == 0);
     while edits.len() < count && !(only_removes && files.is_empty()) {
-        let edit = Edit::random(rng, &files, scale.file_bytes);
+        let edit = Edit::random(rng, &files, file_bytes);
         if (edit.is_removal() || !only_removes) && (edit.predict(&mut files).is_some() || rng.u32(..30) == 0)
         {
             edits.push(edit);
@@ -134,7 +148,7 @@ impl Operation {
             };
             let is_clone = model.objects[&name].origin.is_some();
             return match (rng.u32(..41), rng.choice(&model.snapshots).cloned()) {
-                (0..14, _) => random_edits(rng, model, name, scale),
+                (0..14, _) => random_edits(rng, model, name, scale.file_bytes, scale.edits),
                 (14..17, _) if has_room => {
                     let cipher = Cipher::ALL[rng.usize(..Cipher::ALL.len())].name();
                     Self::Create { name: new, encryption: [None, Some("off"), Some(cipher)][rng.usize(..3)] }
@@ -247,6 +261,19 @@ impl Operation {
                 report if report.has_damage() => Err(Fault::Checksum.into()),
                 report => report.unsaved.map_or(Ok(()), Err),
             },
+            Self::RenameSnapshots { old, short } => {
+                pool.rename_snapshots(&old.parse()?, &format!("{}@{short}", dataset_of(old)).parse()?)
+            }
+            Self::DeferDestroy { name } => {
+                let (name, options): (SnapshotName, _) =
+                    (name.parse()?, DestroyOptions { defer: true, ..Default::default() });
+                pool.destroy_snapshots(
+                    name.dataset(),
+                    &[SnapshotSelector::One(name.short().into())],
+                    &options,
+                )
+                .map(drop)
+            }
             Self::Key(change) => change.run(pool),
             Self::Recrypt(recrypt) => recrypt.run(pool),
             Self::Receive(delivery) => delivery.run(pool),

@@ -27,8 +27,20 @@ fn toggle(names: &mut BTreeSet<String>, name: &str, is_placed: bool) -> Option<(
 impl Model {
     pub(super) fn predict(&self, operation: &Operation) -> Prediction {
         let (mut model, mut steps) = (self.clone(), Vec::new());
-        let outcome = model.apply(operation, &mut steps).map(|()| model);
+        let outcome = model.apply(operation, &mut steps).map(|()| model.without_deferred(&mut steps));
         Prediction { steps, outcome }
+    }
+
+    /// Destroys, one by one, the marked snapshots that nothing holds any more.
+    fn without_deferred(mut self, steps: &mut Vec<Legal>) -> Self {
+        for name in self.snapshots.clone() {
+            let is_cloned = self.objects.values().any(|object| object.origin.as_ref() == Some(&name));
+            if self.objects[&name].is_deferred && self.objects[&name].holds.is_empty() && !is_cloned {
+                steps.push((&self).into());
+                self.remove(&name);
+            }
+        }
+        self
     }
 
     fn apply(&mut self, operation: &Operation, steps: &mut Vec<Legal>) -> Option<()> {
@@ -125,6 +137,22 @@ impl Model {
                 )
             }
             Operation::Scrub => Some(()),
+            Operation::DeferDestroy { name } => self.objects.get_mut(name).map(|it| it.is_deferred = true),
+            Operation::RenameSnapshots { old, short } => {
+                let (top, before) = old.split_once('@')?;
+                let new_name = |name: &str| {
+                    let (dataset, own) = name.split_once('@')?;
+                    (own == before && is_within(dataset, top)).then(|| format!("{dataset}@{short}"))
+                };
+                require(
+                    self.snapshots
+                        .iter()
+                        .filter_map(|name| new_name(name))
+                        .all(|new| !self.objects.contains_key(&new)),
+                )?;
+                self.rename(new_name);
+                Some(())
+            }
             Operation::Promote { name } => self.promote(name),
             Operation::Hold { name, is_placed } => {
                 toggle(&mut self.objects.get_mut(name)?.holds, HOLD_TAG, *is_placed)

@@ -80,7 +80,7 @@ impl Delivery {
 }
 
 /// A property of every dataset and snapshot.
-fn values(pool: &Pool, property: &str) -> Result<BTreeMap<String, PropertyValue>> {
+pub(super) fn values(pool: &Pool, property: &str) -> Result<BTreeMap<String, PropertyValue>> {
     let (mut values, property) = (BTreeMap::new(), property.parse()?);
     let everything = Selection { depth: usize::MAX, datasets: true, snapshots: true, bookmarks: false };
     pool.list(&[pool.name().clone().into()], &everything, |entry| {

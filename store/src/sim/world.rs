@@ -150,6 +150,12 @@ impl World {
         })
     }
 
+    /// A new pool in which nothing runs out.
+    pub(super) fn roomy(seed: u64) -> Verdict<Self> {
+        let world = Self::new(seed)?;
+        if world.shortage == Shortage::None { Ok(world) } else { Self::roomy(seed + (1 << 32)) }
+    }
+
     /// An independent copy, without the readers.
     pub(super) fn fork(&self) -> Verdict<Self> {
         let disk = self.disk.fork();
