@@ -4,11 +4,11 @@
 #   tests/buckets.sh [CHECK...]
 #   tests/buckets.sh bench [OPTION...]    runs `cenote bench bucket` against the same server
 #
-# CHECK is any of: features refusals credentials hosts durability outage sealing space figures, which all run by default.
+# CHECK is any of: features replicas refusals credentials hosts durability outage sealing space figures, which all run by default.
 # CENOTE names the binary to use; TMPDIR is where the work is done.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
-checks=(features refusals credentials hosts durability outage sealing space figures)
+checks=(features replicas refusals credentials hosts durability outage sealing space figures)
 (($# == 0)) || checks=("$@")
 
 # shellcheck source=tests/common.sh
@@ -133,6 +133,33 @@ END
     on b unmount backup
     on b pool destroy "$pool"
     same "$(stored)" 0
+}
+
+check_replicas() {
+    new_pool replicas
+    for child in one two three; do cenote create -p -o dedup=on "tank/tree/$child"; done
+    cenote snapshot -r tank/tree@1
+    cenote send -R tank/tree@1 | on a receive "$pool/tree"
+    cenote rename tank/tree/one tank/tree/first
+    cenote destroy -r tank/tree/three
+    cenote clone tank/tree/first@1 tank/tree/heir
+    cenote promote tank/tree/heir
+    for child in first two; do cenote cp-in small "tank/tree/$child"; done
+    cenote snapshot -r tank/tree@2
+    cenote send -R -i @1 tank/tree@2 > increment
+
+    # What has arrived is in the bucket, although one dataset has failed.
+    on a mkdir "$pool/tree/first:/stray"
+    refused_with "has been modified" on a receive --prune "$pool/tree" < increment
+    on c pool import -o readonly=on "$url"
+    has c "$pool/tree/two@2:/small" small
+    on c receive -nvF --prune "$pool/tree" < increment | grep -x "would destroy $pool/tree/three" > /dev/null
+    on a receive -F --prune "$pool/tree" < increment
+    on a pool check "$pool" > /dev/null
+
+    on c send -R "$pool/tree@2" | cenote receive tank/restored
+    names() { cenote list -Hr -t all -o name,origin "$1" | sed "s|$1||g"; }
+    same "$(names tank/restored)" "$(names tank/tree)"
 }
 
 check_refusals() {

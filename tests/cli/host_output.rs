@@ -69,11 +69,13 @@ fn a_file_whose_close_fails_replaces_nothing() {
 fn h_is_not_help_where_zfs_gives_it_another_meaning() {
     let sandbox = Sandbox::with_pool();
     sandbox.run("cenote snapshot tank@1");
-    for command in
-        ["send -Rh tank@1", "send -h", "receive -h tank/new", "recv -Fh tank/new", "diff -h tank@1"]
-    {
+    for (command, expected, cause) in [
+        ("send -h", 2, "required"),
+        ("receive -h tank/new", 1, "the stream is empty"),
+        ("diff -h tank@1", 2, "in zfs, -h "),
+    ] {
         let (status, printed) = sandbox.outcome(&format!("cenote {command} > out"));
-        assert!(status == 2 && printed.contains("in zfs, -h "), "{command}: [{status}] {printed}");
+        assert!(status == expected && printed.contains(cause), "{command}: [{status}] {printed}");
         assert_eq!(sandbox.read("out"), b"");
     }
     for command in ["send", "receive", "diff"] {

@@ -34,6 +34,7 @@ mod prompts;
 mod recrypt;
 mod reduction;
 mod redundancy;
+mod replicas;
 mod replication;
 mod secrecy;
 mod server;

@@ -8,7 +8,7 @@ use super::catalog::{Catalog, names};
 use super::inherited;
 use super::keyring::{self, Unlocked};
 use super::property::{Native, Property, Which};
-use super::{accounting, deferred, partial, rebuild, received};
+use super::{accounting, deferred, partial, rebuild, received, snapshots};
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Standing, Version};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::format::pointer::Usage;
@@ -357,6 +357,11 @@ impl Entry<'_> {
             (Native::VolSize, Object::Snapshot(_, snapshot)) => {
                 snapshot.volume.map_or(PropertyValue::Absent, |size| Bytes(size.bytes))
             }
+            (Native::UserRefs, Object::Snapshot(id, _)) => Number(
+                snapshots::holds(*id)
+                    .all(self.listing.catalog.0)
+                    .try_fold(0, |count, hold| hold.map(|_| count + 1))?,
+            ),
             (Native::DeferDestroy, Object::Snapshot(id, _)) => {
                 text(if deferred::is_marked(self.listing.catalog, *id)? { "on" } else { "off" })
             }

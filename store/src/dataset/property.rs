@@ -92,6 +92,7 @@ properties! {
     UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that a volume reserves and has not written";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
+    UserRefs: "userrefs", "USERREFS", true, ReadOnly, "the number of holds on the snapshot";
     DeferDestroy: "defer_destroy", "DEFER_DESTROY", false, ReadOnly, "whether destroy -d has marked the snapshot";
     ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
     Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";

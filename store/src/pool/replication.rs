@@ -210,13 +210,18 @@ impl Pool {
             if txn.store().claim(saved.id)?.is_none() {
                 return Err(Error::refused(name, "dataset is busy: the receive is still running"));
             } else if saved.is_placeholder && catalog.find_all(name, true)?.len() > 1 {
- // What has been received beneath it stays, and it waits for its stream to come again.
- let id = catalog.find(name)?;
- if saved.is_awaiting() {
-   return Err(Error::refused(name, "it holds only the datasets beneath it; receive its stream again, or destroy it with them"));
- }
- partial::await_stream(&mut txn.catalog, id)?;
-} else if saved.is_placeholder { Doomed::dataset(catalog, name, &DestroyOptions::default())?.remove(txn)?;
+                // What has been received beneath it stays, and it waits for its stream to come again.
+                let id = catalog.find(name)?;
+                if saved.is_awaiting() {
+                    let remedy = "receive its stream again, or destroy it with them";
+                    return Err(Error::refused(
+                        name,
+                        format!("it only holds the datasets beneath it; {remedy}"),
+                    ));
+                }
+                partial::await_stream(&mut txn.catalog, id)?;
+            } else if saved.is_placeholder {
+                Doomed::dataset(catalog, name, &DestroyOptions::default())?.remove(txn)?;
             }
             partial::discard(txn, &saved)
         })

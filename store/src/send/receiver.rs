@@ -92,10 +92,7 @@ impl<'a> Receiver<'a> {
             1 => "1 dataset is not up to date".into(),
             count => format!("{count} datasets are not up to date"),
         };
-        Err(Error::refused(
-            self.target,
-            format!("{reason}; once the cause is gone, receive the same stream again"),
-        ))
+        Err(Error::refused(self.target, reason))
     }
 
     fn steps(&mut self, input: &Input<'_>, report: Report<'_>) -> Result<()> {

@@ -83,7 +83,8 @@ fn batchmate(catalog: Catalog<'_>, last: ObjectId, from: ObjectId) -> Result<Opt
 
 impl Recursion {
     pub(super) fn new(catalog: Catalog<'_>, top: &SnapshotName, options: &SendOptions) -> Result<Self> {
-        let subtree = catalog.find_all(top.dataset(), true)?;
+        let mut subtree = catalog.find_all(top.dataset(), true)?;
+        subtree.sort();
         let (members, skipped) = members(catalog, top, &subtree, options)?;
         let from = match &options.from {
             None => None,

@@ -179,7 +179,13 @@ impl Run {
             // The base is held, which keeps the top too, unless a promotion has given the base to another dataset.
             let outcome = self.sender.model.predict(&operation).outcome;
             if outcome.is_some_and(|model| model.objects.contains_key(TOP)) {
+                // The other simulations crash the other operations.
+                let is_crashed =
+                    matches!(operation, Operation::DeferDestroy { .. } | Operation::RenameSnapshots { .. })
+                        || self.sender.model.objects.values().any(|object| object.is_deferred);
+                self.sender.crashes_per_flush = is_crashed.into();
                 self.sender.perform(&operation, None, false)?;
+                self.sender.crashes_per_flush = 0;
                 (left, known) = (left - 1, guids(&self.sender.pool)?);
             }
         }
@@ -253,7 +259,7 @@ impl Run {
         let settings = vec!["encryption=off".parse()?];
         let options = ReceiveOptions { force: true, prune: true, settings, ..Default::default() };
         self.replica.disk.take_points();
-        match self.rng.u32(..6) {
+        match self.rng.u32(..8) {
             0 => {
                 let (events, outcome) =
                     self.replica.receive(&options, &stream[..self.rng.usize(..stream.len())]);
@@ -273,6 +279,24 @@ impl Run {
                 self.replica.pool.begin(crate::space::Priority::Destroy)?;
                 *counts.entry("crash".into()).or_default() += 1;
             }
+            2 => {
+                let (options, cut) =
+                    (ReceiveOptions { resumable: true, ..options.clone() }, self.rng.usize(..stream.len()));
+                let (events, _) = self.replica.receive(&options, &stream[..cut]);
+                self.sender.is_verbose.then(|| println!("  cut and kept: {events:#?}"));
+                self.replica.check()?;
+                *counts.entry("resumed".into()).or_default() += self.resume(options)?;
+            }
+            3 => {
+                let before = guids(&self.replica.pool)?;
+                let (events, _) = self
+                    .replica
+                    .receive(&ReceiveOptions { force: false, prune: false, ..options.clone() }, stream);
+                self.sender.is_verbose.then(|| println!("  unforced: {events:#?}"));
+                let after: BTreeSet<_> = guids(&self.replica.pool)?.into_values().collect();
+                let lost = before.iter().find(|(name, guid)| name.contains('@') && !after.contains(guid));
+                assert_eq!(lost, None, "it was neither forced nor asked to prune");
+            }
             _ => {}
         }
         let generation = self.replica.pool.store.view()?.root.generation;
@@ -291,6 +315,21 @@ impl Run {
             *counts.entry(event.split(' ').next().unwrap_or_default().into()).or_default() += 1;
         }
         self.replica.check()
+    }
+
+    /// Finishes the snapshot that a cut has left, and returns how many there were.
+    fn resume(&mut self, mut options: ReceiveOptions) -> Verdict<u32> {
+        let mut count = 0;
+        options.settings.clear();
+        for (name, token) in values(&self.replica.pool, "receive_resume_token")? {
+            let PropertyValue::Text(token) = token else { continue };
+            let (mut rest, progress) = (Vec::new(), Progress::default());
+            self.sender.pool.resume_send(&token.parse()?)?.write_to(&mut rest, &progress)?;
+            self.sender.is_verbose.then(|| println!("  resumes {name}"));
+            self.replica.pool.receive(&name.parse()?, &options, Cursor::new(rest), &progress, |_| {})?;
+            count += 1;
+        }
+        Ok(count)
     }
 
     /// The sender's model of a dataset or snapshot, as the replica should have it.
@@ -355,7 +394,8 @@ fn guid_is_of_batch(guid: u64, base: Option<u64>) -> bool {
 
 #[test]
 fn a_replica_follows_any_history_of_its_sender() {
-    let (mut counts, seeds) = (Counts::new(), seeds(number_from_env("CENOTE_SIM_SEEDS").unwrap_or(18)));
+    let (mut counts, seeds) =
+        (Counts::new(), seeds(number_from_env("CENOTE_SIM_FOLLOWING_SEEDS").unwrap_or(18)));
     let is_replay = seeds.start() == seeds.end();
     for seed in seeds.skip(number_from_env("CENOTE_SIM_FIRST_SEED").unwrap_or(0) as usize) {
         run_seed("sim::following", seed, || {
@@ -372,6 +412,6 @@ fn a_replica_follows_any_history_of_its_sender() {
         });
     }
     println!("{counts:?}");
-    let wanted = ["Received", "Renamed", "Promoted", "Destroyed", "SetAside", "cut", "crash"];
-    assert!(is_replay || wanted.iter().all(|kind| counts.contains_key(*kind)), "{counts:?}");
+    let wanted = ["Received", "Renamed", "Promoted", "Destroyed", "SetAside", "cut", "resumed", "crash"];
+    assert!(is_replay || wanted.iter().all(|kind| counts.get(*kind) > Some(&0)), "{counts:?}");
 }

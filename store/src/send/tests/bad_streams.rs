@@ -126,3 +126,36 @@ fn nonsense_behind_valid_checksums_leaves_a_sound_pool() {
     }
     assert!(accepted > 20 && refused > 400, "{accepted} accepted, {refused} refused");
 }
+
+#[test]
+fn a_nonsensical_manifest_or_reference_leaves_a_sound_pool_and_what_is_held() {
+    let (source, recursive) =
+        (Site::new("tank"), SendOptions { replicate: true, holds: true, ..Default::default() });
+    ["tank/a", "tank/a/b", "tank/a/c"].iter().for_each(|name| source.create(name, &["dedup=on"]));
+    source.put("tank/a/b", &[("one", 9_000)]);
+    source.snapshot("tank/a@1");
+    source.pool.hold("keep", &"tank/a/b@1".parse().unwrap(), false).unwrap();
+    let pristine = Site::replica(&source.send("tank/a@1", &recursive));
+    let held = pristine.get("safe/a/b@1", "guid");
+
+    source.pool.rename(&"tank/a/c".parse().unwrap(), &"tank/a/b/c".parse().unwrap(), false).unwrap();
+    let clone = "tank/a/heir".parse().unwrap();
+    source.pool.clone_snapshot(&"tank/a/b@1".parse().unwrap(), &clone, &DatasetOptions::default()).unwrap();
+    source.pool.promote(&clone).unwrap();
+    source.put("tank/a/b/c", &[("one", 9_000), ("two", 8_192), ("three", 8_192)]);
+    source.put("tank/a/b", &[("two", 9_000)]);
+    source.snapshot("tank/a@2");
+    let frames = frames(&source.send("tank/a@2", &SendOptions { from: since("tank/a@1").from, ..recursive }));
+
+    let mut accepted = 0;
+    for seed in 0..300 {
+        let (mut rng, replica, mut frames) =
+            (fastrand::Rng::with_seed(seed), pristine.copy(), frames.clone());
+        (0..rng.u8(1..3)).for_each(|_| mutate(&mut frames, &mut rng));
+        let options = ReceiveOptions { prune: true, dry_run: seed % 4 == 0, ..forced() };
+        accepted += u32::from(replica.receive("safe/a", &options, &framed(&frames)).is_ok());
+        assert!(replica.pool.check().unwrap().is_clean(), "seed {seed}");
+        assert!(replica.listing().iter().any(|(name, _)| replica.get(name, "guid") == held), "seed {seed}");
+    }
+    assert!((10..290).contains(&accepted), "{accepted} accepted");
+}
