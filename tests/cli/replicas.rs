@@ -334,3 +334,23 @@ fn a_cut_recursive_increment_is_resumed_and_then_finished() {
     );
     sandbox.assert_followed();
 }
+
+#[test]
+fn a_re_encrypted_child_is_replaced_without_losing_its_backup() {
+    Sandbox::with_pool().transcript(
+        "
+        $ cenote pool create safe; cenote create tank/vault/a; echo a | cenote cp-in - tank/vault/a:/f
+        $ cenote snapshot -r tank/vault@1; cenote send -R tank/vault@1 | cenote receive safe/d
+        $ cenote recrypt -o encryption=aes-256-ccm tank/vault/a; cenote snapshot -r tank/vault@2
+        $ cenote send -R -i @1 tank/vault@2 > stream; cenote receive safe/d < stream
+        cannot receive 'safe/d/a': one side has been re-encrypted since they were the same; rename it here, and then send it in full to its present name
+        cannot receive 'safe/d': 1 dataset is not up to date
+        [1]
+        $ cenote rename safe/d/a safe/d/old; cenote send -R tank/vault/a@2 | cenote receive safe/d/a
+        $ cenote snapshot -r tank/vault@3; cenote send -R -i @2 tank/vault@3 | cenote receive safe/d
+        $ for name in old@1 a@3; do cenote --key-file key cp-out safe/d/$name:/f -; done
+        a
+        a
+        ",
+    );
+}

@@ -363,7 +363,7 @@ impl<'a> Incoming<'a> {
         if !self.has_same_blocks(dataset) {
             let remedy = match self.begin.path.is_empty() {
                 true => "receive a full stream under a new name",
-                false => "destroy it here or move it out of the replica, and then receive it in full",
+                false => "rename it here, and then send it in full to its present name",
             };
             return Err(
                 self.refusal(format!("one side has been re-encrypted since they were the same; {remedy}"))

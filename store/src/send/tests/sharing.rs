@@ -124,7 +124,10 @@ fn a_target_with_dedup_shares_what_the_sender_did_not() {
 
 #[test]
 fn a_stream_that_gives_every_record_one_fingerprint_corrupts_nothing() {
-    let source = deduplicated(&[]);
+    let source = Site::new("tank");
+    source.create("tank/a", &["dedup=on", "recordsize=8K"]);
+    source.put("tank/a", &[("one", LENGTH)]);
+    source.snapshot("tank/a@1");
     let mut first = None;
     let stream = rewritten(&source.full("tank/a@1"), |message| {
         if let Message::Shared { hint } = message {
@@ -140,4 +143,21 @@ fn a_stream_that_gives_every_record_one_fingerprint_corrupts_nothing() {
     let mut frames = frames(&stream);
     frames.insert(1, frames[1].clone());
     assert_refused(Site::new("safe").receive("safe/a", &PLAINLY, &framed(&frames)), "order of frames");
+}
+
+#[test]
+fn a_reference_is_honoured_only_by_the_bytes_that_it_names() {
+    let stream = deduplicated(ENCRYPTED).full("tank/a@1");
+    assert_eq!(frames(&stream).iter().filter(|(is_record, _)| *is_record).count(), 50);
+    let stream = rewritten(&stream, |message| {
+        if let Message::Repeat { repeat } = message {
+            repeat.digest[0] ^= 1;
+        }
+    });
+    let replica = Site::new("safe");
+    assert_refused(replica.receive("safe/a", &PLAINLY, &stream), "a record that came earlier");
+    let dry = ReceiveOptions { dry_run: true, ..PLAINLY };
+    assert_refused(replica.receive("safe/a", &dry, &stream), "invalid reference");
+    assert_eq!(replica.names(), "safe");
+    replica.assert_sound();
 }
