@@ -92,6 +92,8 @@ properties! {
     UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that a volume reserves and has not written";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
+    UserRefs: "userrefs", "USERREFS", true, ReadOnly, "the number of holds on the snapshot";
+    DeferDestroy: "defer_destroy", "DEFER_DESTROY", false, ReadOnly, "whether destroy -d has marked the snapshot";
     ResumeToken: "receive_resume_token", "RESUMETOK", false, ReadOnly, "what send -t takes, after a cut receive -s";
     Encryption: "encryption", "ENCRYPTION", false, Key(encryption), "off, on, or aes-{128,192,256}-{ccm,gcm}";
     Cipher: "cipher", "CIPHER", false, ReadOnly, "the cipher suite in use";
@@ -180,6 +182,10 @@ fn volume_size(value: &str) -> Option<String> {
 }
 
 impl Native {
+    /// The quotas and reservations, which are kept in a dataset's record.
+    pub(crate) const LIMITS: [Self; 4] =
+        [Self::Quota, Self::RefQuota, Self::Reservation, Self::RefReservation];
+
     /// Whether it chooses algorithms for the data, so that only `recrypt` can change it.
     fn names_suite(self) -> bool {
         matches!(self, Self::Encryption | Self::Fips)
@@ -253,6 +259,11 @@ impl Property {
             format!("  {name:<21}{access:<13}{values}\n")
         });
         rows.chain([format!("  {:<21}{:<13}any text\n", "module:name", "inherited")]).collect()
+    }
+
+    /// Whether it is a quota or a reservation, which `none` clears.
+    pub(crate) fn is_limit(&self) -> bool {
+        matches!(self.0, Which::Native(native) if Native::LIMITS.contains(&native))
     }
 
     pub(crate) fn invalid(&self, reason: impl Into<String>) -> Error {
