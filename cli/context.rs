@@ -11,10 +11,10 @@ use std::rc::Rc;
 use cenote_store::{DatasetName, Error, Members, Name, Pool};
 use clap::Args;
 
-use crate::discovery::{self, Group};
+use crate::discovery::{self, PoolFiles};
 use crate::failure::{About, Exit, Failure, Result};
 use crate::keys::Keys;
-use crate::{registry, text};
+use crate::{io_counts, registry, text};
 
 #[derive(Args)]
 #[command(next_help_heading = "Global options")]
@@ -43,11 +43,12 @@ pub struct Context {
     pub quiet: bool,
     pool_files: Vec<PathBuf>,
     /// The pools in `pool_files`.
-    given_pools: OnceCell<Vec<Group>>,
+    given_pools: OnceCell<Vec<PoolFiles>>,
     /// A handle keeps the keys that it has unlocked, so each pool is opened once.
     pools: RefCell<BTreeMap<String, Rc<Pool>>>,
     faulted: RefCell<BTreeMap<String, Members>>,
     exit: Cell<Exit>,
+    counts_io: Cell<bool>,
 }
 
 impl Context {
@@ -66,6 +67,7 @@ impl Context {
             pools: RefCell::default(),
             faulted: RefCell::default(),
             exit: Cell::new(Exit::Success),
+            counts_io: Cell::new(true),
         }
     }
 
@@ -108,8 +110,8 @@ impl Context {
     }
 
     /// Opens a pool from its members, with the global options applied.
-    pub fn open_files(&self, files: &[PathBuf]) -> Result<Pool> {
-        let mut pool = Pool::open_over(files)?;
+    pub fn open_files(&self, files: &[PathBuf], is_read_only: bool) -> Result<Pool> {
+        let mut pool = if is_read_only { Pool::open_read_only(files) } else { Pool::open_over(files) }?;
         pool.use_keyring(crate::keys::keyring()?);
         if let Some(threads) = self.threads {
             pool.set_threads(threads.get());
@@ -123,12 +125,12 @@ impl Context {
         Ok(pool)
     }
 
-    fn given_pools(&self) -> Result<&[Group]> {
-        if let Some(groups) = self.given_pools.get() {
-            return Ok(groups);
+    fn given_pools(&self) -> Result<&[PoolFiles]> {
+        if let Some(pools) = self.given_pools.get() {
+            return Ok(pools);
         }
-        let groups = discovery::given(&self.pool_files)?;
-        Ok(self.given_pools.get_or_init(|| groups))
+        let pools = discovery::given(&self.pool_files)?;
+        Ok(self.given_pools.get_or_init(|| pools))
     }
 
     /// The pools that a command without operands covers: those given with `--pool`, else the imported.
@@ -136,16 +138,47 @@ impl Context {
         if self.pool_files.is_empty() {
             return registry::names();
         }
-        let names: BTreeSet<_> = self.given_pools()?.iter().map(|group| group.name.clone()).collect();
+        let names: BTreeSet<_> = self.given_pools()?.iter().map(|pool| pool.name.clone()).collect();
         Ok(names.into_iter().collect())
     }
 
     /// The files at hand of a pool, and whether they were given with `--pool`. None if there is no such pool.
     fn files_of(&self, name: &str) -> Result<(Vec<PathBuf>, bool)> {
-        Ok(match self.given_pools()?.iter().find(|group| group.name == name) {
-            Some(group) => (group.files.clone(), true),
+        Ok(match self.given_pools()?.iter().find(|pool| pool.name == name) {
+            Some(pool) => (pool.files.clone(), true),
             None => (discovery::recorded(name, registry::find(name)?), false),
         })
+    }
+
+    /// Whether a pool was given with `--pool`.
+    pub fn is_given(&self, name: &str) -> Result<bool> {
+        Ok(self.given_pools()?.iter().any(|pool| pool.name == name))
+    }
+
+    /// Leaves the pools that are opened from now on out of what `pool iostat` shows.
+    pub fn stop_counting_io(&self) {
+        self.counts_io.set(false);
+    }
+
+    /// Opens an imported pool. If a `pool add` was cut short between its commit and the registry, the pool itself knows where the new members are.
+    fn open_imported(&self, name: &str, files: &[PathBuf]) -> Result<Pool> {
+        let is_read_only = registry::is_read_only(name);
+        let pool = self.open_files(files, is_read_only).or_else(|failure| {
+            let lacks_group = !Pool::is_link(&files[0])
+                && Pool::examine(files).is_ok_and(|it| it.groups.len() > 1 && it.spare.is_none());
+            let Some(all) = lacks_group.then(|| Pool::locate(files)).filter(|all| all.len() > files.len())
+            else {
+                return Err(failure);
+            };
+            let pool = self.open_files(&all, is_read_only)?;
+            // The pool is open either way, and the next command would find the members again.
+            let _ = registry::add(name, &all, &registry::find(name)?);
+            Ok(pool)
+        })?;
+        if self.counts_io.get() {
+            io_counts::watch(&pool);
+        }
+        Ok(pool)
     }
 
     /// The members of a pool that failed to open for lack of them.
@@ -159,7 +192,8 @@ impl Context {
         }
         let (files, is_given) = self.files_of(name)?;
         let Some(file) = files.first() else { return Ok(None) };
-        let opened = self.open_files(&files).and_then(|pool| match pool.name() {
+        let opened = if is_given { self.open_files(&files, false) } else { self.open_imported(name, &files) };
+        let opened = opened.and_then(|pool| match pool.name() {
             found if found.as_str() == name => Ok(Rc::new(pool)),
             found => Err(Failure::other(format_args!("'{}' now holds the pool '{found}'", file.display()))),
         });

@@ -6,6 +6,7 @@ mod context;
 mod discovery;
 mod failure;
 mod help_flag;
+mod io_counts;
 mod keys;
 mod location;
 mod mount;
@@ -89,6 +90,7 @@ fn main() -> ExitCode {
     context.check(command.run(&context));
     commands::members::finish(&context);
     commands::bucket::finish(&context);
+    io_counts::publish();
     if context.exit() == Exit::Success {
         context.check(close_stdout(Ok(())));
     }

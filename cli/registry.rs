@@ -101,11 +101,30 @@ fn write(name: &str, paths: &[PathBuf]) -> Result {
         .about("record the pool in", directory.display())
 }
 
+/// The file that marks a pool as imported read-only.
+fn read_only_mark(name: &str) -> Option<PathBuf> {
+    Some(directory()?.join(".readonly").join(name))
+}
+
+pub fn is_read_only(name: &str) -> bool {
+    read_only_mark(name).is_some_and(|mark| mark.exists())
+}
+
+pub fn set_read_only(name: &str, is_on: bool) -> Result {
+    let Some(mark) = read_only_mark(name).filter(|_| is_on != is_read_only(name)) else { return Ok(()) };
+    let changed = match mark.parent().filter(|_| is_on) {
+        Some(marks) => output::create_directory(marks).and_then(|()| output::replace(&mark, b"")),
+        None => fs::remove_file(&mark).and_then(|()| output::sync_name(&mark)),
+    };
+    changed.about("write", mark.display())
+}
+
 /// Forgets a pool, and says whether it was known.
 pub fn remove(name: &str) -> Result<bool> {
     let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(false) };
     let removed = fs::remove_file(&entry).and_then(|()| output::sync_name(&entry));
-    Ok(unless_missing(removed).about("remove", entry.display())?.is_some())
+    let was_known = unless_missing(removed).about("remove", entry.display())?.is_some();
+    set_read_only(name, false).map(|()| was_known)
 }
 
 /// Takes `files` from whichever pools have them, but for one. A pool left with none that exists is forgotten.

@@ -113,12 +113,23 @@ impl Table {
     }
 
     pub fn row(&mut self, cells: &[Cell]) -> io::Result<()> {
+        self.property_row("", cells)
+    }
+
+    /// A row whose column `value` holds `property`.
+    pub fn property_row(&mut self, property: &str, cells: &[Cell]) -> io::Result<()> {
         let is_first = std::mem::take(&mut self.is_empty);
         if self.style.json {
             write!(self.out, "{}\n  ", if is_first { '[' } else { ',' })?;
             for (index, (column, cell)) in self.columns.iter().zip(cells).enumerate() {
                 let opening = if index == 0 { '{' } else { ',' };
                 write!(self.out, "{opening}{}:{}", Value::from(column.key.as_str()), to_json(cell, column))?;
+                // Many readers of JSON round a number of 64 bits, so each guid is given as a string too.
+                if let Cell::Number(guid) = cell
+                    && (if column.key == "value" { property } else { &column.key }).ends_with("guid")
+                {
+                    write!(self.out, ",\"{}_string\":\"{guid}\"", column.key)?;
+                }
             }
             return write!(self.out, "}}");
         }

@@ -30,6 +30,7 @@ UNIT = 4096
 Portable = namedtuple("Portable", "codec logical length salt nonce tag encoded")
 Local = namedtuple("Local", "birth checksum length extents")
 Pointer = namedtuple("Pointer", "portable local")
+Group = namedtuple("Group", "first_column width parity region_units")
 
 
 def check(holds, what):
@@ -84,6 +85,9 @@ class Fields(io.BytesIO):
     def local(self):
         return Local(self.number(), self.read(16), self.number(), self.extents())
 
+    def space(self):
+        return self.numbers(3), self.read(8), self.numbers(2), self.optional(self.number), self.number()
+
     def pointer(self):
         return Pointer(self.portable(), self.local())
 
@@ -123,19 +127,20 @@ def unframe(member, unit, letter):
         return None
     body = Fields(frame[16:])
     features = {name for name, _ in body.list(lambda: (body.string(), body.string()))}
-    check(version == 1 and features <= {b"volumes"}, "version or features")
+    check(version == 1 and features <= {b"groups", b"volumes"}, "version or features")
+    body.features = features
     return body
 
 
 class Pool:
-    """A member, Stripes."""
+    """A member, Groups, Stripes."""
 
     def __init__(self, paths):
         members, roots = {}, []
         for member in (Path(path).read_bytes() for path in paths):
             label = unframe(member, 0, b"L")
             _, guid, _ = label.read(8), label.read(8), label.string()
-            self.width, self.parity, self.region_units = label.numbers(3)
+            self.groups = [Group(0, *label.numbers(3))]
             members[guid] = member
             for root in filter(None, (unframe(member, slot, b"R") for slot in range(1, 5))):
                 root.read(8)
@@ -149,31 +154,36 @@ class Pool:
             if root.optional(root.number) is None:
                 self.columns[column] = members[guid]
             root.optional(lambda: root.read(8))
-        root.number(), root.optional(root.number), root.numbers(2)
-        root.number(), root.read(8), root.numbers(2), root.optional(root.number), root.number()
-        root.byte()
-        self.catalog = Tree(self, root.optional(root.pointer))
+        root.number(), root.optional(root.number), root.space(), root.byte()
+        catalog = root.optional(root.pointer)
+        if b"groups" in root.features:
+            root.optional(root.pointer), root.sharing(), root.list(lambda: (root.string(), root.string()))
+            for geometry, _ in root.list(lambda: (root.numbers(4), root.space())):
+                self.groups.append(Group(self.groups[-1].first_column + self.groups[-1].width, *geometry[:3]))
+        self.catalog = Tree(self, catalog)
 
     def unit(self, address):
-        region, within = divmod(address, self.region_units)
-        unit = 272 + region * (30 + self.region_units // self.width) + 30 + within // self.width
-        return self.columns[address % self.width][unit * UNIT : (unit + 1) * UNIT]
+        group, address = self.groups[address >> 40], address % (1 << 40)
+        region, within = divmod(address, group.region_units)
+        unit = 272 + region * (30 + group.region_units // group.width) + 30 + within // group.width
+        return self.columns[group.first_column + address % group.width][unit * UNIT : (unit + 1) * UNIT]
 
     def shards(self, address, units):
-        span = units + self.parity * -(-units // (self.width - self.parity))
-        shard = lambda first: b"".join(map(self.unit, range(address + first, address + span, self.width)))
-        return [shard(first) for first in range(min(span, self.width))]
+        _, width, parity, _ = self.groups[address >> 40]
+        span = units + parity * -(-units // (width - parity))
+        shard = lambda first: b"".join(map(self.unit, range(address + first, address + span, width)))
+        return [shard(first) for first in range(min(span, width))]
 
     def stripe(self, extent):
-        shards = self.shards(*extent)
-        content = shards[self.parity :]
-        for point in range(self.parity):
-            check(parity_shard(point, self.parity, content) == shards[point], "parity")
+        shards, parity = self.shards(*extent), self.groups[extent[0] >> 40].parity
+        content = shards[parity:]
+        for point in range(parity):
+            check(parity_shard(point, parity, content) == shards[point], "parity")
         return b"".join(content)
 
     def mirrored(self, extent):
-        copies = b"".join(self.shards(*extent))
-        return copies[: len(copies) // UNIT // (self.parity + 1) * UNIT]
+        copies, parity = b"".join(self.shards(*extent)), self.groups[extent[0] >> 40].parity
+        return copies[: len(copies) // UNIT // (parity + 1) * UNIT]
 
     def block(self, local):
         block = b"".join(map(self.stripe, local.extents))[: local.length]

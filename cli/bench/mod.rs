@@ -8,6 +8,7 @@ mod copy;
 mod corpus;
 mod data;
 mod exports;
+mod groups;
 mod layouts;
 mod measure;
 mod mounted;
@@ -183,6 +184,25 @@ pub enum Command {
     Layouts {
         /// The size of the random file
         #[arg(long, default_value = "1G", value_name = "N", value_parser = size)]
+        size: u64,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time a large file into and out of a pool of two groups, beside a pool of each one alone
+    Groups {
+        /// The size of the random file
+        #[arg(long, default_value = "1G", value_name = "N", value_parser = size)]
+        size: u64,
+        /// Put the second group in this directory, which should be on another disk [default: --dir]
+        #[arg(long, value_name = "DIR")]
+        second_dir: Option<PathBuf>,
+        #[command(flatten)]
+        options: Options,
+    },
+    /// Time opening an empty pool, and one that holds much
+    Open {
+        /// How much the large pool holds
+        #[arg(long, default_value = "8G", value_name = "N", value_parser = size)]
         size: u64,
         #[command(flatten)]
         options: Options,
@@ -365,6 +385,8 @@ impl Command {
             }
             Self::Recrypt { .. } => (Kind::Steps, "Encrypting a plain dataset".into()),
             Self::Reduction { .. } => (Kind::Steps, "Compression and dedup: space and time".into()),
+            Self::Groups { .. } => (Kind::Steps, "One group, and two".into()),
+            Self::Open { .. } => (Kind::Steps, "Opening a pool".into()),
             Self::Scale { .. } => (Kind::Steps, "Many files, and one large file".into()),
             Self::Wide { .. } => (Kind::Steps, "One wide directory".into()),
             Self::Mounts { .. } => (Kind::Steps, "Many mounts of one pool".into()),
@@ -424,6 +446,13 @@ impl Command {
             ),
             Self::Layouts { size, options } => {
                 ("layouts", options.measure(context, &chart, |common| layouts::run(size, common)))
+            }
+            Self::Groups { size, second_dir, options } => (
+                "groups",
+                options.measure(context, &chart, |common| groups::run(size, second_dir.as_deref(), common)),
+            ),
+            Self::Open { size, options } => {
+                ("open", options.measure(context, &chart, |common| groups::run_open(size, common)))
             }
             Self::Scale { files, size, options } => {
                 ("scale", options.measure(context, &chart, |common| scale::run(files, size, common)))

@@ -45,6 +45,7 @@ pub fn options(settings: &[PoolSetting], force: bool) -> Result<BucketOptions> {
 
 /// Records a pool that has just been made or imported, and gives it the settings that are stored in the bucket.
 pub fn record(pool: &Pool, settings: &[PoolSetting]) -> Result {
+    registry::set_read_only(pool.name().as_str(), false)?;
     super::members::record(pool)?;
     let stored = settings.iter().filter(|setting| matches!(setting, PoolSetting::SyncsToBucket(_)));
     stored.last().map_or(Ok(()), |setting| setting.apply(pool))

@@ -13,6 +13,7 @@ use clap::Args;
 use serde_json::json;
 
 use super::each_pool::for_each_pool_or_faulted;
+use super::members::size;
 use super::{bucket, members};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
@@ -28,6 +29,9 @@ pub struct Scrub {
     /// Also verify authentication tags and compression; takes every dataset's key
     #[arg(long)]
     decrypt: bool,
+    /// Return when the scrub has ended, as it always does; for scripts written for zpool
+    #[arg(short = 'w')]
+    _waits: bool,
     #[arg(required = true, value_name = "NAME")]
     names: Vec<String>,
 }
@@ -40,6 +44,9 @@ pub struct Status {
     /// Show only pools that are not healthy
     #[arg(short = 'x')]
     only_unhealthy: bool,
+    /// Exit with 1 if a member is not online or has had errors, and with 4 if data is damaged or writes were lost
+    #[arg(long)]
+    check: bool,
     /// Print a JSON array with an object for each pool
     #[arg(short, long)]
     json: bool,
@@ -261,6 +268,17 @@ fn loss_trouble(health: &Health) -> Option<(String, &'static str)> {
     })
 }
 
+/// The exit status of `pool status --check`.
+fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members) -> Exit {
+    if !health.damaged.is_empty() || health.unlisted_blocks > 0 || loss_trouble(health).is_some() {
+        Exit::Damage
+    } else if state(pool, status, health) != "ONLINE" || !members::troubles("", members, false).is_empty() {
+        Exit::Failure
+    } else {
+        Exit::Success
+    }
+}
+
 fn print_advice(out: &mut impl Write, name: &str, members: &Members, health: &Health) -> io::Result<()> {
     let mut troubles = members::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.try_for_each(|(what, remedy)| {
@@ -276,6 +294,7 @@ fn member_advice(name: &str, members: &Members, health: &Health) -> serde_json::
 fn faulted_object(name: &str, members: &Members) -> serde_json::Value {
     json!({
         "name": name, "state": members::state(members), "layout": members.layout.to_string(),
+        "groups": members::groups_to_json(members),
         "members": members::to_json(members), "status": member_advice(name, members, &Health::default()),
     })
 }
@@ -304,6 +323,9 @@ impl Status {
             let (status, health, members) = (pool.status()?, pool.health()?, pool.members()?);
             if status.truncated.is_some() {
                 context.raise(Exit::Damage);
+            }
+            if self.check {
+                context.raise(verdict(pool, &status, &health, &members));
             }
             if self.json {
                 objects.push(self.object(context, pool, &status, &health, &members));
@@ -356,7 +378,8 @@ impl Status {
         });
         let mut object = json!({
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
-            "size": status.size, "allocated": status.allocated, "free": status.free,
+            "guid_string": status.guid.to_string(), "groups": members::groups_to_json(members),
+            "size": size(status, members), "allocated": status.allocated, "free": status.free,
             "layout": members.layout.to_string(), "members": members::to_json(members),
             "status": member_advice(pool.name().as_str(), members, health),
             "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),

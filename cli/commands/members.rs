@@ -1,11 +1,14 @@
-//! `cenote pool attach`, `detach`, `replace` and `resilver`, and how members are shown.
+//! `cenote pool attach`, `detach`, `replace`, `offline`, `online` and `resilver`, and how members are shown.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use cenote_store::{Error, Layout, MemberState, MemberStatus, Members, Pool, ResilverReport, format_size};
+use cenote_store::{
+    Error, GroupStatus, Layout, MemberState, MemberStatus, Members, Pool, PoolStatus, ResilverReport,
+    format_size,
+};
 use clap::Subcommand;
 use serde_json::json;
 
@@ -13,6 +16,7 @@ use crate::context::Context;
 use crate::discovery::quoted;
 use crate::failure::{About, Exit, Result};
 use crate::progress::Job;
+use crate::table::Style;
 use crate::text::{self, escape};
 use crate::{registry, signals};
 
@@ -46,6 +50,20 @@ pub enum Command {
         /// The file or block device to take its place [default: OLD]
         new: Option<PathBuf>,
     },
+    /// Stop using members, so that their disks can be taken away
+    Offline {
+        name: String,
+        /// A member's path or guid
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
+    /// Take members back, and give them what has changed since they left
+    Online {
+        name: String,
+        /// A member's guid, or its path, which may be a new one
+        #[arg(required = true, value_name = "FILE")]
+        files: Vec<PathBuf>,
+    },
     /// Bring stale members up to date, and finish an interrupted attach or replace
     Resilver { name: String },
     /// Set the error counts of a pool's members back to zero, and forget its lost writes
@@ -56,15 +74,31 @@ impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
             Self::Attach { force, name, old, new } => {
-                change(context, &name, |pool| pool.attach(old, &new, force)).about("attach", new.display())
+                change(context, &name, |pool| Ok(pool.attach(old, &new, force)?))
+                    .about("attach", new.display())
             }
             Self::Replace { force, name, old, new } => {
                 let new = new.as_ref().unwrap_or(&old);
-                change(context, &name, |pool| pool.replace(&old, new, force)).about("replace", old.display())
+                change(context, &name, |pool| Ok(pool.replace(&old, new, force)?))
+                    .about("replace", old.display())
             }
             Self::Detach { name, file } => {
-                change(context, &name, |pool| pool.detach(&file)).about("detach", file.display())
+                change(context, &name, |pool| Ok(pool.detach(&file)?)).about("detach", file.display())
             }
+            Self::Offline { name, files } => change(context, &name, |pool| {
+                files
+                    .iter()
+                    .for_each(|file| _ = context.check(pool.offline(file).about("offline", file.display())));
+                Ok(())
+            })
+            .about("offline", files[0].display()),
+            Self::Online { name, files } => change(context, &name, |pool| {
+                files
+                    .iter()
+                    .for_each(|file| _ = context.check(pool.online(file).about("online", file.display())));
+                Ok(())
+            })
+            .about("online", files[0].display()),
             Self::Resilver { name } => change(context, &name, |_| Ok(())).about("resilver", &name),
             Self::Clear { name } => context.pool_named(&name)?.clear_errors().about("clear", &name),
         }
@@ -72,7 +106,7 @@ impl Command {
 }
 
 /// Changes the membership, and fills whichever members need it.
-fn change(context: &Context, name: &str, change: impl FnOnce(&Pool) -> cenote_store::Result<()>) -> Result {
+pub fn change(context: &Context, name: &str, change: impl FnOnce(&Pool) -> Result) -> Result {
     // Taken, so that a resilver that fails is not tried again as the command ends.
     let pool = context.take_pool(name)?;
     let is_imported = is_imported(&pool)?;
@@ -86,15 +120,14 @@ fn change(context: &Context, name: &str, change: impl FnOnce(&Pool) -> cenote_st
 /// Whether the registry's pool of that name is this one, and not a copy or a namesake.
 fn is_imported(pool: &Pool) -> Result<bool> {
     let (recorded, members) = (registry::find(pool.name().as_str())?, pool.members()?.members);
-    let mut here = members.iter().filter(|member| member.state != MemberState::Missing);
+    let mut here = members.iter().filter(|member| member.is_open());
     Ok(here.any(|member| recorded.iter().any(|file| registry::is_same(file, &member.path))))
 }
 
 /// Records where a pool's members are, and where the missing ones were.
 pub fn record(pool: &Pool) -> Result {
     let members = pool.members()?.members;
-    let (gone, here): (Vec<_>, Vec<_>) =
-        members.iter().partition(|member| member.state == MemberState::Missing);
+    let (gone, here): (Vec<_>, Vec<_>) = members.iter().partition(|member| !member.is_open());
     let paths =
         |members: Vec<&MemberStatus>| members.iter().map(|member| member.path.clone()).collect::<Vec<_>>();
     // The last path of a missing member may lead to the original of a pool that was copied.
@@ -161,11 +194,12 @@ pub fn catch_up(context: &Context, pool: &Pool) {
     }
 }
 
-fn word(state: MemberState) -> &'static str {
+pub fn word(state: MemberState) -> &'static str {
     match state {
         MemberState::Online => "ONLINE",
         MemberState::Stale => "STALE",
         MemberState::Missing => "UNAVAIL",
+        MemberState::Offline => "OFFLINE",
         _ => "FAULTED",
     }
 }
@@ -179,11 +213,58 @@ pub fn state(members: &Members) -> &'static str {
     }
 }
 
+/// A pool's `size` property: what its files hold at their cap, copies and parity aside, or without a cap what it has room for.
+pub fn size(status: &PoolStatus, members: &Members) -> u64 {
+    status.cap.map_or(status.size, |cap| cap.saturating_mul(members.data_members.into()))
+}
+
+/// The state of one group.
+pub fn group_state(members: &Members, number: usize) -> &'static str {
+    let is_whole =
+        members.members.iter().all(|member| member.group != number || member.state == MemberState::Online);
+    match members.groups[number].spare {
+        None => "FAULTED",
+        Some(_) if is_whole => "ONLINE",
+        Some(_) => "DEGRADED",
+    }
+}
+
+/// What a row of a listing is about.
+pub enum Part<'a> {
+    Pool,
+    Group(usize),
+    Member(&'a MemberStatus),
+}
+
+impl Part<'_> {
+    pub fn has(&self, member: &MemberStatus) -> bool {
+        match self {
+            Self::Pool => true,
+            Self::Group(number) => member.group == *number,
+            Self::Member(own) => own.guid == member.guid,
+        }
+    }
+}
+
+/// A pool, and then each group with its members. The names are indented unless they are for a script.
+pub fn parts<'a>(name: &str, members: &'a Members, style: Style) -> Vec<(String, Part<'a>)> {
+    let indent = if style.scripted || style.json { "" } else { "  " };
+    let mut parts = vec![(name.to_owned(), Part::Pool)];
+    for (number, group) in members.groups.iter().enumerate() {
+        parts.push((format!("{indent}{}", group.name), Part::Group(number)));
+        let own = members.members.iter().filter(|member| member.group == number);
+        parts.extend(
+            own.map(|member| (format!("{indent}{indent}{}", member.path.display()), Part::Member(member))),
+        );
+    }
+    parts
+}
+
 /// What is wrong with the members, each with what to do about it. No scrub is advised if the pool `is_just_scrubbed`.
 pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(String, String)> {
     let replace = |path: &Path| format!("run 'cenote pool replace {name} {} NEW'", path.display());
     let trouble = |member: &MemberStatus| {
-        let (path, is_faulted) = (&member.path, members.spare.is_none());
+        let (path, is_faulted) = (&member.path, members.groups[member.group].spare.is_none());
         let (what, remedy) = match member.state {
             MemberState::Online if member.errors.is_zero() => return None,
             MemberState::Online if Pool::is_link(path) => (
@@ -201,6 +282,10 @@ pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(S
                     replace(path)
                 ),
             ),
+            MemberState::Offline if !is_faulted => (
+                "is offline",
+                format!("Once it is back, run 'cenote pool online {name} {}'.", path.display()),
+            ),
             MemberState::Missing if is_faulted => {
                 ("is missing", "Put it back, or import it where it is.".into())
             }
@@ -215,38 +300,82 @@ pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(S
         };
         Some((format!("'{}' {what}", path.display()), remedy))
     };
-    members.members.iter().filter_map(trouble).collect()
+    let lost = members.groups.iter().filter(|group| members.groups.len() > 1 && group.spare.is_none());
+    let lost = lost.map(|group| {
+        (
+            format!("the group {} is lost", group.name),
+            "The pool cannot be used until enough of its members are back.".into(),
+        )
+    });
+    lost.chain(members.members.iter().filter_map(trouble)).collect()
 }
 
-/// Prints the layout, and a row for each member.
-pub fn print(out: &mut impl Write, members: &Members, shows_guids: bool) -> io::Result<()> {
-    match members.spare.filter(|_| members.layout != Layout::Single) {
-        None => writeln!(out, "layout: {}", members.layout)?,
-        Some(0) => writeln!(out, "layout: {}, and no member can be lost", members.layout)?,
-        Some(1) => writeln!(out, "layout: {}, and any one member can be lost", members.layout)?,
-        Some(spare) => writeln!(out, "layout: {}, and any {spare} members can be lost", members.layout)?,
+fn describe_layout(name: &dyn std::fmt::Display, group: &GroupStatus) -> String {
+    match group.spare.filter(|_| group.layout != Layout::Single) {
+        None => name.to_string(),
+        Some(0) => format!("{name}, and no member can be lost"),
+        Some(1) => format!("{name}, and any one member can be lost"),
+        Some(spare) => format!("{name}, and any {spare} members can be lost"),
     }
-    let paths: Vec<String> =
-        members.members.iter().map(|member| escape(&member.path.to_string_lossy()).into()).collect();
-    let width = paths.iter().map(|path| path.chars().count()).fold("MEMBER".len(), usize::max);
+}
+
+/// Prints the layout, and a row for each member. With several groups, each has a line and a row too.
+pub fn print(out: &mut impl Write, members: &Members, shows_guids: bool) -> io::Result<()> {
+    let mut rows = Vec::new();
+    if let [group] = &members.groups[..] {
+        writeln!(out, "layout: {}", describe_layout(&group.layout, group))?;
+        rows.extend(
+            members.members.iter().map(|member| (member.path.display().to_string(), Part::Member(member))),
+        );
+    } else {
+        members
+            .groups
+            .iter()
+            .try_for_each(|group| writeln!(out, "layout: {}", describe_layout(&group.name, group)))?;
+        let beneath_pool = parts("", members, Style::default()).into_iter().skip(1);
+        rows.extend(beneath_pool.map(|(name, part)| (name[2..].to_owned(), part)));
+    }
+    let width = rows.iter().map(|(name, _)| escape(name).chars().count()).fold("MEMBER".len(), usize::max);
     let guid = if shows_guids { "  GUID" } else { "" };
     writeln!(out, "config: {:width$}  STATE    READ WRITE CKSUM{guid}", "MEMBER")?;
-    for (MemberStatus { state, errors, guid, replaces, .. }, path) in members.members.iter().zip(paths) {
-        let (state, guid) = (word(*state), if shows_guids { format!("  {guid}") } else { String::new() });
-        let (read, write, checksum) = (errors.read, errors.write, errors.checksum);
-        let role = if replaces.is_some() { "  (replacing the one above)" } else { "" };
-        writeln!(out, "        {path:width$}  {state:7} {read:5} {write:5} {checksum:5}{guid}{role}")?;
+    for (name, part) in &rows {
+        let name = escape(name);
+        match part {
+            Part::Member(MemberStatus { state, errors, guid, replaces, .. }) => {
+                let (state, guid) =
+                    (word(*state), if shows_guids { format!("  {guid}") } else { String::new() });
+                let (read, write, checksum) = (errors.read, errors.write, errors.checksum);
+                let role = if replaces.is_some() { "  (replacing the one above)" } else { "" };
+                writeln!(
+                    out,
+                    "        {name:width$}  {state:7} {read:5} {write:5} {checksum:5}{guid}{role}"
+                )?;
+            }
+            Part::Group(number) => writeln!(out, "        {name:width$}  {}", group_state(members, *number))?,
+            Part::Pool => {}
+        }
     }
     Ok(())
 }
 
 pub fn to_json(members: &Members) -> serde_json::Value {
-    let objects =
-        members.members.iter().map(|MemberStatus { path, guid, state, errors, replaces, .. }| {
-            json!({
-                "path": path.to_string_lossy(), "guid": guid, "state": word(*state), "replaces": replaces,
-                "read_errors": errors.read, "write_errors": errors.write, "checksum_errors": errors.checksum,
-            })
-        });
+    let objects = members.members.iter().map(|MemberStatus { path, guid, state, errors, replaces, group, .. }| {
+                json!({
+                    "path": path.to_string_lossy(), "guid": guid, "guid_string": guid.to_string(), "state": word(*state),
+                    "group": members.groups[*group].name,
+                    "replaces": replaces, "replaces_string": replaces.map(|guid| guid.to_string()),
+                    "read_errors": errors.read, "write_errors": errors.write, "checksum_errors": errors.checksum,
+                })
+});
+    objects.collect()
+}
+
+pub fn groups_to_json(members: &Members) -> serde_json::Value {
+    let objects = members.groups.iter().enumerate().map(|(number, group)| {
+        json!({
+            "name": group.name, "layout": group.layout.to_string(), "state": group_state(members, number),
+            "can_lose": group.spare, "allocated": group.allocated, "free": group.free,
+        })
+    });
     objects.collect()
 }

@@ -3,17 +3,19 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use cenote_store::{Error, Layout, MemberState, Pool, PoolOptions};
+use cenote_store::{Layout, Pool, PoolOptions};
 use clap::{Args, Subcommand};
 
 use super::each_pool::for_each_pool;
 use super::pool_settings::PoolSetting;
-use super::{bucket, health, members, parse_settings, pool_properties};
+use super::{
+    bucket, health, members, parse_settings, pool_activity, pool_groups, pool_import, pool_properties,
+};
 use crate::context::{Context, parse_pool_name};
-use crate::discovery::{Group, Sorted, quoted};
+use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
-use crate::registry;
 use crate::text::{escape, local_time};
+use crate::{io_counts, registry};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -32,34 +34,33 @@ pub enum Command {
     },
     #[command(flatten)]
     Members(members::Command),
+    #[command(flatten)]
+    Groups(pool_groups::Command),
+    /// Show the reads and writes of pools, for each second
+    Iostat(pool_activity::Iostat),
+    /// Wait until no other command resilvers, scrubs or frees space in a pool
+    Wait(pool_activity::Wait),
     /// Show properties of pools
     Get(pool_properties::Get),
     /// Change a property of a pool
     Set {
-        /// size=N, or size=none to let the host's disk be the limit; in a bucket also cachesize=N, and
-        /// fsync=cache or fsync=bucket
+        /// filesize=N, which each file may grow to, or filesize=none to let the host's disk be the limit; size is
+        /// another name for it here; in a bucket also cachesize=N, and fsync=cache or fsync=bucket
         #[arg(value_name = "PROPERTY=VALUE")]
         setting: String,
         name: String,
     },
-    /// Record where a pool's members are, so that commands find it by name
-    Import {
-        /// Take a pool in a bucket over from a host that has not exported it
-        #[arg(short)]
-        force: bool,
-        /// For a pool in a bucket: readonly=on, cachedir=DIR, cachesize=N, bucketkey=FILE, credentials=SOURCE or fsync=bucket
-        #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
-        settings: Vec<String>,
-        /// The pool's members, or s3://BUCKET/PREFIX
-        #[arg(required = true, value_name = "FILE")]
-        files: Vec<PathBuf>,
-    },
+    /// Find pools, and record where their members are, so that commands know them by name
+    Import(pool_import::Import),
     /// Unmount pools and forget them, and leave their files as they are
     Export {
         /// Give up a pool in a bucket even if its changes cannot be published
         #[arg(short)]
         force: bool,
-        #[arg(required = true, value_name = "NAME")]
+        /// Export every pool
+        #[arg(short, conflicts_with = "names")]
+        all: bool,
+        #[arg(required_unless_present = "all", value_name = "NAME")]
         names: Vec<String>,
     },
     /// Commit what has been written to a pool's mounts, and wait until its bucket has everything
@@ -84,10 +85,10 @@ pub enum Command {
 #[derive(Args)]
 #[command(after_long_help = super::properties_help())]
 pub struct Create {
-    /// Overwrite a file that is not empty, or use a prefix that has other objects
+    /// Overwrite a file that is not empty, accept groups that differ in redundancy, or use a prefix that has other objects
     #[arg(short)]
     force: bool,
-    /// size=N, which each file may grow to; in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE,
+    /// filesize=N or size=N, which each file may grow to; in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE,
     /// credentials=SOURCE or fsync=bucket
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     pool_settings: Vec<String>,
@@ -95,7 +96,7 @@ pub struct Create {
     #[arg(short = 'O', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
     name: String,
-    /// The pool's file [default: NAME.pool]; or mirror, raidz1, raidz2 or raidz3, and then its members; or s3://BUCKET/PREFIX
+    /// The pool's file [default: NAME.pool]; or groups, each of them mirror, raidz1, raidz2 or raidz3 and then its members; or s3://BUCKET/PREFIX
     #[arg(value_name = "[LAYOUT] FILE")]
     files: Vec<PathBuf>,
 }
@@ -112,6 +113,9 @@ impl Command {
                 Ok(())
             }
             Self::Members(command) => command.run(context),
+            Self::Groups(command) => command.run(context),
+            Self::Iostat(iostat) => iostat.run(context),
+            Self::Wait(wait) => wait.run(context),
             Self::Get(get) => get.run(context),
             Self::Set { setting, name } => {
                 let setting = PoolSetting::parse(&setting).about("set property for", &name)?;
@@ -125,27 +129,9 @@ impl Command {
                 context.for_each("trim", &names, |name| Ok(context.pool_named(name)?.trim()?));
                 Ok(())
             }
-            Self::Import { force, settings, files } => {
-                if let Some(url) = bucket::url_among(&files).about("import", "the pool")? {
-                    let settings = PoolSetting::parse_all(&settings, true);
-                    return settings
-                        .and_then(|settings| bucket::import(&url, &settings, force))
-                        .about("import", &url);
-                } else if force || !settings.is_empty() {
-                    let cause = Failure::other("-f and -o apply only to a pool in a bucket, at an s3:// URL");
-                    return Err(cause.about("import", files[0].display()));
-                }
-                let sorted = Sorted::new(&files);
-                sorted.check_unmixed("import")?;
-                for (file, failure) in sorted.unusable {
-                    context.report(failure.about("import", file.display()));
-                }
-                for group in &sorted.groups {
-                    context.check(import(context, group).about("import", group.files[0].display()));
-                }
-                Ok(())
-            }
-            Self::Export { force, names } => {
+            Self::Import(import) => import.run(context),
+            Self::Export { force, all, names } => {
+                let names = if all { registry::names()? } else { names };
                 context.for_each("export", &names, |name| export(context, name, force));
                 Ok(())
             }
@@ -166,20 +152,12 @@ pub fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
 }
 
 impl Create {
-    fn layout_and_files(&self) -> Result<(Layout, Vec<PathBuf>)> {
-        let layout = |word: &PathBuf| word.to_str()?.parse::<Layout>().ok();
-        if self.files.iter().skip(1).any(|word| layout(word).is_some()) {
-            return Err(Failure::other("a pool has one layout, which comes before all its members"));
-        }
-        Ok(match self.files.first().map(layout) {
-            None => (Layout::Single, vec![format!("{}.pool", self.name).into()]),
-            Some(None) => (Layout::Single, self.files.clone()),
-            Some(Some(layout)) => (layout, self.files[1..].into()),
-        })
-    }
-
     fn run(&self, context: &Context) -> Result {
-        let (name, (layout, files)) = (parse_pool_name(&self.name)?, self.layout_and_files()?);
+        let (name, mut groups) = (parse_pool_name(&self.name)?, pool_groups::parse(&self.files)?);
+        if groups.is_empty() {
+            groups.push((Layout::Single, vec![format!("{name}.pool").into()]));
+        }
+        let files: Vec<_> = groups.iter().flat_map(|(_, files)| files).cloned().collect();
         let url = bucket::url_among(&self.files)?;
         let settings = PoolSetting::parse_all(&self.pool_settings, url.is_some())?;
         let size = settings
@@ -202,26 +180,12 @@ impl Create {
                 &settings,
             );
         }
-        Pool::create_over(layout, &files, &name, &options, secret.as_ref())?;
+        Pool::create_in_groups(&groups, &name, &options, secret.as_ref()).map_err(pool_groups::advise)?;
         let hint = format_args!("the pool was created, and can be used with --pool {}", quoted(&files));
-        registry::add(name.as_str(), &files, &[]).map_err(|failure| failure.with_hint(hint))
+        let recorded = registry::set_read_only(name.as_str(), false)
+            .and_then(|()| registry::add(name.as_str(), &files, &[]));
+        recorded.map(|()| io_counts::reset(name.as_str())).map_err(|failure| failure.with_hint(hint))
     }
-}
-
-/// Records some members of a pool, beside those that are recorded already.
-fn import(context: &Context, Group { name, files, .. }: &Group) -> Result {
-    let others = namesakes(name, files)?;
-    let files = [files.as_slice(), &others].concat();
-    if !others.is_empty() && matches!(Pool::examine(&files), Err(Error::InvalidMember { .. })) {
-        return Err(Failure::other(format_args!(
-            "a pool named '{name}' is already imported from {}; export it first, or use --pool",
-            quoted(others)
-        )));
-    }
-    let pool = context.open_files(&files)?;
-    members::record(&pool)?;
-    members::catch_up(context, &pool);
-    Ok(())
 }
 
 fn export(context: &Context, name: &str, force: bool) -> Result {
@@ -235,6 +199,7 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
         pool.unload_all_keys()?;
     }
     link.map(|link| Pool::export_bucket(link, force)).transpose()?;
+    io_counts::remove(name);
     match registry::remove(parse_pool_name(name)?.as_str())? {
         true => Ok(()),
         false => Err(Failure::other("no such pool").about("open", name)),
@@ -243,9 +208,12 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
 
 fn destroy(context: &Context, name: &str) -> Result {
     let pool = context.take_pool(name)?;
-    let here = pool.members()?.members.into_iter().filter(|member| member.state != MemberState::Missing);
+    let here = pool.members()?.members.into_iter().filter(|member| member.is_open());
     let files: Vec<_> = here.flat_map(|member| registry::stable(&member.path)).collect();
     pool.destroy()?;
+    if !context.is_given(name)? {
+        io_counts::remove(name);
+    }
     registry::forget_files(&files, None)
 }
 

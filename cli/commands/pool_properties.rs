@@ -1,13 +1,15 @@
 //! The properties of pools, and `cenote pool list` and `get`, which show them.
 
-use cenote_store::{BucketStatus, Pool, PoolStatus, Source};
+use cenote_store::{BucketStatus, Members, Pool, PoolStatus, Source};
 use clap::{Args, ValueEnum};
 
 use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
 use super::health::state;
+use super::members::{self, Part};
 use super::properties::Fields;
 use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};
+
 use crate::table::{Cell, Column, Style, Table, text, word};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
@@ -24,6 +26,8 @@ pub enum PoolProperty {
     DedupRatio,
     Health,
     Guid,
+    FileSize,
+    ReadOnly,
     // The rest belong to pools in buckets.
     Bucket,
     CacheDir,
@@ -31,14 +35,13 @@ pub enum PoolProperty {
     BucketKey,
     Credentials,
     Fsync,
-    ReadOnly,
 }
 
 impl PoolProperty {
     fn column(&self) -> Column {
         let key = word(self);
         match self {
-            Self::Size | Self::Free | Self::Guid | Self::CacheSize => Column::right(&key),
+            Self::Size | Self::FileSize | Self::Free | Self::Guid | Self::CacheSize => Column::right(&key),
             Self::Allocated => Column { heading: "ALLOC".into(), ..Column::right(&key) },
             Self::Capacity => Column { heading: "CAP".into(), ..Column::right(&key) },
             Self::DedupRatio => Column { heading: "DEDUP".into(), ..Column::right(&key) },
@@ -46,15 +49,50 @@ impl PoolProperty {
         }
     }
 
-    fn value(self, pool: &Pool, status: &PoolStatus, style: Style) -> Cell {
-        let percent = (u128::from(status.allocated) * 100 / u128::from(status.size.max(1))) as u64;
+    /// The value for a group or a member, where it has one.
+    fn value_of_part(
+        self,
+        (name, part): &(String, Part<'_>),
+        cap: Option<u64>,
+        members: &Members,
+        style: Style,
+    ) -> Cell {
+        match (self, part) {
+            (Self::Name, _) => text(name),
+            (Self::Health, Part::Member(member)) => text(members::word(member.state)),
+            (Self::Guid, Part::Member(member)) => Cell::Number(member.guid),
+            (Self::Health, Part::Group(number)) => text(members::group_state(members, *number)),
+            (_, Part::Group(number)) => {
+                let group = &members.groups[*number];
+                let size = cap.map_or(group.allocated + group.free, |cap| {
+                    cap.saturating_mul(group.data_members.into())
+                });
+                self.of_space(size, group.allocated, group.free, style)
+            }
+            _ => Cell::Absent,
+        }
+    }
+
+    fn of_space(self, size: u64, allocated: u64, free: u64, style: Style) -> Cell {
+        let percent = (u128::from(allocated) * 100 / u128::from((allocated + free).max(1))) as u64;
         match self {
-            Self::Name => text(pool.name()),
-            Self::Size => Cell::Bytes(status.cap.unwrap_or(status.size)),
-            Self::Allocated => Cell::Bytes(status.allocated),
-            Self::Free => Cell::Bytes(status.free),
+            Self::Size => Cell::Bytes(size),
+            Self::Allocated => Cell::Bytes(allocated),
+            Self::Free => Cell::Bytes(free),
             Self::Capacity if style.exact || style.json => Cell::Number(percent),
             Self::Capacity => text(format_args!("{percent}%")),
+            _ => Cell::Absent,
+        }
+    }
+
+    fn value(self, pool: &Pool, status: &PoolStatus, members: &Members, style: Style) -> Cell {
+        match self {
+            Self::Name => text(pool.name()),
+            Self::Size | Self::Allocated | Self::Free | Self::Capacity => {
+                self.of_space(members::size(status, members), status.allocated, status.free, style)
+            }
+            Self::FileSize => status.cap.map_or(Cell::NoLimit, Cell::Bytes),
+            Self::ReadOnly if !pool.is_in_bucket() => text(if pool.is_read_only() { "on" } else { "off" }),
             Self::DedupRatio => Cell::Ratio(status.dedup_ratio),
             Self::Health => text(pool.health().map_or("DEGRADED", |health| state(pool, status, &health))),
             Self::Guid => Cell::Number(status.guid),
@@ -76,8 +114,8 @@ impl PoolProperty {
 
     fn source(self, status: &PoolStatus) -> Source {
         match self {
-            Self::Size if status.cap.is_some() => Source::Local,
-            Self::Size => Source::Default,
+            Self::Size | Self::FileSize if status.cap.is_some() => Source::Local,
+            Self::Size | Self::FileSize => Source::Default,
             _ => Source::None,
         }
     }
@@ -91,6 +129,9 @@ impl PoolProperty {
 pub struct List {
     #[command(flatten)]
     style: Style,
+    /// Also show each group and member
+    #[arg(short)]
+    verbose: bool,
     /// The columns to show
     #[arg(short = 'o', value_name = "PROPERTY,...", value_delimiter = ',', ignore_case = true)]
     #[arg(default_value = "name,size,allocated,free,capacity,dedupratio,health")]
@@ -100,23 +141,38 @@ pub struct List {
 }
 
 impl List {
+    fn cells(&self, cell: impl Fn(PoolProperty) -> Cell) -> Vec<Cell> {
+        self.properties.iter().copied().map(cell).collect()
+    }
+
     pub fn run(&self, context: &Context) -> Result {
         let mut table = Table::new(self.style, self.properties.iter().map(PoolProperty::column));
         for_each_pool_or_faulted(context, &self.names, |name, pool| {
-            let Ok(pool) = pool else {
-                let cell = |property: &PoolProperty| match property {
-                    PoolProperty::Name => text(name),
-                    PoolProperty::Health => text("FAULTED"),
-                    _ => Cell::Absent,
-                };
-                return Ok(table.row(&self.properties.iter().map(cell).collect::<Vec<_>>())?);
+            let (members, cap) = match pool {
+                Ok(pool) => {
+                    let (status, members) = (pool.status()?, pool.members()?);
+                    table.row(&self.cells(|property| property.value(pool, &status, &members, self.style)))?;
+                    (members, status.cap)
+                }
+                Err(members) => {
+                    table.row(&self.cells(|property| match property {
+                        PoolProperty::Name => text(name),
+                        PoolProperty::Health => text("FAULTED"),
+                        _ => Cell::Absent,
+                    }))?;
+                    (members.clone(), None)
+                }
             };
-            // The property caps each member, and the list shows what the pool can hold.
-            let (mut status, members) = (pool.status()?, pool.members()?);
-            status.cap = status.cap.map(|cap| cap.saturating_mul(members.data_members.into()));
-            let cells: Vec<_> =
-                self.properties.iter().map(|property| property.value(pool, &status, self.style)).collect();
-            Ok(table.row(&cells)?)
+            for part in members::parts(name, &members, self.style).iter().skip(1).filter(|_| self.verbose) {
+                table.row(&self.cells(|property| match property {
+                    PoolProperty::Name | PoolProperty::Health | PoolProperty::Guid => {
+                        property.value_of_part(part, cap, &members, self.style)
+                    }
+                    _ if pool.is_ok() => property.value_of_part(part, cap, &members, self.style),
+                    _ => Cell::Absent,
+                }))?;
+            }
+            Ok(())
         })?;
         super::list::finish(context, table, self.style, "no pools available")
     }
@@ -128,8 +184,8 @@ pub struct Get {
     style: Style,
     #[command(flatten)]
     fields: Fields,
-    /// all, or some of size, allocated, free, capacity, dedupratio, health and guid; in a bucket also
-    /// bucket, cachedir, cachesize, bucketkey, credentials, fsync and readonly
+    /// all, or some of size, allocated, free, capacity, dedupratio, health, guid, filesize and readonly; in a
+    /// bucket also bucket, cachedir, cachesize, bucketkey, credentials and fsync
     #[arg(value_name = "all|PROPERTY,...")]
     properties: String,
     #[arg(value_name = "NAME")]
@@ -149,18 +205,14 @@ impl Get {
         let properties = properties.map_err(|cause| Failure::new(Exit::Usage, cause))?;
         let mut table = Table::new(self.style, self.fields.columns());
         for_each_pool(context, &self.names, |pool| {
-            let status = pool.status()?;
+            let (status, members) = (pool.status()?, pool.members()?);
             let is_shown = |it: &&PoolProperty| {
                 self.properties != "all" || **it < PoolProperty::Bucket || pool.is_in_bucket()
             };
             for property in properties.iter().filter(is_shown) {
-                let value = property.value(pool, &status, self.style);
-                table.row(&self.fields.row(
-                    pool.name(),
-                    &word(property),
-                    &value,
-                    &property.source(&status),
-                ))?;
+                let value = property.value(pool, &status, &members, self.style);
+                let cells = self.fields.row(pool.name(), &word(property), &value, &property.source(&status));
+                table.property_row(&word(property), &cells)?;
             }
             Ok(())
         })?;

@@ -37,8 +37,10 @@ impl PoolSetting {
                 Err(_) => Failure::other(cause),
             });
         Ok(match property? {
-            PoolProperty::Size if value.eq_ignore_ascii_case("none") => Self::Size(None),
-            PoolProperty::Size => {
+            PoolProperty::Size | PoolProperty::FileSize if value.eq_ignore_ascii_case("none") => {
+                Self::Size(None)
+            }
+            PoolProperty::Size | PoolProperty::FileSize => {
                 Self::Size(Some(parse_size(value).ok_or_else(|| must_be("a size or none"))?))
             }
             PoolProperty::CacheDir => Self::CacheDirectory(path()?),
@@ -55,6 +57,7 @@ impl PoolSetting {
     pub fn parse_all(settings: &[String], is_in_bucket: bool) -> Result<Vec<Self>> {
         let parse = |setting: &String| match Self::parse(setting)? {
             parsed if is_in_bucket || matches!(parsed, Self::Size(_)) => Ok(parsed),
+            Self::ReadOnly(_) => Err(Failure::other("'readonly' can only be given to 'pool import'")),
             _ => Err(Failure::other(format_args!(
                 "'{setting}' applies only to a pool in a bucket, at an s3:// URL"
             ))),
@@ -68,6 +71,9 @@ impl PoolSetting {
             Self::Size(size) => pool.set_size(*size)?,
             Self::CacheSize(bytes) => pool.set_cache_size(*bytes)?,
             Self::SyncsToBucket(is_on) => pool.set_syncs_to_bucket(*is_on)?,
+            Self::ReadOnly(_) if !pool.is_in_bucket() => {
+                return Err(Failure::other("it can only be given to 'pool import'"));
+            }
             _ => {
                 return Err(Failure::other(
                     "it can only be given to 'pool create' or 'pool import', for a pool in a bucket",

@@ -178,7 +178,8 @@ impl Get {
             for property in properties {
                 let (value, source) = entry.get(property)?;
                 if self.sources.is_empty() || self.sources.iter().any(|kind| kind.matches(&source)) {
-                    table.row(&self.fields.row(entry.name(), property, &value, &source)).map_err(host)?;
+                    let cells = self.fields.row(entry.name(), property, &value, &source);
+                    table.property_row(&property.to_string(), &cells).map_err(host)?;
                 }
             }
             Ok(())

@@ -84,6 +84,22 @@ pub enum Error {
         #[serde(with = "serial")]
         older: PathBuf,
     },
+    /// As [`Error::Faulted`], in a pool of several groups.
+    #[error(
+        "the pool is FAULTED, as it has lost {}, where too many members are missing or stale: {}; put them back, or import them where they are",
+        groups.join(" and "),
+        lost.iter().map(|path| format!("'{}'", path.display())).collect::<Vec<_>>().join(", ")
+    )]
+    GroupsLost {
+        groups: Vec<String>,
+        #[serde(with = "serial")]
+        lost: Vec<PathBuf>,
+    },
+    /// A new group would make the pool easier to lose, and was not forced.
+    #[error(
+        "a {group} group that can lose {survives} of its members has less redundancy than the others, which can lose {others}"
+    )]
+    LessRedundant { group: String, survives: u32, others: u32 },
     /// The pool has a server, which is its only writer, and this call could not be passed on to it.
     #[error("the pool is served by process {process}, which cannot be reached")]
     Served { process: u32 },

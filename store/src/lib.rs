@@ -96,6 +96,8 @@ pub use dataset::destroy::{DestroyOptions, Destroyed, SnapshotSelector};
 pub use dataset::keyring::{KeyLocation, KeyRequest};
 pub use dataset::listing::{Entry, PropertyValue, Selection, Source};
 pub use dataset::property::{Property, Setting};
+#[doc(hidden)]
+pub use device::IoMeter;
 pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
 pub use format::health::LossCause;
@@ -106,8 +108,9 @@ pub use fuse::{MountOptions, MountPoint};
 pub use name::{BookmarkName, DatasetName, Name, SnapshotName};
 pub use nbd::Endpoint;
 pub use pool::{
-    Block, Change, ChangeKind, DirEntry, File, FileWriter, HistoryEntry, Hold, Identity, Layout, MemberState,
-    MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus, Reader, ResilverReport, Writer,
+    Activity, Block, Change, ChangeKind, DirEntry, File, FileWriter, GroupStatus, HistoryEntry, Hold,
+    Identity, Layout, MemberState, MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus,
+    Reader, ResilverReport, Writer,
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use pool::{Mount, Share, ShareStatus};

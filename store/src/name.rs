@@ -39,6 +39,12 @@ pub struct DatasetName(String);
 crate::serial::as_text!(BookmarkName, DatasetName, Name, SnapshotName);
 
 impl DatasetName {
+    /// Fails unless it can name a pool.
+    pub(crate) fn check_is_pool(&self) -> Result<()> {
+        let reason = "invalid character '/' in pool name".into();
+        self.parent().map_or(Ok(()), |_| Err(Error::InvalidName { name: self.to_string(), reason }))
+    }
+
     /// The name as text.
     pub fn as_str(&self) -> &str {
         &self.0

@@ -10,7 +10,7 @@ use super::Compression;
 
 use crate::crypto::{Envelope, Seal};
 use crate::device::{HUGE_PAGE_BYTES, Vdev};
-use crate::format::ids::{Checksum, Salt, Txg};
+use crate::format::ids::{Address, Checksum, Salt, Txg};
 use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
 use crate::format::{UNIT, padded, units_for};
 use crate::space::{Allocator, Priority, Stream};
@@ -187,8 +187,7 @@ impl BlockWriter {
 
     /// The bytes that `priority` has room for, in the pool and on the host's disk alike.
     pub(crate) fn sure_room_bytes(&self, priority: Priority) -> u64 {
-        let host_limit = self.vdev.host_limit();
-        self.vdev.geometry().content_bytes(self.allocator().room_below(host_limit, priority))
+        self.allocator().sure_room_bytes(priority)
     }
 
     /// Stores each record of a sealed batch in a block of its own.
@@ -264,7 +263,23 @@ impl BlockWriter {
         Ok(placements)
     }
 
+    /// Writes one copy of each block. If the host finds one group's disk full, the other groups are tried.
     fn write_copy(
+        &self,
+        stream: Stream,
+        priority: Priority,
+        buffer: &[u8],
+        sizes: &[usize],
+    ) -> Result<Vec<Extents>> {
+        loop {
+            match self.try_write_copy(stream, priority, buffer, sizes) {
+                Err(Error::HostFull { path }) if self.allocator().shun(&path) => {}
+                written => return written,
+            }
+        }
+    }
+
+    fn try_write_copy(
         &self,
         stream: Stream,
         priority: Priority,
@@ -274,6 +289,9 @@ impl BlockWriter {
         let mut copies = Vec::with_capacity(sizes.len());
         let allocated = {
             let mut allocator = self.allocator();
+            if stream == Stream::Copy(0) {
+                allocator.begin_batch(sizes.iter().map(|&size| u64::from(units_for(size))).sum());
+            }
             sizes.iter().try_for_each(|&size| {
                 let copy = match allocator.allocate(units_for(size), stream, priority) {
                     Err(Error::PoolFull) if priority == Priority::Data && self.has_promised_records => {
@@ -300,13 +318,16 @@ impl BlockWriter {
 
     /// Allocates an area of at least `units`, to be rewritten in place through
     /// [`Vdev::write_mirrored`]. Its extents are marked and freed like any others.
-    pub(crate) fn allocate_mirrored(&self, mut units: u32) -> Result<Extents> {
-        let geometry = *self.vdev.geometry();
+    /// If it is to continue the area `before`, it lies in the same group.
+    pub(crate) fn allocate_mirrored(&self, before: &[Extent], mut units: u32) -> Result<Extents> {
+        let group =
+            before.first().map_or_else(|| self.allocator().roomiest(), |extent| extent.address.group());
+        let geometry = self.vdev.groups().at(Address(0).in_group(group))?.geometry;
         let largest = units_for(MAX_BLOCK_BYTES).min(geometry.units_in_span(geometry.region_units));
         let mut area = Extents::new();
         while units > 0 {
             let wanted = geometry.units_in_span(units.saturating_mul(geometry.span(1))).min(largest);
-            let allocated = self.allocator().allocate(wanted, Stream::Copy(0), Priority::Data);
+            let allocated = self.allocator().allocate_in(group, wanted, Stream::Copy(0), Priority::Data);
             match allocated {
                 Ok(extents) => {
                     units = units.saturating_sub(self.vdev.mirrored_units(&extents));

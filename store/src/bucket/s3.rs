@@ -207,8 +207,10 @@ impl Objects for S3 {
         let options = GetOptions::default().with_range(Some(range).filter(|it| *it != (0..MAX_PAGE_BYTES)));
         self.run(time, |client| async move {
             let reply = client.get_opts(&path, options).await?;
-            let (tag, length) =
-                (reply.meta.e_tag.clone().map(ETag), (reply.range.end - reply.range.start).min(most) as usize);
+            let (tag, length) = (
+                reply.meta.e_tag.clone().map(ETag),
+                (reply.range.end - reply.range.start).min(most) as usize,
+            );
             // The crate has checked the range, but a server could send more than that.
             let (mut bytes, mut pieces) = (Vec::with_capacity(length), reply.into_stream());
             while let Some(piece) = pieces.try_next().await?.filter(|it| bytes.len() + it.len() <= length) {

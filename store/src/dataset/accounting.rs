@@ -104,10 +104,9 @@ pub(crate) fn recharge(
 /// The pool's capacity and what is free of it, in bytes of content. The
 /// reserve is in neither; the host's disk bounds both.
 pub(crate) fn capacity(vdev: &Vdev, root: &Root) -> (u64, u64) {
-    let (geometry, used) = (vdev.geometry(), root.space.top.totals.used);
-    let limit = vdev.limit(root.size).min(vdev.host_limit());
-    let size = limit.0.saturating_sub(geometry.reserve_units.into()).max(used);
-    (geometry.content_bytes(size), geometry.content_bytes(size - used))
+    let groups = vdev.groups();
+    let each = groups.iter().map(|group| vdev.capacity(group, root));
+    each.fold((0, 0), |(size, free), group| (size + group.0, free + group.1))
 }
 
 /// How much a dataset may grow before it meets a quota.
@@ -184,8 +183,7 @@ impl Free {
     pub(crate) fn of(store: &Store, root: &Root) -> Result<Self> {
         // What a reader that lags behind holds back is not free until it has finished.
         let is_held = store.oldest_pin()?.is_some_and(|pinned| pinned < root.generation);
-        let held =
-            if is_held { store.vdev.geometry().content_bytes(root.space.top.totals.pending) } else { 0 };
+        let held = if is_held { store.vdev.groups().content_bytes(root, |totals| totals.pending) } else { 0 };
         Ok(Self {
             bytes: capacity(&store.vdev, root).1.saturating_sub(held),
             listed_blocks: root.sharing.listed.blocks,
@@ -206,7 +204,7 @@ impl Free {
         // The log of a dataset that is not open has been left by a crash, and its replay needs room.
         let promised_bytes = log::promised(catalog, |id| !is_open(id))?;
         let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
-        let in_records = |bytes| catalog.0.vdev().geometry().in_records_of(record_bytes, bytes);
+        let in_records = |bytes| catalog.0.vdev().groups().in_records_of(record_bytes, bytes);
         let in_pool = in_records(pool_free.saturating_sub(reserved_from_writes(lineage)));
         let in_pool =
             in_pool.saturating_sub(promised_bytes).saturating_sub(in_records(pool_free) / 64 + COMMIT_BYTES);

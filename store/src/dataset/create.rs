@@ -268,7 +268,7 @@ pub(crate) fn create(
     };
     settings.iter().filter(|it| !is_stored(it)).try_for_each(|setting| settings::set(txn, id, setting))?;
     if let Some(size) = size.filter(|_| value_of(settings, Native::RefReservation).is_none()) {
-        refreservation::set(txn, id, Some(refreservation::auto_bytes(txn.store().vdev.geometry(), size)))?;
+        refreservation::set(txn, id, Some(refreservation::auto_bytes(&txn.store().vdev.groups(), size)))?;
     }
     Ok(id)
 }

@@ -82,7 +82,7 @@ pub(crate) fn extend(txn: &mut Txn, id: ObjectId, bytes: u64) -> Result<()> {
         u32::try_from(bytes / UNIT as u64).unwrap_or(u32::MAX).saturating_sub(vdev.mirrored_units(&log.area));
     let mut zeros = None;
     while wanted > 0 {
-        let piece = match txn.blocks.allocate_mirrored(wanted.min(PIECE_UNITS)) {
+        let piece = match txn.blocks.allocate_mirrored(&log.area, wanted.min(PIECE_UNITS)) {
             Err(error) if error.is_out_of_space() => break,
             piece => piece?,
         };

@@ -5,9 +5,10 @@ use super::catalog::Catalog;
 use super::property::{Native, Property};
 use crate::format::catalog::Dataset;
 use crate::format::geometry::Geometry;
+use crate::format::group::Groups;
 use crate::format::ids::ObjectId;
 use crate::format::volume::{RefReservation, VolumeSize};
-use crate::space::Priority;
+
 use crate::txn::Txn;
 use crate::{Error, Result, SnapshotName, format_size};
 
@@ -17,7 +18,12 @@ const METADATA_BYTES_PER_BLOCK: u64 = 512;
 const TURNOVER_BYTES: u64 = 8 << 20;
 
 /// The value that `refreservation=auto` stands for.
-pub(crate) fn auto_bytes(geometry: &Geometry, size: VolumeSize) -> u64 {
+pub(crate) fn auto_bytes(groups: &Groups, size: VolumeSize) -> u64 {
+    groups.iter().map(|group| auto_bytes_in(&group.geometry, size)).max().unwrap_or(0)
+}
+
+/// The same, if all of the volume lay in one group.
+fn auto_bytes_in(geometry: &Geometry, size: VolumeSize) -> u64 {
     const SAMPLE_BYTES: u64 = 1 << 30;
     let metadata_bytes = size.bytes / u64::from(size.block_bytes) * METADATA_BYTES_PER_BLOCK;
     let content_bytes = u128::from(size.bytes + metadata_bytes + TURNOVER_BYTES);
@@ -26,12 +32,11 @@ pub(crate) fn auto_bytes(geometry: &Geometry, size: VolumeSize) -> u64 {
     (content_bytes * u128::from(SAMPLE_BYTES) / u128::from(usable_bytes)).try_into().unwrap_or(u64::MAX)
 }
 
-/// Whether a volume's reservation is the automatic one, which follows its size.
-pub(crate) fn is_auto(geometry: &Geometry, dataset: &Dataset) -> bool {
-    dataset
-        .volume
-        .zip(dataset.refreservation)
-        .is_some_and(|(size, own)| own.bytes == auto_bytes(geometry, size))
+/// Whether a volume's reservation is the automatic one, which follows its size. It may be from before a group was added.
+pub(crate) fn is_auto(groups: &Groups, dataset: &Dataset) -> bool {
+    dataset.volume.zip(dataset.refreservation).is_some_and(|(size, own)| {
+        groups.iter().any(|group| own.bytes == auto_bytes_in(&group.geometry, size))
+    })
 }
 
 /// By how much a dataset's reservation is beyond the pool's free space or a quota. It is `None` unless
@@ -44,11 +49,7 @@ fn shortfall(txn: &Txn, id: ObjectId, before: &Dataset) -> Result<Option<u64>> {
     }
     let vdev = &txn.store().vdev;
     // The allocator leaves out what open datasets have been promised, and the capacity what the host has no room for.
-    let unpromised = {
-        let allocator = txn.blocks.allocator();
-        allocator.room(Priority::Data) + allocator.totals().pending
-    };
-    let free = vdev.geometry().content_bytes(unpromised).min(accounting::capacity(vdev, &txn.root).1);
+    let free = txn.blocks.allocator().later_room_bytes().min(accounting::capacity(vdev, &txn.root).1);
     // The engine leaves the same share to the pool's own trees.
     let free = (free - free / 64).saturating_sub(accounting::reserved_from_writes(&lineage));
     let room = accounting::quota_allowance(&lineage).map_or(free, |allowance| allowance.bytes.min(free));

@@ -21,6 +21,26 @@ pub(crate) fn check_suffixes(catalog: Catalog<'_>, id: ObjectId, name: &DatasetN
     Ok(())
 }
 
+/// Checks that everything in the pool would have a valid name if the pool were called `new`.
+pub(crate) fn check_pool_name(catalog: Catalog<'_>, new: &DatasetName) -> Result<()> {
+    let old = catalog.pool_name()?;
+    new.check_is_pool()?;
+    if new.as_str().len() > old.as_str().len() {
+        for (name, id) in catalog.subtree(ObjectId::ROOT, &old, usize::MAX)? {
+            check_suffixes(catalog, id, &format!("{new}{}", &name.as_str()[old.as_str().len()..]).parse()?)?;
+        }
+    }
+    Ok(())
+}
+
+/// Renames the root dataset, and with it the pool.
+pub(crate) fn rename_pool(txn: &mut Txn, new: &DatasetName) -> Result<()> {
+    check_pool_name(Catalog(&txn.catalog), new)?;
+    let mut dataset = Catalog(&txn.catalog).dataset(ObjectId::ROOT)?;
+    dataset.name = new.as_str().into();
+    txn.catalog.put(Kind::Dataset.of(ObjectId::ROOT), &dataset)
+}
+
 pub(crate) fn rename_dataset(
     txn: &mut Txn,
     old: &DatasetName,

@@ -41,7 +41,7 @@ pub(crate) fn set(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()> 
     match native {
         Native::RefReservation => {
             let auto = volume.filter(|_| setting.value == AUTO);
-            let auto = auto.map(|size| refreservation::auto_bytes(txn.store().vdev.geometry(), size));
+            let auto = auto.map(|size| refreservation::auto_bytes(&txn.store().vdev.groups(), size));
             refreservation::set(txn, id, auto.or(setting.value.parse().ok()))
         }
         Native::VolSize => {

@@ -43,13 +43,13 @@ pub(crate) fn check_takes_children(catalog: Catalog<'_>, id: ObjectId) -> Result
 
 /// Records the size that a volume's image has been given. An automatic reservation follows it.
 pub(crate) fn record_size(txn: &mut Txn, id: ObjectId, size: Option<VolumeSize>) -> Result<()> {
-    let (before, geometry) = (Catalog(&txn.catalog).dataset(id)?, *txn.store().vdev.geometry());
+    let (before, groups) = (Catalog(&txn.catalog).dataset(id)?, txn.store().vdev.groups());
     if before.volume == size {
         return Ok(());
     }
     accounting::save(txn, id, &Dataset { volume: size, ..before.clone() })?;
-    match size.filter(|_| refreservation::is_auto(&geometry, &before)) {
-        Some(size) => refreservation::set(txn, id, Some(refreservation::auto_bytes(&geometry, size))),
+    match size.filter(|_| refreservation::is_auto(&groups, &before)) {
+        Some(size) => refreservation::set(txn, id, Some(refreservation::auto_bytes(&groups, size))),
         None => Ok(()),
     }
 }

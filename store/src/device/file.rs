@@ -27,6 +27,8 @@ pub(crate) struct FileDevice {
     absolute_path: PathBuf,
     identity: (u64, u64),
     writable: bool,
+    /// Set if it was opened for reading by choice.
+    is_protected: bool,
     is_block_device: bool,
     locks: FileLocks,
     ballast: Ballast,
@@ -38,6 +40,14 @@ impl FileDevice {
     /// Opens for writing where that is allowed, else for reading.
     pub(crate) fn open(path: &Path) -> io::Result<Self> {
         Self::from_file(host::open(path)?, path)
+    }
+
+    /// Opens for reading, so that nothing can be written through it.
+    pub(crate) fn open_read_only(path: &Path) -> io::Result<Self> {
+        Ok(Self {
+            is_protected: true,
+            ..Self::from_file(host::open_with(&mut File::options(), path)?, path)?
+        })
     }
 
     /// Opens for writing, and creates the file, durably, if it is missing. Only its owner may read a new
@@ -60,6 +70,7 @@ impl FileDevice {
         let absolute_path = std::path::absolute(path).unwrap_or(path.into());
         Ok(Self {
             writable: host::is_open_for_writing(&file)?,
+            is_protected: false,
             locks: FileLocks::new(file.clone(), &absolute_path)?,
             file,
             path: path.into(),
@@ -171,7 +182,7 @@ impl Device for FileDevice {
     }
 
     fn open_peer(&self, path: &Path) -> Option<Arc<dyn Device>> {
-        Some(Arc::new(Self::open(path).ok()?))
+        Some(Arc::new(if self.is_protected { Self::open_read_only(path) } else { Self::open(path) }.ok()?))
     }
 
     fn is_slow_to_flush(&self) -> bool {
@@ -214,6 +225,10 @@ impl Device for FileDevice {
 
     fn is_writable(&self) -> bool {
         self.writable
+    }
+
+    fn why_read_only(&self) -> Option<String> {
+        self.is_protected.then(|| "it was imported with readonly=on".into())
     }
 
     fn fixed_length(&self) -> Option<u64> {

@@ -14,6 +14,13 @@ pub(super) struct HeldLocks {
 }
 
 impl HeldLocks {
+    pub(super) fn withdraw_from(&self, device: &dyn Device) {
+        for &number in self.locks.keys() {
+            // A lock that stays ends when the device is closed.
+            let _ = device.locking().try_lock(number, Lock::Released);
+        }
+    }
+
     pub(super) fn extend_to(&mut self, device: &dyn Device) {
         for (&number, &lock) in &self.locks {
             self.has_gap |= !device.locking().try_lock(number, lock).unwrap_or(false);

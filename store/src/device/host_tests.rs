@@ -133,9 +133,9 @@ fn ballast_lets_a_write_succeed_on_a_host_that_others_have_filled() {
     };
     let pool = Pool::create(scratch.path("h/pool"), &"tank".parse().unwrap(), &PoolOptions::default(), None);
     let vdev = pool.unwrap().store.vdev.clone();
-    let limit = vdev.host_limit();
+    let limit = vdev.host_limit(&vdev.groups()[0]);
     assert!(!vdev.set_ballast(64 << 20) && vdev.set_ballast(8 << 20) && vdev.set_ballast(4 << 20));
-    assert_eq!(vdev.host_limit(), limit);
+    assert_eq!(vdev.host_limit(&vdev.groups()[0]), limit);
     assert_eq!(fs::read_dir(scratch.path("h")).unwrap().count(), 1);
 
     assert!(!scratch.succeeds("cat /dev/zero > h/junk"));

@@ -8,12 +8,13 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use parking_lot::Mutex;
 
 use super::Device;
+use super::meter::Counters;
 use crate::format::UNIT;
 use crate::format::frame::Rejected;
 use crate::format::geometry::label_offsets;
+use crate::format::group::{Group, Groups};
 use crate::format::ids::{Generation, Guid};
 use crate::format::label::Label;
-use crate::format::layout::Layout;
 use crate::format::members::{ErrorCounts, MemberEntry};
 use crate::{Damage, Error, Fault, Result};
 
@@ -49,12 +50,13 @@ pub(crate) struct Member {
     pub(super) is_joining: AtomicBool,
     /// The errors that are not yet counted in the notes.
     pub(super) errors: Mutex<ErrorCounts>,
+    pub(super) io: Arc<Counters>,
 }
 
 impl Member {
     pub(crate) fn new(guid: Guid, device: Arc<dyn Device>) -> Arc<Self> {
-        let (has_failed, is_joining, errors) = Default::default();
-        Arc::new(Self { guid, device, has_failed, is_joining, errors })
+        let (has_failed, is_joining, errors, io) = Default::default();
+        Arc::new(Self { guid, device, has_failed, is_joining, errors, io })
     }
 
     pub(crate) fn path(&self) -> &Path {
@@ -89,15 +91,23 @@ impl Member {
 
     /// Fills `buffer`, and verifies nothing.
     pub(crate) fn read(&self, offset: u64, buffer: &mut [u8]) -> Result<()> {
+        self.io.count_read(buffer.len());
         self.device.read(offset, buffer).map_err(|error| self.read_error(&error, offset))
+    }
+
+    pub(super) fn write(&self, offset: u64, bytes: &[u8]) -> std::io::Result<()> {
+        self.io.count_write(bytes.len());
+        self.device.write(offset, bytes)
     }
 }
 
 /// One state of the membership. It is replaced, never changed.
-#[derive(Default)]
 pub(crate) struct MemberSet {
     /// The generation of the root that `entries` came from.
     pub(super) generation: Generation,
+    pub groups: Groups,
+    /// The members that the root says are offline. They are never open.
+    pub offline: Vec<Guid>,
     /// The root's member entries, each with its member if that is open. Empty until a root has been read.
     pub entries: Vec<(MemberEntry, Option<Arc<Member>>)>,
     /// In the order of their guids, which is the order that locks are taken in.
@@ -105,11 +115,18 @@ pub(crate) struct MemberSet {
 }
 
 impl MemberSet {
-    pub(super) fn new(generation: Generation, entries: &[MemberEntry], mut open: Vec<Arc<Member>>) -> Self {
+    pub(super) fn new(groups: Groups, entries: &[MemberEntry], mut open: Vec<Arc<Member>>) -> Self {
         open.sort_by_key(|member| member.guid.0);
         let with_member =
             |&entry: &MemberEntry| (entry, open.iter().find(|member| member.guid == entry.member).cloned());
-        Self { generation, entries: entries.iter().map(with_member).collect(), open }
+        let entries = entries.iter().map(with_member).collect();
+        Self { generation: Generation(0), groups, offline: Vec::new(), entries, open }
+    }
+
+    /// The same state, with other members open.
+    pub(super) fn with_open(&self, open: Vec<Arc<Member>>) -> Self {
+        let (generation, offline) = (self.generation, self.offline.clone());
+        Self { generation, offline, ..Self::new(self.groups.clone(), &self.table(), open) }
     }
 
     pub(crate) fn table(&self) -> Vec<MemberEntry> {
@@ -136,16 +153,46 @@ impl MemberSet {
             .filter(|(entry, member)| (entry.is_current() || member.is_joining()) && !member.has_failed())
     }
 
+    /// The sources that are in `group`.
+    pub(crate) fn sources_in(
+        &self,
+        group: &Group,
+    ) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
+        self.sources().filter(|(entry, _)| group.has_column(entry.column))
+    }
+
+    pub(super) fn targets_in(
+        &self,
+        group: &Group,
+    ) -> impl Iterator<Item = (&MemberEntry, &Arc<Member>)> + Clone {
+        self.targets().filter(|(entry, _)| group.has_column(entry.column))
+    }
+
+    /// What a group is called, such as `mirror-1`.
+    pub(crate) fn name_of_group(&self, group: &Group) -> String {
+        let members = self.entries.iter().filter(|(entry, _)| group.has_column(entry.column));
+        match group.parity() {
+            0 if members.count() == 1 => format!("single-{}", group.number),
+            0 => format!("mirror-{}", group.number),
+            parity => format!("raidz{parity}-{}", group.number),
+        }
+    }
+
     /// The members of a column that may hold a block: its sources, then the rest.
     pub(super) fn candidates(&self, column: u32) -> impl Iterator<Item = &Arc<Member>> {
         let rest = self.present().filter(|(entry, member)| !entry.is_current() || member.has_failed());
         self.sources().chain(rest).filter(move |(entry, _)| entry.column == column).map(|(_, member)| member)
     }
 
-    /// Whether the current members, less `without`, still hold all of the pool.
-    pub(crate) fn suffices(&self, layout: Layout, without: Option<Guid>) -> bool {
-        let kept = self.sources().filter(|(entry, _)| Some(entry.member) != without);
+    /// Whether the current members, less `without`, still hold all of `group`.
+    pub(crate) fn holds(&self, group: &Group, without: Option<Guid>) -> bool {
+        let kept = self.sources_in(group).filter(|(entry, _)| Some(entry.member) != without);
         kept.fold(0u64, |columns, (entry, _)| columns | 1 << entry.column).count_ones()
-            >= layout.data_columns()
+            >= group.geometry.layout.data_columns()
+    }
+
+    /// Whether they still hold all of the pool.
+    pub(crate) fn suffices(&self, without: Option<Guid>) -> bool {
+        self.groups.iter().all(|group| self.holds(group, without))
     }
 }

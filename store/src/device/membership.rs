@@ -6,10 +6,12 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::member_set::{Member, MemberSet, read_label};
-use super::{Lock, Vdev, WRITER_LOCK};
+use super::{Device, Lock, Vdev, WRITER_LOCK};
 use crate::error::as_path;
 use crate::format::geometry::{LABEL_AREA_UNITS, NOTES_UNITS, label_offsets, notes_offset, root_offsets};
+use crate::format::group::{Group, Groups};
 use crate::format::ids::{Address, Guid, Txg};
+use crate::format::label::Label;
 use crate::format::members::MemberEntry;
 use crate::format::pointer::Extent;
 use crate::format::root::Root;
@@ -44,7 +46,7 @@ impl Drop for Joining {
 }
 
 fn write_at_each(member: &Member, offsets: &[u64], bytes: &[u8]) -> std::io::Result<()> {
-    offsets.iter().try_for_each(|&offset| member.device.write(offset, bytes))
+    offsets.iter().try_for_each(|&offset| member.write(offset, bytes))
 }
 
 /// Zeroes a member's labels, rings and notes.
@@ -71,7 +73,27 @@ impl Vdev {
     }
 
     fn write_label(&self, member: &Member) -> std::io::Result<()> {
-        write_at_each(member, &label_offsets(), &self.label().for_member(member.guid).to_unit())
+        write_at_each(member, &label_offsets(), &self.label_for(member.guid).to_unit())
+    }
+
+    /// Whether a current member's label has another name than the pool.
+    pub(crate) fn has_outdated_labels(&self) -> bool {
+        let is_outdated = |member: &Member, offset| {
+            let mut unit = vec![0; UNIT];
+            member.read(offset, &mut unit).is_ok()
+                && Label::from_unit(&unit).is_ok_and(|label| label != self.label_for(member.guid))
+        };
+        self.member_set()
+            .sources()
+            .any(|(_, member)| label_offsets().into_iter().any(|offset| is_outdated(member, offset)))
+    }
+
+    /// Rewrites the labels one copy at a time, so that a crash leaves each member a whole one.
+    pub(crate) fn rewrite_labels(&self) -> Result<()> {
+        label_offsets().into_iter().try_for_each(|offset| {
+            self.mutate(|_, member| member.write(offset, &self.label_for(member.guid).to_unit()))?;
+            self.flush()
+        })
     }
 
     /// Zeroes the labels and rings of every member that is here, stale or not, durably.
@@ -100,27 +122,49 @@ impl Vdev {
     pub(crate) fn welcome(&self, member: Arc<Member>) {
         let mut held = self.held.lock();
         held.extend_to(&*member.device);
+        self.meter.watch(member.guid, &member.io);
         let mut member_set = self.member_set.write();
         let others = member_set.open.iter().filter(|other| other.guid != member.guid).cloned();
         let open = others.chain([member.clone()]).collect();
-        *member_set = Arc::new(MemberSet::new(member_set.generation, &member_set.table(), open));
+        *member_set = Arc::new(member_set.with_open(open));
+    }
+
+    /// Lets go of a device that the root does not list, and of this handle's locks on it.
+    pub(crate) fn let_go(&self, member: &Member) {
+        let held = self.held.lock();
+        let mut member_set = self.member_set.write();
+        if member_set.entries.iter().all(|(entry, _)| entry.member != member.guid) {
+            held.withdraw_from(&*member.device);
+            let _ = member.device.locking().try_lock(WRITER_LOCK, Lock::Released);
+            let open = member_set.open.iter().filter(|other| other.guid != member.guid).cloned().collect();
+            *member_set = Arc::new(member_set.with_open(open));
+        }
     }
 
     /// Takes over the member entries of `root`, unless this handle has those of a later root. A writer
-    /// `is_sure` that no later root exists. Members that the root does not list are closed.
+    /// `is_sure` that no later root exists. Members that the root does not list, or lists as offline, are closed.
     pub(crate) fn adopt(&self, root: &Root, is_sure: bool) {
         let _held = self.held.lock();
         let mut member_set = self.member_set.write();
-        let is_same = member_set.entries.iter().map(|(entry, _)| entry).eq(&root.members);
+        let offline = root.offline();
+        let is_same = member_set.entries.iter().map(|(entry, _)| entry).eq(&root.members)
+            && member_set.offline == offline;
         if is_same || (!is_sure && root.generation < member_set.generation) {
             return;
         }
-        let (open, unlisted): (Vec<_>, Vec<_>) =
+        let (mut open, unlisted): (Vec<_>, Vec<_>) =
             member_set.open.iter().cloned().partition(|member| root.entry(member.guid).is_some());
         if member_set.entries.is_empty() {
             self.strangers.lock().extend(unlisted.iter().map(|member| member.path().into()));
         }
-        *member_set = Arc::new(MemberSet::new(root.generation, &root.members, open));
+        // An offline member that was opened alone stays open, since its ring is all that there is to go by.
+        if open.iter().any(|member| !offline.contains(&member.guid)) {
+            // A resilver that was filling one must not count it as filled.
+            let closed = open.extract_if(.., |member| offline.contains(&member.guid));
+            closed.for_each(|member| member.has_failed.store(true, Relaxed));
+        }
+        let listed = MemberSet::new(Groups::of(self.label().geometry, root), &root.members, open);
+        *member_set = Arc::new(MemberSet { generation: root.generation, offline, ..listed });
     }
 
     /// Opens the members that another process has made current since this handle last looked, at the paths
@@ -146,8 +190,7 @@ impl Vdev {
         for &MemberEntry { member: guid, .. } in newly_current {
             let found =
                 member_set.open.first().and_then(|any| any.device.open_peer(as_path(&notes.of(guid).path)));
-            let found = found
-                .filter(|it| read_label(&**it).is_ok_and(|label| label == self.label().for_member(guid)));
+            let found = found.filter(|it| self.guid_of(&**it) == Some(guid));
             match (found, member_set.member(guid)) {
                 (Some(device), known) if known.is_none_or(|it| it.device.identity() != device.identity()) => {
                     self.welcome(Member::new(guid, device));
@@ -159,6 +202,11 @@ impl Vdev {
         has_opened
     }
 
+    /// The guid in a device's label, if that is one of this pool's.
+    pub(crate) fn guid_of(&self, device: &dyn Device) -> Option<Guid> {
+        read_label(device).ok().filter(|label| label.is_of_same_pool(self.label())).map(|label| label.member)
+    }
+
     /// Files that were given as members, and that the pool no longer counts as such.
     pub(crate) fn strangers(&self) -> Vec<PathBuf> {
         self.strangers.lock().clone()
@@ -167,13 +215,24 @@ impl Vdev {
     /// Fails unless the members that are here and current hold all of the pool.
     pub(crate) fn check_quorum(&self) -> Result<()> {
         let member_set = self.member_set();
-        if member_set.suffices(self.geometry().layout, None) {
+        let lost_groups = || member_set.groups.iter().filter(|group| !member_set.holds(group, None));
+        if lost_groups().next().is_none() {
             return Ok(());
         }
         let notes = self.notes();
-        let is_lost = |entry: &&MemberEntry| member_set.sources().all(|(source, _)| source != *entry);
+        let is_lost = |entry: &&MemberEntry| {
+            lost_groups().any(|group| group.has_column(entry.column))
+                && member_set.sources().all(|(source, _)| source != *entry)
+        };
         let lost = member_set.entries.iter().map(|(entry, _)| entry).filter(is_lost);
-        Err(Error::Faulted { lost: lost.map(|entry| member_set.name_of(entry.member, &notes)).collect() })
+        let lost = lost.map(|entry| member_set.name_of(entry.member, &notes)).collect();
+        Err(match member_set.groups.len() {
+            1 => Error::Faulted { lost },
+            _ => Error::GroupsLost {
+                groups: lost_groups().map(|group| member_set.name_of_group(group)).collect(),
+                lost,
+            },
+        })
     }
 
     /// Marks as stale, in a root about to be written, the members that are away or have failed.
@@ -198,10 +257,11 @@ impl Vdev {
     /// current although their own ring has missed commits. One that the pool cannot do without is
     /// left alone. True if any was marked.
     pub(crate) fn mark_unsound(&self, root: &mut Root, behind: &[Guid]) -> bool {
-        let (member_set, end, mut has_marked) = (self.member_set(), root.space.end, false);
+        let (member_set, before, mut has_marked) = (self.member_set(), root.clone(), false);
         for entry in root.members.iter_mut().filter(|entry| entry.is_current()) {
-            let is_unsound =
-                |it: &&Arc<Member>| behind.contains(&it.guid) || self.check_member_length(it, end).is_err();
+            let is_unsound = |it: &&Arc<Member>| {
+                behind.contains(&it.guid) || member_set.check_member_length(entry, it, &before).is_err()
+            };
             if member_set
                 .member(entry.member)
                 .filter(is_unsound)
@@ -231,10 +291,20 @@ impl Vdev {
         Ok(joining)
     }
 
-    /// Makes addresses of one region read as zeros, on the members that are joining.
-    pub(crate) fn clear_joining(&self, addresses: Range<Address>) -> Result<()> {
+    /// Whether a member of `group` is being resilvered.
+    pub(crate) fn is_joined(&self, group: &Group) -> bool {
+        self.member_set().targets_in(group).any(|(_, member)| member.is_joining())
+    }
+
+    /// Makes local addresses of one region read as zeros, on the members that are joining.
+    pub(crate) fn clear_joining(&self, group: &Group, addresses: Range<Address>) -> Result<()> {
         self.mutate(|entry, member| {
-            let range = self.geometry().bytes_of(entry.column, &addresses).filter(|_| member.is_joining());
+            // Looking for data costs the host far less than punching a hole where there is one already.
+            let has_data =
+                |range: &Range<u64>| member.device.next_data(range.start).is_some_and(|at| at < range.end);
+            let range = group
+                .bytes_of(entry.column, &addresses)
+                .filter(|range| member.is_joining() && has_data(range));
             range.map_or(Ok(()), |range| member.device.zero(range))
         })
     }
@@ -248,10 +318,12 @@ impl Vdev {
         root: &Root,
         secrets: &[Extent],
     ) -> Result<()> {
-        let (unit, geometry) = (root.to_unit().ok_or(Error::PoolFull)?, self.geometry());
-        let spans =
-            secrets.iter().map(|it| it.address..Address(it.address.0 + u64::from(geometry.span(it.units))));
-        let mut ranges = spans.filter_map(|span| geometry.bytes_of(column, &span));
+        let (unit, group) = (root.to_unit().ok_or(Error::PoolFull)?, *self.groups().with_column(column));
+        let span = |it: &Extent| {
+            it.address.local()..Address(it.address.local().0 + u64::from(group.geometry.span(it.units)))
+        };
+        let own = secrets.iter().filter(|it| it.address.group() == group.number);
+        let mut ranges = own.filter_map(|it| group.bytes_of(column, &span(it)));
         let stripped = write_at_each(member, &root_offsets(root.generation), &unit)
             .and_then(|()| write_at_each(member, &label_offsets(), &[0; UNIT]))
             .and_then(|()| {

@@ -2,6 +2,7 @@
 
 mod ballast;
 mod buffer;
+mod capacity;
 mod direct;
 mod extents;
 mod file;
@@ -17,6 +18,7 @@ mod member_set;
 mod membership;
 #[cfg(test)]
 pub(crate) mod memory;
+mod meter;
 mod mirrored;
 mod notes;
 mod parity;
@@ -35,10 +37,12 @@ use std::sync::Arc;
 pub(crate) use buffer::{Buffer, HUGE_PAGE_BYTES};
 pub(crate) use extents::Located;
 pub(crate) use file::FileDevice;
+pub(crate) use fixed::ALL_COLUMNS;
 pub(crate) use host::is_stored_in;
 pub(crate) use locking::{Lock, Locking, WRITER_LOCK};
 pub(crate) use member_set::{Member, read_label};
 pub(crate) use membership::Joining;
+pub use meter::IoMeter;
 pub(crate) use repair::Repair;
 pub(crate) use vdev::Vdev;
 

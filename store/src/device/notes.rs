@@ -5,13 +5,13 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::member_set::{Member, MemberSet};
-use super::{Lock, Vdev};
+use super::{ALL_COLUMNS, Lock, Vdev};
 use crate::Result;
 use crate::error::as_path;
 use crate::format::UNIT;
 use crate::format::geometry::{NOTES_UNITS, notes_offset};
 use crate::format::ids::Guid;
-use crate::format::members::{ErrorCounts, MAX_NOTED_PATH_BYTES, Notes};
+use crate::format::members::{ErrorCounts, MAX_ENTRIES, MAX_NOTED_PATH_BYTES, Notes};
 
 /// The lock that is held while the notes are rewritten. It is below those of transactions.
 const NOTING: u64 = 1 << 60;
@@ -71,11 +71,19 @@ impl Vdev {
             false => return Ok(()),
         }
         let (old, member_set) = (self.notes(), self.member_set());
-        let members = member_set.entries.iter().map(|(entry, member)| {
-            let mut note = old.of(entry.member);
-            if let Some(member) = member {
+        // Members that a root is about to list are noted first, so that they can be found as soon as it does.
+        let listed = member_set.entries.iter().map(|(entry, _)| entry.member);
+        let arriving = member_set
+            .open
+            .iter()
+            .map(|member| member.guid)
+            .filter(|&guid| listed.clone().all(|it| it != guid));
+        let guids: Vec<_> = listed.clone().chain(arriving).take(MAX_ENTRIES).collect();
+        let members = guids.iter().map(|&guid| {
+            let mut note = old.of(guid);
+            if let Some(member) = member_set.member(guid) {
                 let path = std::path::absolute(member.path()).unwrap_or_default().into_os_string();
-                let is_wanted = member_set.entries.len() > 1 && path.len() <= MAX_NOTED_PATH_BYTES;
+                let is_wanted = guids.len() > 1 && path.len() <= MAX_NOTED_PATH_BYTES;
                 note.path = if is_wanted { path.as_bytes().into() } else { Box::default() };
                 note.errors = note.errors.plus(std::mem::take(&mut member.errors.lock()));
             }
@@ -84,7 +92,8 @@ impl Vdev {
         });
         let new = Notes { revision: old.revision.next(), members: members.collect(), ..old };
         let is_news = waits || new.members != old.members;
-        let written = if is_news { self.write_fixed(&[notes_offset()], &new.to_units()) } else { Ok(()) };
+        let written =
+            if is_news { self.write_fixed(ALL_COLUMNS, &[notes_offset()], &new.to_units()) } else { Ok(()) };
         *has_paths = written.is_ok();
         self.locks(|locks| locks.try_lock(NOTING, Lock::Released)).and(written)
     }

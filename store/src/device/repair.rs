@@ -9,6 +9,7 @@ use super::Vdev;
 use super::extents::Stripes;
 use super::member_set::Member;
 use super::parity::{Mask, subsets};
+use crate::format::ids::Address;
 use crate::format::padded;
 use crate::format::pointer::{Extent, Placement};
 use crate::{Damage, Error, Fault, Result};
@@ -62,9 +63,9 @@ impl Vdev {
     }
 
     fn damaged_copy(&self, fault: Fault, copy: &[Extent]) -> Error {
-        let (geometry, mut address) = (self.geometry(), copy[0].address);
-        address.0 += u64::from(geometry.layout.parity);
-        self.damage(fault, geometry.column(address), geometry.offset(address))
+        let Ok(&group) = self.groups().at(copy[0].address) else { return fault.into() };
+        let address = Address(copy[0].address.0 + u64::from(group.parity()));
+        self.damage(fault, group.column(address), group.offset(address))
     }
 
     /// Says whether readers may rewrite the blocks of the root that was last found.
@@ -114,12 +115,13 @@ impl Vdev {
                 Err(error) => error,
             };
             first_error.get_or_insert(error);
-            let Ok(copy) = Stripes::new(self.geometry(), copy) else { continue };
-            let is_found = match self.geometry().layout.parity {
+            let groups = self.groups();
+            let Ok(copy) = Stripes::new(&groups, copy) else { continue };
+            let is_found = match copy.group().parity() {
                 _ if !self.is_redundant() => false,
                 0 => self
                     .member_set()
-                    .candidates(0)
+                    .candidates(copy.group().first_column)
                     .any(|member| member.read_copy(copy, buffer, is_good).is_ok()),
                 _ => self.solve(copy, buffer, is_good),
             };
@@ -143,7 +145,7 @@ impl Vdev {
             used |= 1 << piece.column;
             lost |= Mask::from(!is_read) << piece.column;
         }
-        let mut suspects = (0..=self.geometry().layout.parity).flat_map(|count| subsets(used & !lost, count));
+        let mut suspects = (0..=copy.group().parity()).flat_map(|count| subsets(used & !lost, count));
         suspects.any(|wrong| {
             buffer.copy_from_slice(&stored);
             copy.rebuild(lost | wrong, buffer, &parity) && is_good(buffer)
@@ -152,14 +154,14 @@ impl Vdev {
 
     /// Counts a block that has no good version against every member that has a part of it.
     fn blame_all(&self, placement: &Placement, error: &Error) {
-        let (geometry, first) = (self.geometry(), placement.extents[0]);
-        let columns = geometry.layout.columns;
+        let (member_set, first) = (self.member_set(), placement.extents[0]);
+        let Ok(group) = member_set.groups.at(first.address) else { return };
+        let columns = group.geometry.layout.columns;
         let has_part = |column| {
-            (column + columns - geometry.column(first.address)) % columns < geometry.span(first.units)
+            (column + columns - group.column(first.address)) % columns < group.geometry.span(first.units)
         };
-        let member_set = self.member_set();
         member_set
-            .sources()
+            .sources_in(group)
             .filter(|(entry, _)| has_part(entry.column))
             .for_each(|(_, member)| member.blame(fault_of(error)));
     }
@@ -179,11 +181,11 @@ impl Vdev {
         let (member_set, mut repair, mut scratch) =
             (self.member_set(), Repair::default(), vec![0; good.len()]);
         for copy in placement.copies() {
-            let copy = Stripes::new(self.geometry(), copy)?;
+            let copy = Stripes::new(&member_set.groups, copy)?;
             copy.encode(good, |pieces| {
-                member_set.targets().try_for_each(|(entry, member)| {
+                member_set.targets_in(copy.group()).try_for_each(|(entry, member)| {
                     let mut own = pieces.iter().filter(|piece| piece.column == entry.column);
-                    if self.geometry().layout.parity > 0 || member.is_joining() {
+                    if copy.group().parity() > 0 || member.is_joining() {
                         return own.try_for_each(|it| {
                             self.reconcile(member, it.offset, it.bytes, &mut scratch, &mut repair)
                         });
@@ -238,6 +240,6 @@ impl Vdev {
 
     fn rewrite(&self, member: &Member, offset: u64, bytes: &[u8]) -> Result<()> {
         self.check_usable()?;
-        if member.has_failed() { Ok(()) } else { self.judge(member, member.device.write(offset, bytes)) }
+        if member.has_failed() { Ok(()) } else { self.judge(member, member.write(offset, bytes)) }
     }
 }

@@ -67,7 +67,7 @@ fn a_mirrored_area_has_a_whole_copy_after_any_loss() {
         vdev.write_mirrored(&AREA, vdev.mirrored_units(&AREA), &noise(1)).unwrap_err();
         let is_whole_in_a_copy = |vdev: Vdev| {
             let mut bytes = vec![1; content.len()];
-            (0..vdev.mirrored_copies())
+            (0..vdev.mirrored_copies(&AREA))
                 .any(|copy| vdev.read_mirrored(&AREA, 0, copy, &mut bytes).is_ok() && bytes == content)
         };
         for lost in rig.losses() {

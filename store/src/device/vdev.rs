@@ -14,17 +14,20 @@ use parking_lot::{Mutex, RwLock};
 
 use super::held_locks::HeldLocks;
 use super::member_set::{Member, MemberSet, read_label};
-use super::{Device, write_zeros};
+use super::{Device, IoMeter, write_zeros};
 use crate::format::feature::{Features, Newer};
-use crate::format::geometry::Geometry;
-use crate::format::ids::{Address, Generation};
+use crate::format::group::{Group, Groups};
+use crate::format::ids::{Address, Guid};
 use crate::format::label::Label;
 use crate::format::members::MemberEntry;
 use crate::{Error, Result};
 
 pub(crate) struct Vdev {
-    /// The label of one member. The other members' labels differ only in `member`.
+    /// The label of one member. The other members' labels differ only in `member`, and after a rename in `name`.
     label: Label,
+    /// The name that labels are written with.
+    name: Mutex<String>,
+    pub meter: IoMeter,
     pub(super) member_set: RwLock<Arc<MemberSet>>,
     pub(super) held: Mutex<HeldLocks>,
     /// Set once a write or flush has failed on a member that the pool cannot do without.
@@ -67,10 +70,24 @@ pub(super) fn all_at_once<'a>(
 
 impl Vdev {
     pub(crate) fn new(label: Label, entries: &[MemberEntry], members: Vec<Arc<Member>>) -> Self {
-        let member_set = RwLock::new(Arc::new(MemberSet::new(Generation(0), entries, members)));
+        let groups = Groups::new([label.geometry]);
+        Self::with_groups(label, groups, entries, members)
+    }
+
+    pub(crate) fn with_groups(
+        label: Label,
+        groups: Groups,
+        entries: &[MemberEntry],
+        members: Vec<Arc<Member>>,
+    ) -> Self {
+        let meter = IoMeter::default();
+        members.iter().for_each(|member| meter.watch(member.guid, &member.io));
+        let member_set = RwLock::new(Arc::new(MemberSet::new(groups, entries, members)));
         let (held, failed, flushing, direct_bytes, may_heal, barred_by, healed_bytes, noting, strangers) =
             Default::default();
         Self {
+            name: Mutex::new(label.name.clone()),
+            meter,
             label,
             member_set,
             held,
@@ -92,8 +109,7 @@ impl Vdev {
         for device in devices {
             let label = read_label(&*device)?;
             let refuse = |reason| Err(Error::InvalidMember { path: device.path().into(), reason });
-            if let Some((own, first)) = found.first().filter(|(own, _)| own.for_member(label.member) != label)
-            {
+            if let Some((own, first)) = found.first().filter(|(own, _)| !own.is_of_same_pool(&label)) {
                 let (other, own, first) = (&label.name, &own.name, first.path().display());
                 return refuse(format!(
                     "belongs to another pool ('{other}') than '{first}' does ('{own}'); leave one of them out"
@@ -112,8 +128,19 @@ impl Vdev {
         &self.label
     }
 
-    pub(crate) fn geometry(&self) -> &Geometry {
-        &self.label.geometry
+    /// The label that a member should have.
+    pub(super) fn label_for(&self, member: Guid) -> Label {
+        Label { name: self.name.lock().clone(), ..self.label.for_member(member) }
+    }
+
+    /// Takes in the pool's name from its catalog, which has the last word.
+    pub(crate) fn set_name(&self, name: &str) {
+        *self.name.lock() = name.into();
+    }
+
+    /// The groups of the newest root that this handle has seen. Groups are only ever added.
+    pub(crate) fn groups(&self) -> Groups {
+        self.member_set.read().groups.clone()
     }
 
     pub(crate) fn member_set(&self) -> Arc<MemberSet> {
@@ -183,7 +210,7 @@ impl Vdev {
     pub(super) fn do_without(&self, member: &Member) -> bool {
         // The lock is exclusive, or two threads could each give up on one of the last two members.
         let member_set = self.member_set.write();
-        let can = member_set.suffices(self.geometry().layout, Some(member.guid));
+        let can = member_set.suffices(Some(member.guid));
         member.has_failed.fetch_or(can, Relaxed);
         can
     }
@@ -225,93 +252,27 @@ impl Vdev {
         })
     }
 
-    /// Has the host set a byte range of every member aside.
-    pub(crate) fn preallocate(&self, range: Range<u64>) -> Result<()> {
-        self.mutate(|_, member| member.device.preallocate(range.clone()))
+    /// Has the host set a byte range of each member of a group aside.
+    pub(crate) fn preallocate(&self, group: &Group, range: Range<u64>) -> Result<()> {
+        self.mutate(|entry, member| {
+            if group.has_column(entry.column) { member.device.preallocate(range.clone()) } else { Ok(()) }
+        })
     }
 
-    /// Zeroes addresses of one region. Unless they must stay preallocated, the host
+    /// Zeroes local addresses of one region. Unless they must stay preallocated, the host
     /// may take their space back.
-    pub(crate) fn zero(&self, addresses: Range<Address>, stays_allocated: bool) -> Result<()> {
-        self.mutate(|entry, member| match self.geometry().bytes_of(entry.column, &addresses) {
+    pub(crate) fn zero(&self, group: &Group, addresses: Range<Address>, stays_allocated: bool) -> Result<()> {
+        self.mutate(|entry, member| match group.bytes_of(entry.column, &addresses) {
             Some(range) if stays_allocated => write_zeros(&*member.device, range),
             range => range.map_or(Ok(()), |range| member.device.zero(range)),
         })
     }
 
-    /// Gives addresses of one region back to the host. Failure costs only space.
-    pub(crate) fn discard(&self, addresses: Range<Address>) {
+    /// Gives local addresses of one region back to the host. Failure costs only space.
+    pub(crate) fn discard(&self, group: &Group, addresses: Range<Address>) {
         let _ = self.mutate(|entry, member| {
-            let _ =
-                self.geometry().bytes_of(entry.column, &addresses).map(|range| member.device.discard(range));
+            let _ = group.bytes_of(entry.column, &addresses).map(|range| member.device.discard(range));
             Ok(())
         });
-    }
-
-    /// Fails if a member is too short to hold every address below `end`.
-    pub(crate) fn check_member_length(&self, member: &Member, end: Address) -> Result<()> {
-        let expected_bytes = self.geometry().member_bytes(end);
-        let actual_bytes = member.device.length().map_err(|source| member.error(source))?;
-        if actual_bytes < expected_bytes {
-            return Err(Error::Truncated { path: member.path().into(), actual_bytes, expected_bytes });
-        }
-        Ok(())
-    }
-
-    /// Fails if the members that are long enough for the addresses below `end` are too few.
-    pub(crate) fn check_length(&self, end: Address) -> Result<()> {
-        let (mut columns, mut short) = (0u64, Ok(()));
-        for (entry, member) in self.member_set().sources() {
-            let outcome = self.check_member_length(member, end);
-            columns |= u64::from(outcome.is_ok()) << entry.column;
-            short = short.and(outcome);
-        }
-        if columns.count_ones() >= self.geometry().layout.data_columns() { Ok(()) } else { short }
-    }
-
-    /// Makes every member just long enough for the addresses below `end`.
-    pub(crate) fn fit(&self, end: Address) -> Result<()> {
-        let bytes = self.geometry().member_bytes(end);
-        self.mutate(
-            |_, Member { device, .. }| if device.length()? == bytes { Ok(()) } else { device.resize(bytes) },
-        )
-    }
-
-    /// The first address that members capped at `size` bytes cannot hold. One that is away counts too.
-    pub(crate) fn limit(&self, size: Option<u64>) -> Address {
-        let member_set = self.member_set();
-        let lengths = member_set.entries.iter().filter_map(|(entry, member)| match member {
-            Some(member) => member.device.fixed_length(),
-            None => entry.fixed_length,
-        });
-        self.geometry().end_within(lengths.chain(size).min().unwrap_or(u64::MAX))
-    }
-
-    /// The members that take writes, each with the number of members that share its disk on the host.
-    fn sharing_disks(member_set: &MemberSet) -> impl Iterator<Item = (&Member, u64)> {
-        member_set.targets().map(|(_, member)| {
-            let disk = member.device.host_disk();
-            (
-                &**member,
-                member_set.targets().filter(|(_, other)| other.device.host_disk() == disk).count() as u64,
-            )
-        })
-    }
-
-    /// How many addresses the host's disks have room for, used ones and ballast included.
-    pub(crate) fn host_limit(&self) -> Address {
-        let member_set = self.member_set();
-        let capacities = Self::sharing_disks(&member_set)
-            .filter_map(|(member, sharers)| member.device.host_capacity(sharers));
-        self.geometry().end_within(capacities.min().unwrap_or(u64::MAX))
-    }
-
-    /// Makes the host set `bytes` aside for each member, which writes fall back on once others have filled
-    /// its disk. Returns false if the host has no room for that. Writes use the ballast up, so set it again after them.
-    pub(crate) fn set_ballast(&self, bytes: u64) -> bool {
-        let member_set = self.member_set();
-        let outcomes = Self::sharing_disks(&member_set)
-            .map(|(member, sharers)| member.device.set_ballast(bytes, sharers));
-        outcomes.filter(|is_set| !is_set).count() == 0
     }
 }

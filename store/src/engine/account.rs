@@ -322,10 +322,8 @@ impl Account {
             }
         }
         let reserved = terms.reserved_by_others.saturating_sub(figures.lent_bytes);
-        let free = self
-            .vdev
-            .geometry()
-            .in_records_of(terms.record_bytes, figures.free_bytes.saturating_sub(reserved));
+        let free =
+            self.vdev.groups().in_records_of(terms.record_bytes, figures.free_bytes.saturating_sub(reserved));
         if need.pool_bytes > 0 && (totals.claimed_bytes + kept).saturating_add(need.pool_bytes) > free {
             return Err(Error::PoolFull);
         }
@@ -341,13 +339,9 @@ impl Account {
     /// Has the host set aside at least `bytes`, so that other programs cannot take them.
     fn hold_on_host(&self, figures: &mut Figures, bytes: u64) -> bool {
         let Some(held) = &mut figures.ballast_bytes else { return true };
-        let columns = u64::from(self.vdev.geometry().layout.data_columns());
+
         let sizes = [bytes.next_multiple_of(BALLAST_STEP_BYTES).max(*held), bytes];
-        sizes
-            .into_iter()
-            .find(|size| self.vdev.set_ballast(size.div_ceil(columns)))
-            .inspect(|size| *held = *size)
-            .is_some()
+        sizes.into_iter().find(|size| self.vdev.set_ballast(*size)).inspect(|size| *held = *size).is_some()
     }
 
     /// Has the host set aside what is promised from now on, and no more than that at present.

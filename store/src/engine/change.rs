@@ -132,12 +132,8 @@ impl Engine {
     /// Names the host's disk where that, and not the pool's size, is what has run out.
     fn blame_host(&self, error: Error) -> Error {
         let (vdev, Error::PoolFull) = (&self.store.vdev, &error) else { return error };
-        let is_host_smaller =
-            self.store.view().is_ok_and(|view| vdev.host_limit() < vdev.limit(view.root.size));
-        match vdev.members().next().filter(|_| is_host_smaller) {
-            Some(member) => Error::HostFull { path: member.path().into() },
-            None => error,
-        }
+        let path = self.store.view().ok().and_then(|view| vdev.bound_by_host(view.root.size));
+        path.map_or(error, |path| Error::HostFull { path })
     }
 
     /// Makes all pending space usable that no reader holds. False if there was none.

@@ -191,7 +191,7 @@ impl Engine {
         }
         let bytes = wanted_bytes.min(self.room_for_log(txn, id)? / 32);
         if bytes > log.capacity_bytes() {
-            self.account.spend(self.store.vdev.geometry().content_bytes(bytes >> 12));
+            self.account.spend(self.store.vdev.groups()[0].geometry.content_bytes(bytes >> 12));
             log::extend(txn, id, bytes)?;
         }
         Ok(())

@@ -6,12 +6,18 @@ use super::wire::wire_struct;
 
 /// The write feature whose data is the list of losses.
 pub(crate) const LOSSES: &str = "losses";
+/// The write feature whose data is the list of members that are offline.
+pub(crate) const OFFLINE: &str = "offline";
+/// The write feature whose data says how far an unfinished resilver has come.
+pub(crate) const RESILVER: &str = "resilver";
+/// The feature of a pool that has several groups.
+pub(crate) const GROUPS: &str = "groups";
 
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
 
 /// The features of this build that a reader must know.
-const READ_FEATURES: &[&str] = &[VOLUMES];
+const READ_FEATURES: &[&str] = &[GROUPS, VOLUMES];
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
@@ -58,7 +64,7 @@ impl Features {
     /// Fails unless this build implements them all, for a root's list of the features
     /// that a writer must know.
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
-        self.check_beyond(&[LOSSES])
+        self.check_beyond(&[LOSSES, OFFLINE, RESILVER])
     }
 
     fn check_beyond(&self, known: &[&str]) -> Result<(), Newer> {

@@ -54,7 +54,7 @@ pub(crate) fn notes_offset() -> u64 {
 }
 
 wire_struct! {
-    /// The dimensions that a pool keeps for life.
+    /// The dimensions that a group keeps for life. Its addresses are counted from the start of the group.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub(crate) struct Geometry {
         pub layout: Layout,
@@ -74,6 +74,11 @@ impl Geometry {
     pub(crate) fn new(layout: Layout, size: Option<u64>) -> Self {
         let reserve = size.map_or(u64::MAX, |size| size / 16).clamp(2 << 20, 4 << 20);
         Self::with_units(layout, spacemap::REGION_UNITS, (reserve / UNIT as u64) as u32 * layout.span(1))
+    }
+
+    /// The geometry of a group after the first, which has no reserve.
+    pub(crate) fn without_reserve(layout: Layout) -> Self {
+        Self::with_units(layout, spacemap::REGION_UNITS, 0)
     }
 
     /// A geometry with regions of about `region_units`.

@@ -5,12 +5,14 @@
 //! Decoders treat their input as hostile: they bound every length and every
 //! number that later code does arithmetic on, and return [`Malformed`].
 
+pub(crate) mod absence;
 pub(crate) mod bucket;
 pub(crate) mod catalog;
 mod cipher;
 pub(crate) mod feature;
 pub(crate) mod frame;
 pub(crate) mod geometry;
+pub(crate) mod group;
 pub(crate) mod health;
 pub(crate) mod ids;
 pub(crate) mod inode;

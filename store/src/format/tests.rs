@@ -122,6 +122,7 @@ fn labels_roots_and_markers() {
         ..MemberEntry::founding(pool, 3, Some(1 << 40))
     };
     let root = Root {
+        added_groups: Vec::new(),
         pool,
         generation,
         ancestors: vec![[8; 4]; 3],

@@ -96,6 +96,16 @@ pub(super) fn open_device(path: &Path) -> Result<Arc<dyn Device>> {
     Ok(if is_link(&*file) { Bucket::open(Arc::new(ThisHost), file)? } else { file })
 }
 
+/// Opens a member so that nothing can be written to it. A bucket's link is opened as ever, and decides that itself.
+pub(super) fn open_to_read(path: &Path) -> Result<Arc<dyn Device>> {
+    let file = FileDevice::open_read_only(path).map_err(device_error(path))?;
+    if is_link(&file) { open_device(path) } else { Ok(Arc::new(file)) }
+}
+
+pub(super) fn open_all_to_read(paths: &[impl AsRef<Path>]) -> Result<Vec<Arc<dyn Device>>> {
+    paths.iter().map(|path| open_to_read(path.as_ref())).collect()
+}
+
 pub(super) fn open_devices(paths: &[impl AsRef<Path>]) -> Result<Vec<Arc<dyn Device>>> {
     paths.iter().map(|path| open_device(path.as_ref())).collect()
 }

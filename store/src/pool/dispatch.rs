@@ -57,11 +57,13 @@ impl Operation {
             Self::Scrub { options } => done(pool.scrub_here(options, progress)),
             Self::Resilver => done(pool.resilver_here(progress)),
             Self::RemoveMember { member } => done(pool.remove_member(*member)),
+            Self::SetOffline { member, is_offline } => done(pool.set_offline_here(*member, *is_offline)),
+            Self::Split { new, members } => done(pool.split_here(new, members)),
             Self::Recrypt(job) => done(pool.recrypt_here(job, progress)),
             Self::EraseAfterRecrypt { top } => done(pool.erase_here(*top, progress)),
             Self::AbandonRecrypt { name, top } => done(pool.abandon_recrypt_here(name, *top)),
             Self::AbortReceive { name } => done(pool.abort_receive_here(name)),
-            Self::AddMember { .. } | Self::Receive { .. } => {
+            Self::AddMember { .. } | Self::AddGroups { .. } | Self::Receive { .. } => {
                 Err(Error::InvalidPath { reason: "the request lacks its input" })
             }
         }
@@ -97,6 +99,10 @@ impl Pool {
                     super::devices::from_client(path.as_ref(), file)
                         .and_then(|device| pool.add_member(purpose, old, device, force))
                         .map(|()| Vec::new())
+                }
+                (Operation::AddGroups { shapes, paths, force }, first) => {
+                    let members = paths.into_iter().zip(first.into_iter().chain(files)).collect();
+                    pool.add_groups_from_client(&shapes, members, force).map(|()| Vec::new())
                 }
                 (Operation::Receive { target, options, handover }, _) => {
                     pool.receive_from_client(&target, &options, handover, &context).map(|()| Vec::new())

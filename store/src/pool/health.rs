@@ -3,20 +3,53 @@
 use std::path::PathBuf;
 
 use super::Pool;
+use super::membership::RESILVER;
 use super::operations::Operation;
+use crate::dataset::reclaim;
+use crate::device::IoMeter;
 use crate::format::ids::Ino;
 use crate::scrub::{self, Scrub};
 use crate::space::Priority;
 use crate::txn::WriteLock;
 use crate::{CheckReport, Damaged, Error, Health, Loss, Progress, Result, ScrubOptions, ScrubReport};
 
+/// Work that goes on in a pool for a while.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Activity {
+    /// Freeing the blocks of what has been destroyed.
+    Free,
+    /// Filling stale members, and so also attaching and replacing.
+    Resilver,
+    /// A scrub.
+    Scrub,
+}
+
 impl Pool {
+    /// Whether any process is at `activity` now.
+    pub fn is_busy_with(&self, activity: Activity) -> Result<bool> {
+        match activity {
+            Activity::Free => {
+                Ok(self.store.is_written()? && self.inspect(|catalog, _| reclaim::has_jobs(catalog))?)
+            }
+            Activity::Resilver => self.store.is_claimed(RESILVER),
+            Activity::Scrub => self.store.is_scrubbed(),
+        }
+    }
+
+    /// Counts what this handle reads from each member, and writes to it.
+    #[doc(hidden)]
+    pub fn io_meter(&self) -> IoMeter {
+        self.store.vdev.meter.clone()
+    }
+
     /// Verifies every copy of every block, rewrites bad copies from good ones,
     /// and stores the outcome for [`Pool::health`]. It needs no key.
     ///
     /// It first brings stale members up to date. Writers are kept out only for a moment at either end, unless lost
     /// metadata calls for a recount. Damage is reported, and is not an error.
     pub fn scrub(&self, options: &ScrubOptions, progress: &Progress) -> Result<ScrubReport> {
+        let _running = self.store.announce_scrub()?;
         // Whatever stands in the way of this, the scrub may be what mends it.
         if let Err(error @ Error::Interrupted) = self.resilver(progress) {
             return Err(error);

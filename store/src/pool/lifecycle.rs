@@ -1,9 +1,10 @@
 //! Creating, opening, measuring and destroying a pool.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::devices::{device_error, open_devices, open_new_members};
+use super::devices::{device_error, open_all_to_read, open_devices, open_new_members};
+use super::growth::{NewGroup, Shape, check_evenness};
 use super::operations::Operation;
 use super::{Layout, Pool};
 use crate::crypto::random_guid;
@@ -11,10 +12,11 @@ use crate::dataset::create::{self, Choice};
 use crate::dataset::history::spell;
 use crate::dataset::keyring::{self, Unlocked};
 use crate::dataset::{accounting, history};
-use crate::device::{Device, Member, Vdev};
+use crate::device::{Device, Vdev};
 use crate::format::geometry::Geometry;
+use crate::format::group::Groups;
 use crate::format::label::Label;
-use crate::format::members::MemberEntry;
+
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::{Store, Txn};
@@ -26,7 +28,7 @@ const MIN_POOL_BYTES: u64 = 8 << 20;
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PoolOptions {
-    /// Overwrite a file that is not empty.
+    /// Overwrite a file that is not empty, and accept groups that differ in redundancy.
     pub force: bool,
     /// The length that each file may grow to. Without it, the host's disk is the limit.
     pub size: Option<u64>,
@@ -48,7 +50,7 @@ pub struct PoolStatus {
     pub free: u64,
     /// What deduplicated records would take if none shared a block, over what they take.
     pub dedup_ratio: f64,
-    /// Its `size` property.
+    /// The length that each member may grow to.
     pub cap: Option<u64>,
     /// Set if a member that it cannot do without has lost its tail.
     pub truncated: Option<Error>,
@@ -97,11 +99,29 @@ impl Pool {
         options: &PoolOptions,
         secret: Option<&Secret>,
     ) -> Result<Self> {
-        let paths: Vec<&Path> = paths.iter().map(AsRef::as_ref).collect();
-        let geometry = Geometry::new(layout.over(paths.len(), name)?, options.size);
+        let paths = paths.iter().map(|path| path.as_ref().into()).collect();
+        Self::create_in_groups(&[(layout, paths)], name, options, secret)
+    }
+
+    /// Makes a pool of one or more groups, each a layout and its members. If one member is refused, none is changed.
+    pub fn create_in_groups(
+        groups: &[(Layout, Vec<PathBuf>)],
+        name: &DatasetName,
+        options: &PoolOptions,
+        secret: Option<&Secret>,
+    ) -> Result<Self> {
+        let shapes = Shape::of_all(groups, name)?;
+        if !options.force {
+            check_evenness(&shapes, shapes.iter().map(Shape::redundancy).max().unwrap_or(0))?;
+        }
+        let paths: Vec<&Path> = groups.iter().flat_map(|(_, paths)| paths).map(AsRef::as_ref).collect();
         let new_files: Vec<_> = paths.iter().filter(|path| path.symlink_metadata().is_err()).collect();
-        let open = || open_new_members(&paths, options.force);
-        let created = Self::create_across(open, geometry, Limits::default(), name, options, secret);
+        let open = || {
+            let mut groups = Shape::deal(&shapes, open_new_members(&paths, options.force)?);
+            groups[0].geometry = Geometry::new(groups[0].geometry.layout, options.size);
+            Ok(groups)
+        };
+        let created = Self::create_from(open, Limits::default(), name, options, secret);
         // These mean that another command has made a pool there meanwhile.
         let is_taken = |file: &Path| match &created {
             Err(Error::NotEmpty { .. } | Error::InvalidMember { .. }) => {
@@ -128,7 +148,7 @@ impl Pool {
         Self::create_across(|| Ok(vec![open()?]), geometry, limits, name, options, secret)
     }
 
-    /// Checks everything that it can before `open` is called and the devices are touched.
+    /// Makes a pool of one group.
     pub(crate) fn create_across(
         open: impl FnOnce() -> Result<Vec<Arc<dyn Device>>>,
         geometry: Geometry,
@@ -137,29 +157,35 @@ impl Pool {
         options: &PoolOptions,
         secret: Option<&Secret>,
     ) -> Result<Self> {
-        if name.parent().is_some() {
-            return Err(Error::InvalidName {
-                name: name.to_string(),
-                reason: "invalid character '/' in pool name".into(),
-            });
-        }
+        Self::create_from(|| Ok(vec![NewGroup { geometry, devices: open()? }]), limits, name, options, secret)
+    }
+
+    /// Checks everything that it can before `open` is called and the devices are touched.
+    pub(crate) fn create_from(
+        open: impl FnOnce() -> Result<Vec<NewGroup>>,
+        limits: Limits,
+        name: &DatasetName,
+        options: &PoolOptions,
+        secret: Option<&Secret>,
+    ) -> Result<Self> {
+        name.check_is_pool()?;
         check_size(options.size)?;
         let unlocked = Unlocked::default();
         let new_key = Choice::new(None, &options.settings)?.make_key(name, secret, &unlocked)?;
-        let members: Vec<_> = open()?.into_iter().map(|device| Member::new(random_guid(), device)).collect();
+        let new = open()?;
+        let groups = Groups::new(new.iter().map(|group| group.geometry));
+        let each = new.iter().zip(groups.iter()).flat_map(|(new, group)| new.members(group.first_column));
+        let (entries, members): (Vec<_>, Vec<_>) = each.unzip();
         members.iter().try_for_each(|member| check_size(member.device.fixed_length()))?;
-        let entry = |(member, at): (&Arc<Member>, u32)| {
-            MemberEntry::founding(member.guid, at % geometry.layout.columns, member.device.fixed_length())
-        };
-        let entries: Vec<_> = members.iter().zip(0..).map(entry).collect();
-        let paths = members.iter().map(|member| format!(" {}", member.path().display()));
-        let spelt = match Layout::of(geometry.layout, &entries) {
-            Layout::Single => String::new(),
-            layout => format!(" {layout}{}", paths.collect::<String>()),
-        };
+        let spelt: String = new.iter().filter(|_| members.len() > 1).map(NewGroup::spell).collect();
 
-        let label = Label { pool: random_guid(), member: members[0].guid, name: name.to_string(), geometry };
-        let store = Store::new(Vdev::new(label, &entries, members), limits);
+        let label = Label {
+            pool: random_guid(),
+            member: members[0].guid,
+            name: name.to_string(),
+            geometry: groups[0].geometry,
+        };
+        let store = Store::new(Vdev::with_groups(label, groups, &entries, members), limits);
         let lock = store.lock_unshared(name)?;
         store.vdev.format()?;
         let mut txn = Txn::create(lock, options.size)?;
@@ -185,6 +211,11 @@ impl Pool {
         Self::open_across(open_devices(paths)?, Limits::default())
     }
 
+    /// As [`Pool::open_over`], and nothing is ever written through the handle: no repair, no error count and no replay of a log.
+    pub fn open_read_only(paths: &[impl AsRef<Path>]) -> Result<Self> {
+        Self::open_across(open_all_to_read(paths)?, Limits::default())
+    }
+
     #[cfg(test)]
     pub(crate) fn open_on(device: Arc<dyn Device>, limits: Limits) -> Result<Self> {
         Self::open_across(vec![device], limits)
@@ -205,7 +236,7 @@ impl Pool {
             free,
             dedup_ratio: root.sharing.listed.ratio(),
             cap: root.size,
-            truncated: vdev.check_length(root.space.end).err(),
+            truncated: vdev.check_length(&root).err(),
         })
     }
 
@@ -220,7 +251,10 @@ impl Pool {
             format!("pool set size={} {}", size.map_or("none".into(), |size| size.to_string()), self.name);
         let (_pause, txn) = self.engine.begin_shrinking(Priority::Remove)?;
         self.conclude(txn, Priority::Remove, &command, |txn| {
-            let length = self.store.vdev.geometry().member_bytes(txn.root.space.end);
+            let groups = self.store.vdev.groups();
+            let lengths =
+                groups.with_spaces(&txn.root).map(|(group, space)| group.geometry.member_bytes(space.end));
+            let length = lengths.max().unwrap_or(0);
             if size.is_some_and(|size| size < length) {
                 let reason = format!("is less than the pool's file already spans ({})", format_size(length));
                 return Err(Error::InvalidProperty { property: "size".into(), reason });

@@ -1,21 +1,21 @@
-//! A pool's layout, and the state of each of its members.
+//! A pool's groups, and the state of each of its members.
 
 use std::fmt;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
 use super::Pool;
-use super::devices::{open_device, open_devices};
+use super::devices::{open_all_to_read, open_to_read};
 use super::operations::Operation;
 use crate::dataset::losses;
 use crate::device::{Vdev, read_label};
+use crate::format::group::Group;
 use crate::format::layout::{self, MAX_MEMBERS};
-use crate::format::members::MemberEntry;
 use crate::space::Priority;
 use crate::txn::survey;
 use crate::{DatasetName, Error, ErrorCounts, Result};
 
-/// How a pool's members share its data.
+/// How the members of a group share its data.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Layout {
@@ -35,8 +35,8 @@ impl Layout {
     /// The layouts by how many parity columns they have.
     const BY_PARITY: [Self; 4] = [Self::Mirror, Self::Raidz1, Self::Raidz2, Self::Raidz3];
 
-    pub(super) fn of(layout: layout::Layout, entries: &[MemberEntry]) -> Self {
-        if entries.len() == 1 { Self::Single } else { Self::BY_PARITY[layout.parity as usize] }
+    pub(super) fn of(layout: layout::Layout, members: usize) -> Self {
+        if members == 1 { Self::Single } else { Self::BY_PARITY[layout.parity as usize] }
     }
 
     /// The columns that it makes of so many members.
@@ -105,6 +105,8 @@ pub enum MemberState {
     Failed,
     /// It was not among the files that were opened.
     Missing,
+    /// It is left alone until [`Pool::online`].
+    Offline,
 }
 
 /// One member of a pool.
@@ -121,17 +123,48 @@ pub struct MemberStatus {
     pub errors: ErrorCounts,
     /// The guid of the member that it is to replace.
     pub replaces: Option<u64>,
+    /// The index of its group in [`Members::groups`].
+    pub group: usize,
+}
+
+impl MemberStatus {
+    /// Whether the handle has it open.
+    pub fn is_open(&self) -> bool {
+        !matches!(self.state, MemberState::Missing | MemberState::Offline)
+    }
+}
+
+/// One mirror, raidz set or single member of a pool.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct GroupStatus {
+    /// Its layout and its index, such as `mirror-1`.
+    pub name: String,
+    /// How its members share its data.
+    pub layout: Layout,
+    /// How many members' worth of room it has, parity and copies aside.
+    pub data_members: u32,
+    /// How many of its members it can lose when all are online.
+    pub redundancy: u32,
+    /// How many more could be lost, whichever they were. `None` if too many are already.
+    pub spare: Option<u32>,
+    /// The bytes in use.
+    pub allocated: u64,
+    /// The bytes that it has room for, within the pool's cap and the host's disk.
+    pub free: u64,
 }
 
 /// A pool's members.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Members {
-    /// How they share the data.
+    /// How the first group shares its data.
     pub layout: Layout,
     /// How many members' worth of room the pool has, parity and copies aside.
     pub data_members: u32,
-    /// Each of them.
+    /// The groups, in the order in which they were added.
+    pub groups: Vec<GroupStatus>,
+    /// Each member.
     pub members: Vec<MemberStatus>,
     /// How many more could be lost, whichever they were. `None` if too many are already.
     pub spare: Option<u32>,
@@ -142,10 +175,11 @@ pub struct Members {
 impl Members {
     fn of(vdev: &Vdev) -> Result<Self> {
         let newest = survey(vdev, false)?;
-        let (member_set, notes, layout) = (vdev.member_set(), vdev.notes(), vdev.geometry().layout);
-        let mut online = vec![0; layout.columns as usize];
+        let (member_set, notes) = (vdev.member_set(), vdev.notes());
+        let mut online = vec![0; member_set.groups.columns() as usize];
         let members = member_set.entries.iter().map(|(entry, member)| {
             let state = match member {
+                _ if member_set.offline.contains(&entry.member) => MemberState::Offline,
                 None => MemberState::Missing,
                 Some(member) if member.has_failed() && !member.errors(&notes).is_zero() => {
                     MemberState::Failed
@@ -153,8 +187,9 @@ impl Members {
                 Some(member) if member.has_failed() || !entry.is_current() => MemberState::Stale,
                 Some(member)
                     if (newest.behind.contains(&member.guid)
-                        || vdev.check_member_length(member, newest.root.space.end).is_err())
-                        && member_set.suffices(layout, Some(member.guid)) =>
+                        || member_set.check_member_length(entry, member, &newest.root).is_err())
+                        && member_set
+                            .holds(member_set.groups.with_column(entry.column), Some(member.guid)) =>
                 {
                     MemberState::Stale
                 }
@@ -167,17 +202,35 @@ impl Members {
                 state,
                 errors: member.as_ref().map_or(notes.of(entry.member).errors, |member| member.errors(&notes)),
                 replaces: entry.replaces.map(|other| other.number()),
+                group: member_set.groups.with_column(entry.column).number,
             }
         });
-        let members = members.collect();
-        // The pool is lost with one column more than its parity, and the thinnest go first.
-        online.sort_unstable();
-        let fatal: u32 = online[..=layout.parity as usize].iter().sum();
+        let members: Vec<_> = members.collect();
+        let describe = |group: &Group| {
+            let (layout, (size, free)) = (group.geometry.layout, vdev.capacity(group, &newest.root));
+            let own = || members.iter().filter(|member| member.group == group.number);
+            // A group is lost with one column more than its parity, and the thinnest go first.
+            let mut online: Vec<u32> = group.columns().map(|column| online[column as usize]).collect();
+            online.sort_unstable();
+            let fatal: u32 = online[..=layout.parity as usize].iter().sum();
+            let lasting = own().filter(|member| member.replaces.is_none()).count() as u32;
+            GroupStatus {
+                name: member_set.name_of_group(group),
+                layout: Layout::of(layout, own().count()),
+                data_members: layout.data_columns(),
+                redundancy: if layout.parity > 0 { layout.parity } else { lasting.saturating_sub(1) },
+                spare: member_set.holds(group, None).then(|| fatal.saturating_sub(1)),
+                allocated: size - free,
+                free,
+            }
+        };
+        let groups: Vec<_> = member_set.groups.iter().map(describe).collect();
         Ok(Self {
-            layout: Layout::of(layout, &member_set.table()),
-            data_members: layout.data_columns(),
+            layout: groups[0].layout,
+            data_members: groups.iter().map(|group| group.data_members).sum(),
+            spare: groups.iter().map(|group| group.spare).min().flatten(),
+            groups,
             members,
-            spare: member_set.suffices(layout, None).then(|| fatal.saturating_sub(1)),
             strangers: vdev.strangers(),
         })
     }
@@ -196,18 +249,23 @@ impl Members {
 impl Pool {
     /// Reads the label of a file or block device.
     pub fn identify(path: impl AsRef<Path>) -> Result<Identity> {
-        let label = read_label(&*open_device(path.as_ref())?)?;
+        let label = read_label(&*open_to_read(path.as_ref())?)?;
         Ok(Identity { name: label.name, pool: label.pool.number(), member: label.member.number() })
     }
 
     /// The members of the pool that these files belong to, even if they are too few to open it.
     pub fn examine(paths: &[impl AsRef<Path>]) -> Result<Members> {
-        Members::of(&Vdev::open(open_devices(paths)?)?)
+        Members::of(&Vdev::open(open_all_to_read(paths)?)?)
     }
 
     /// The pool's members and their states.
     pub fn members(&self) -> Result<Members> {
         Members::of(&self.store.vdev)
+    }
+
+    /// Whether nothing can be written through this handle.
+    pub fn is_read_only(&self) -> bool {
+        !self.store.vdev.is_writable()
     }
 
     /// Whether it has several members, as of this handle's last look.

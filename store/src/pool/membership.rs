@@ -28,7 +28,7 @@ use crate::txn::{Txn, has_history};
 use crate::{Error, Progress, Result, format_size};
 
 /// What a running resilver claims. No receive has this id.
-const RESILVER: ObjectId = ObjectId(0);
+pub(super) const RESILVER: ObjectId = ObjectId(0);
 
 /// What [`Pool::resilver`] did.
 #[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -104,18 +104,15 @@ impl Pool {
     pub(super) fn welcome_back(&self, path: &Path, file: OwnedFd) {
         let (vdev, member_set) = (&self.store.vdev, self.store.vdev.member_set());
         let Ok(device) = from_client(path, file) else { return };
-        let Some(label) =
-            read_label(&*device).ok().filter(|label| *label == vdev.label().for_member(label.member))
-        else {
-            return;
-        };
+        let Some(guid) = vdev.guid_of(&*device) else { return };
         let is_wanted = |(entry, open): &(MemberEntry, Option<Arc<Member>>)| {
-            entry.member == label.member
+            entry.member == guid
+                && !member_set.offline.contains(&guid)
                 && !entry.is_current()
                 && open.as_ref().is_none_or(|open| open.device.identity() != device.identity())
         };
         if member_set.entries.iter().any(is_wanted) {
-            vdev.welcome(Member::new(label.member, device));
+            vdev.welcome(Member::new(guid, device));
         }
     }
 
@@ -136,7 +133,7 @@ impl Pool {
     }
 
     /// The member that is this file, or was last seen at this path, or has this guid.
-    fn find_member(&self, path: &Path) -> Result<Guid> {
+    pub(super) fn find_member(&self, path: &Path) -> Result<Guid> {
         self.store.view()?;
         let (member_set, notes) = (self.store.vdev.member_set(), self.store.vdev.notes());
         let identity = path.metadata().ok().map(|it| (it.dev(), it.ino()));
@@ -155,12 +152,17 @@ impl Pool {
 
     fn add_file(&self, purpose: Purpose, old: &Path, new: &Path, force: bool) -> Result<()> {
         let (old, existed) = (self.find_member(old)?, new.symlink_metadata().is_ok());
+        let member_set = self.store.vdev.member_set();
+        let has_parity = |(entry, _): &(MemberEntry, _)| {
+            entry.member == old && member_set.groups.with_column(entry.column).parity() > 0
+        };
+        self.store.vdev.check_writable()?;
         if self.store.vdev.bucket().is_some() {
             return Err(Error::refused(
                 new.display(),
                 "a pool in a bucket has no other members; use 'send' to copy it",
             ));
-        } else if purpose == Purpose::Attach && self.store.vdev.geometry().layout.parity > 0 {
+        } else if purpose == Purpose::Attach && member_set.entries.iter().any(has_parity) {
             return Err(Error::refused(
                 new.display(),
                 "a raidz pool keeps its number of members; use 'cenote pool replace'",
@@ -197,7 +199,7 @@ impl Pool {
     ) -> Result<()> {
         let (vdev, mut txn) = (&self.store.vdev, self.begin(Priority::Remove)?);
         let (at, column) = self.entry_of(&txn, old).map(|(at, entry)| (at, entry.column))?;
-        if let Some(returning) = self.vet(&txn, &device, column, force)? {
+        if let Some(returning) = self.vet(&txn, &device, Some(column), force)? {
             vdev.welcome(returning);
             return Ok(());
         }
@@ -222,7 +224,11 @@ impl Pool {
             replaces: (purpose == Purpose::Replace).then_some(old),
             ..MemberEntry::founding(member.guid, column, member.device.fixed_length())
         };
-        let at = if purpose == Purpose::Replace { at + 1 } else { entries.len() };
+        let at = if purpose == Purpose::Replace {
+            at + 1
+        } else {
+            entries.partition_point(|entry| entry.column <= column)
+        };
         txn.root.members.insert(at, entry);
         vdev.welcome(member);
         let verb = if purpose == Purpose::Replace { "replace" } else { "attach" };
@@ -232,23 +238,23 @@ impl Pool {
         vdev.rewrite_notes(true, |errors| errors)
     }
 
-    fn entry_of(&self, txn: &Txn, member: Guid) -> Result<(usize, MemberEntry)> {
+    pub(super) fn entry_of(&self, txn: &Txn, member: Guid) -> Result<(usize, MemberEntry)> {
         let found = txn.root.members.iter().copied().enumerate().find(|(_, entry)| entry.member == member);
         found.ok_or_else(|| Error::refused(&self.name, "another command has just removed that member"))
     }
 
     /// Refuses a device that must not be overwritten. If an earlier try at the same
-    /// change has given it an entry in `column`, returns it as that member.
-    fn vet(
+    /// change has given it an entry in `column`, returns it as that member. A new group has no column yet.
+    pub(super) fn vet(
         &self,
         txn: &Txn,
         device: &Arc<dyn Device>,
-        column: u32,
+        column: Option<u32>,
         force: bool,
     ) -> Result<Option<Arc<Member>>> {
         let (vdev, path) = (&self.store.vdev, device.path());
         let member_set = vdev.member_set();
-        let is_unfilled = |entry: &MemberEntry| entry.column == column && !entry.is_current();
+        let is_unfilled = |entry: &MemberEntry| Some(entry.column) == column && !entry.is_current();
         let is_same =
             |member: &Member| device.identity().is_some() && member.device.identity() == device.identity();
         if let Some((entry, member)) = member_set.present().find(|(_, member)| is_same(member)) {
@@ -259,7 +265,11 @@ impl Pool {
             return Err(invalid(path, "is in use by another command"));
         }
         check_size(device.fixed_length())?;
-        let needed = vdev.geometry().member_bytes(txn.root.space.end);
+        let own = member_set
+            .groups
+            .with_spaces(&txn.root)
+            .find(|(group, _)| column.is_some_and(|it| group.has_column(it)));
+        let needed = own.map_or(0, |(group, space)| group.geometry.member_bytes(space.end));
         if let Some(length) = device.fixed_length().filter(|&length| length < needed) {
             let (length, needed) = (format_size(length), format_size(needed));
             return Err(invalid(path, format!("is too small: it has {length}, and a member needs {needed}")));
@@ -300,6 +310,7 @@ impl Pool {
             return Err(invalid(&path, "has no copy that is here and up to date; resilver one first"));
         }
         txn.root.members.remove(at);
+        txn.root.prune_absences();
         txn.root
             .members
             .iter_mut()

@@ -7,12 +7,14 @@ mod datasets;
 mod devices;
 mod dispatch;
 mod file;
+mod growth;
 mod health;
 mod keys;
 mod lifecycle;
 mod members;
 mod membership;
 mod mounts;
+mod moving;
 mod operations;
 mod reader;
 mod recrypt;
@@ -21,6 +23,7 @@ mod routing;
 mod shares;
 mod slots;
 mod snapshots;
+mod split;
 #[cfg(test)]
 mod tests;
 mod unmount;
@@ -31,8 +34,11 @@ use std::sync::Arc;
 
 pub use changes::{Change, ChangeKind};
 pub use file::{File, FileWriter};
+#[cfg(test)]
+pub(crate) use growth::NewGroup;
+pub use health::Activity;
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
-pub use members::{Identity, Layout, MemberState, MemberStatus, Members};
+pub use members::{GroupStatus, Identity, Layout, MemberState, MemberStatus, Members};
 pub use membership::ResilverReport;
 pub use mounts::{Mount, Serving};
 #[cfg(test)]
@@ -77,8 +83,8 @@ impl Pool {
         let view = store.view()?;
         let name = Catalog(&store.pool_tree(view.root.catalog.clone())).pool_name();
         // A pool that has lost its tail has usually lost its catalog, so name the cause.
-        let name =
-            name.map_err(|error| store.vdev.check_length(view.root.space.end).err().unwrap_or(error))?;
+        let name = name.map_err(|error| store.vdev.check_length(&view.root).err().unwrap_or(error))?;
+        store.vdev.set_name(name.as_str());
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS);
         Ok(Self {
             engine: Engine::new(store.clone()),

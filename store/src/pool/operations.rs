@@ -6,6 +6,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use super::growth::Shape;
 use crate::dataset::property::Native;
 use crate::format::catalog::Encryption;
 use crate::format::ids::{Guid, KeyId, ObjectId};
@@ -123,6 +124,20 @@ pub(super) enum Operation {
     },
     RemoveMember {
         member: Guid,
+    },
+    /// Its files are the members at `paths`.
+    AddGroups {
+        shapes: Vec<Shape>,
+        paths: Vec<OsString>,
+        force: bool,
+    },
+    SetOffline {
+        member: Guid,
+        is_offline: bool,
+    },
+    Split {
+        new: DatasetName,
+        members: Vec<Guid>,
     },
     Recrypt(Box<RecryptJob>),
     EraseAfterRecrypt {

@@ -100,6 +100,17 @@ impl Pool {
         file: Option<OwnedFd>,
         job: Option<Job<'_>>,
     ) -> Result<Vec<u8>> {
+        self.call_with(client, operation, file.into_iter().collect(), job)
+    }
+
+    /// The same, for an operation that needs any number of files.
+    pub(super) fn call_with(
+        &self,
+        client: Client,
+        operation: &Operation,
+        own_files: Vec<OwnedFd>,
+        job: Option<Job<'_>>,
+    ) -> Result<Vec<u8>> {
         let members = self.store.vdev.members().filter(|_| operation.needs_members());
         let members = members.filter_map(|member| {
             Some((std::path::absolute(member.path()).ok()?.into_os_string(), OwnedFd::from(member.reopen()?)))
@@ -122,7 +133,7 @@ impl Pool {
             is_job: false,
         };
         let outcome =
-            client.call(call, &files.iter().chain(&file).map(AsFd::as_fd).collect::<Vec<_>>(), job)?;
+            client.call(call, &files.iter().chain(&own_files).map(AsFd::as_fd).collect::<Vec<_>>(), job)?;
         self.store
             .has_committed
             .fetch_or(!matches!(operation, Operation::Commit { .. } | Operation::Check), Relaxed);

@@ -38,10 +38,10 @@ pub(crate) fn check(store: &Store, root: &Root, lock: impl Sized) -> Result<Chec
     let tree = store.pool_tree(root.catalog.clone());
     let catalog = Catalog(&tree);
     let (mut inventory, mut findings) = (Inventory::read(catalog, root), Findings::default());
-    let mut allocator = Allocator::open(store.vdev.clone(), root.space, root.generation.next(), root.size);
+    let mut allocator = Allocator::open(&store.vdev, root);
     allocator.load_all();
 
-    if let Err(error) = store.vdev.check_length(root.space.end) {
+    if let Err(error) = store.vdev.check_length(root) {
         findings.damage.push((Owner::SpaceMap, error));
     }
     for slots in inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks()) {

@@ -83,7 +83,7 @@ impl Scrub<'_> {
         let view = store.view()?;
         let tree = store.pool_tree(view.root.catalog.clone());
         let inventory = Inventory::read(Catalog(&tree), &view.root);
-        self.progress.expect_bytes(store.vdev.geometry().content_bytes(view.root.space.top.totals.used));
+        self.progress.expect_bytes(store.vdev.groups().content_bytes(&view.root, |totals| totals.used));
         let mut scan = Scan::new(&inventory, verifier.clone(), self.threads, self.progress, &mut found)
             .at(Some(self.engine.pace(self.progress)));
         inventory.for_each_tree(|tree| {

@@ -157,6 +157,7 @@ pub(super) struct Scan<'a> {
     /// if the first tree that has it has lost the node above it.
     seen: Reachable,
     born_from: Txg,
+    is_wanted: &'a dyn Fn(&Local) -> bool,
     pace: Option<Pace<'a>>,
     batch: Batch,
     pipeline: Pipeline<(Batch, Vec<Result<Repair>>)>,
@@ -170,9 +171,19 @@ impl<'a> Scan<'a> {
         progress: &'a Progress,
         found: &'a mut Found,
     ) -> Self {
-        let seen = Reachable::new(*verifier.vdev.geometry(), &inventory.root.space);
+        let seen = Reachable::new(verifier.vdev.groups(), inventory.root);
         let (batch, pipeline) = (Batch::default(), Pipeline::for_reading(threads));
-        Self { verifier, progress, found, seen, born_from: Txg(0), pace: None, batch, pipeline }
+        Self {
+            verifier,
+            progress,
+            found,
+            seen,
+            born_from: Txg(0),
+            is_wanted: &|_| true,
+            pace: None,
+            batch,
+            pipeline,
+        }
     }
 
     /// Has it yield to mounts. The caller must hold no lock.
@@ -183,6 +194,11 @@ impl<'a> Scan<'a> {
     /// Passes over what was born before `txg`.
     pub(super) fn born_from(self, txg: Txg) -> Self {
         Self { born_from: txg, ..self }
+    }
+
+    /// Verifies only the blocks that `is_wanted` picks. It still reads the nodes above them.
+    pub(super) fn only(self, is_wanted: &'a dyn Fn(&Local) -> bool) -> Self {
+        Self { is_wanted, ..self }
     }
 
     /// Verifies the blocks that no earlier tree had. With a seal, it also verifies the
@@ -209,7 +225,7 @@ impl<'a> Scan<'a> {
             for piece in partial::pieces(inventory.catalog, receive.id).flatten() {
                 match piece {
                     Piece::Node { pointer, .. } => drop(walk(&reader, &pointer, self)?),
-                    Piece::Record { local } if local.birth >= born_from => {
+                    Piece::Record { local } if local.birth >= born_from && (self.is_wanted)(&local) => {
                         self.note(None, Key::MAX, &local, self.verifier.block(&local))?
                     }
                     Piece::Record { .. } => {}
@@ -291,7 +307,7 @@ impl Visitor for Scan<'_> {
     }
 
     fn record(&mut self, key: Key, pointer: &Pointer) -> Result<()> {
-        if self.is_new(pointer) {
+        if (self.is_wanted)(&pointer.local) && self.is_new(pointer) {
             self.batch.keys.push(key);
             self.batch.pointers.push(pointer.clone());
             self.batch.bytes += padded(pointer.portable.logical_bytes as usize);
@@ -300,6 +316,9 @@ impl Visitor for Scan<'_> {
     }
 
     fn leave(&mut self, pointer: &Pointer, block: &[u8]) -> Result<()> {
+        if !(self.is_wanted)(&pointer.local) {
+            return Ok(());
+        }
         let outcome = self.verifier.block(&pointer.local);
         let key = if outcome.is_ok() {
             Key::MIN

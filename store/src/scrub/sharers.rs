@@ -22,7 +22,7 @@ pub(super) fn note(inventory: &Inventory<'_>, found: &mut Found) -> Result<()> {
     }
     let mut search = Search {
         damaged: found.damaged.iter().map(|block| (block.address, block.clone())).collect(),
-        seen: Reachable::new(*vdev.geometry(), &inventory.root.space),
+        seen: Reachable::new(vdev.groups(), inventory.root),
         lineage: None,
         found,
     };

@@ -81,7 +81,7 @@ impl Survey {
     pub(super) fn take(inventory: &Inventory<'_>, wanted: impl Fn(Owner) -> bool) -> Result<Self> {
         let vdev = inventory.catalog.0.vdev();
         let mut survey = Self {
-            reachable: Reachable::new(*vdev.geometry(), &inventory.root.space),
+            reachable: Reachable::new(vdev.groups(), inventory.root),
             census: Census::default(),
             counts: Table::open(vdev, &inventory.root.sharing, Limits::default()),
             findings: Findings::default(),

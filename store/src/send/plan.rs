@@ -263,7 +263,7 @@ impl Plan {
                 }));
             }
             // What covers a volume depends on the pool's layout.
-            let is_auto = refreservation::is_auto(catalog.0.vdev().geometry(), &dataset);
+            let is_auto = refreservation::is_auto(&catalog.0.vdev().groups(), &dataset);
             properties.extend(dataset.refreservation.map(|own| SentProperty {
                 name: Native::RefReservation.definition().name.into(),
                 value: if is_auto { AUTO.into() } else { own.bytes.to_string() },

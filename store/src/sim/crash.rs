@@ -61,7 +61,7 @@ impl<'a> Judge<'a> {
         let disk = Disk::new(image.clone());
         let pool = Pool::open_on(disk.clone(), self.limits)?;
         let (vdev, root) = (&pool.store.vdev, pool.store.view()?.root);
-        vdev.check_length(root.space.end)?;
+        vdev.check_length(&root)?;
         let is_alike = |old: &&Examined| old.root == root && image.agrees_with(&old.image, &old.units_read);
         if let Some(old) = self.examined.iter().find(is_alike) {
             return Ok((root, admit(&old.found, legal)?));
@@ -72,7 +72,7 @@ impl<'a> Judge<'a> {
         let model = admit(&found, legal)?;
         let mut units_read = disk.state().units_read.take().unwrap_or_default();
         // The ring differs from crash to crash, and matters only for the root that it yields.
-        units_read.retain(|&number| bytes_in(number) >= vdev.geometry().header_offset(0));
+        units_read.retain(|&number| bytes_in(number) >= vdev.label().geometry.header_offset(0));
         self.examined.push(Examined { root: root.clone(), image: image.clone(), units_read, found });
         Ok((root, model))
     }

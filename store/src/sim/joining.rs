@@ -20,7 +20,7 @@ use crate::engine::Origin;
 use crate::format::geometry::Geometry;
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::layout::Layout;
-use crate::pool::Purpose;
+use crate::pool::{NewGroup, Purpose};
 use crate::progress::BETWEEN_STEPS;
 use crate::space::Priority;
 use crate::tree::Limits;
@@ -132,6 +132,22 @@ fn an_attached_member_has_the_log_when_the_old_one_is_lost_or_detached() {
         array.survives_on(&[1])?;
         array.pool.remove_member(array.guid_of(0)?)?;
         array.survives_on(&[1])
+    });
+}
+
+#[test]
+fn a_mount_goes_on_while_a_group_is_added_and_a_side_is_split_off() {
+    for_each_seed(|seed| {
+        let array = Array::new(seed, Layout::MIRROR, 2)?;
+        let devices = array.shelf.devices([array.shelf.add(), array.shelf.add()]);
+        let geometry = Geometry::with_units(Layout::MIRROR, 256, 0);
+        array.pool.add_groups_here(&[NewGroup { geometry, devices }], false)?;
+        array.append()?;
+        array.survives_on(&[0, 3])?;
+        array.pool.split_here(&"side".parse()?, &[array.guid_of(1)?, array.guid_of(2)?])?;
+        let side = array.crash([1, 2])?.1;
+        assert!(read_files(&side, "side")?["file"] == array.synced.borrow().0);
+        array.survives_on(&[0, 3])
     });
 }
 

@@ -19,7 +19,7 @@ use crate::format::UNIT;
 use crate::format::geometry::Geometry;
 use crate::format::ids::Guid;
 use crate::format::layout::Layout;
-use crate::pool::Purpose;
+use crate::pool::{NewGroup, Purpose};
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::RootStatus;
@@ -40,6 +40,8 @@ struct Tally {
     repaired_bytes: u64,
     resilvered_members: u64,
     replaced_members: u64,
+    added_groups: u64,
+    offline_members: u64,
 }
 
 struct Array<'a> {
@@ -111,7 +113,7 @@ impl<'a> Array<'a> {
     fn step(&mut self) -> Verdict<()> {
         let choice = self.rng.u32(..22);
         let member = self.rng.choice(self.pool.members()?.members).expect("a pool has members");
-        let number = number_of(&member.path).filter(|_| member.state != MemberState::Missing);
+        let number = number_of(&member.path).filter(|_| member.is_open());
         match (choice, number) {
             (0..2, Some(number)) if self.leeway()? > 0 => {
                 trace(format_args!("{number} goes away"));
@@ -132,10 +134,58 @@ impl<'a> Array<'a> {
         }
     }
 
+    /// As [`Self::step`], and now and then a group is added or a member taken offline.
+    fn step_among_groups(&mut self) -> Verdict<()> {
+        let members = self.pool.members()?;
+        let member = self.rng.choice(&members.members).expect("a pool has members");
+        match (self.rng.u32(..10), number_of(&member.path).filter(|_| member.is_open())) {
+            (0 | 1, _) if members.groups.len() < 3 => self.add_group(),
+            (2, Some(number)) if self.leeway()? > 0 => {
+                trace(format_args!("{number} goes offline"));
+                self.tally.offline_members += 1;
+                let guid = Guid(member.guid.to_le_bytes());
+                self.perform(|array| {
+                    array.pool.set_offline_here(guid, true)?;
+                    array.judge_crashes(&array.legal())?;
+                    array.here.remove(&number);
+                    array.away.insert(number);
+                    Ok(())
+                })
+            }
+            _ => self.step(),
+        }
+    }
+
+    /// The new group bears as much as the pool does, so that what is rotten already stays bearable.
+    fn add_group(&mut self) -> Verdict<()> {
+        let parity = self.pool.members()?.groups[0].redundancy.clamp(1, 2);
+        let (layout, count) = match self.rng.bool() {
+            true => (Layout::MIRROR, parity + 1),
+            false => (Layout { columns: parity + 2, parity }, parity + 2),
+        };
+        trace(format_args!("{layout:?} is added"));
+        self.tally.added_groups += 1;
+        self.perform(|array| {
+            let numbers: Vec<_> = (0..count).map(|_| array.shelf.add()).collect();
+            array.here.extend(&numbers);
+            let geometry = Geometry::with_units(layout, 128 << array.rng.u32(..3), 0);
+            Ok(array
+                .pool
+                .add_groups_here(&[NewGroup { geometry, devices: array.shelf.devices(numbers) }], false)?)
+        })
+    }
+
     fn bring_one_back(&mut self) -> Verdict<()> {
         trace(format_args!("{:?} comes back", self.away.first()));
-        self.here.extend(self.away.pop_first());
-        self.reopen()
+        let back = self.away.pop_first();
+        self.here.extend(back);
+        self.reopen()?;
+        let members = self.pool.members()?;
+        if let Some(member) = members.in_state(MemberState::Offline).find(|it| number_of(&it.path) == back) {
+            self.pool.set_offline_here(Guid(member.guid.to_le_bytes()), false)?;
+            self.reopen()?;
+        }
+        Ok(())
     }
 
     /// Overwrites a part of a disk's units, but for the first label.
@@ -171,7 +221,8 @@ impl<'a> Array<'a> {
                     error @ (Error::Damaged(_)
                     | Error::Aborted
                     | Error::Device { .. }
-                    | Error::Faulted { .. }),
+                    | Error::Faulted { .. }
+                    | Error::GroupsLost { .. }),
                 ),
                 _,
             ) => {
@@ -236,7 +287,7 @@ impl<'a> Array<'a> {
 
     fn change_members(&mut self, member: &MemberStatus) -> Verdict<()> {
         let (guid, members) = (Guid(member.guid.to_le_bytes()), self.pool.members()?);
-        let is_mirror = self.pool.store.vdev.geometry().layout == Layout::MIRROR;
+        let is_mirror = self.pool.store.vdev.groups()[member.group].parity() == 0;
         let purpose = match self.rng.u32(..3) {
             0 if self.leeway()? > 0 => None,
             1 if is_mirror && members.members.len() < 4 => Some(Purpose::Attach),
@@ -278,7 +329,9 @@ impl<'a> Array<'a> {
         fewer.retain(|number| !sources.contains(number));
         match open(&Shelf::new(images.clone()), fewer.clone()) {
             // The root that made a member current may have reached only those that are now gone.
-            Err(Error::Faulted { .. }) if pool.store.view()?.root_status != RootStatus::Confirmed => {
+            Err(Error::Faulted { .. } | Error::GroupsLost { .. })
+                if pool.store.view()?.root_status != RootStatus::Confirmed =>
+            {
                 Ok((images, here))
             }
             pool => {
@@ -336,5 +389,19 @@ fn losing_and_damaging_members_within_the_redundancy_loses_nothing() {
         degraded_operations, failed_calls, repaired_bytes, resilvered_members, replaced_members, ..
     } = tally;
     let reached = [degraded_operations, failed_calls, repaired_bytes, resilvered_members, replaced_members];
+    assert!(number_from_env("CENOTE_SIM_SEED").is_some() || !reached.contains(&0), "{tally:?}");
+}
+
+#[test]
+fn each_of_several_groups_bears_its_own_losses() {
+    let mut tally = Tally::default();
+    for seed in seeds(number_from_env("CENOTE_SIM_MEMBER_SEEDS").unwrap_or(24) / 3) {
+        run_seed("sim::members", seed, || {
+            let mut array = Array::new(seed, &mut tally)?;
+            (0..STEPS).try_for_each(|_| array.step_among_groups())
+        });
+    }
+    println!("{tally:?}");
+    let reached = [tally.added_groups, tally.offline_members, tally.repaired_bytes, tally.resilvered_members];
     assert!(number_from_env("CENOTE_SIM_SEED").is_some() || !reached.contains(&0), "{tally:?}");
 }

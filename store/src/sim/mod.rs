@@ -8,6 +8,7 @@ mod bucket;
 mod crash;
 mod disk;
 mod files;
+mod groups;
 mod hostile;
 mod image;
 mod joining;

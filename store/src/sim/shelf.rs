@@ -4,6 +4,7 @@ use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use parking_lot::Mutex;
 
@@ -17,6 +18,8 @@ pub(super) struct Shelf {
     disks: Mutex<Vec<Arc<Disk>>>,
     /// All of them, at the moment before each flush of any.
     points: Mutex<Vec<Vec<CrashPoint>>>,
+    /// Set if the moment after each write, resize and discard is kept too.
+    pub notes_writes: AtomicBool,
 }
 
 impl Shelf {
@@ -74,13 +77,22 @@ struct Bay {
     shelf: Arc<Shelf>,
 }
 
+impl Bay {
+    fn note_write(&self) {
+        if self.shelf.notes_writes.load(Relaxed) {
+            let point = self.shelf.now();
+            self.shelf.points.lock().push(point);
+        }
+    }
+}
+
 impl Device for Bay {
     fn read(&self, offset: u64, buffer: &mut [u8]) -> io::Result<()> {
         self.disk.read(offset, buffer)
     }
 
     fn write(&self, offset: u64, bytes: &[u8]) -> io::Result<()> {
-        self.disk.write(offset, bytes)
+        self.disk.write(offset, bytes).map(|()| self.note_write())
     }
 
     fn flush(&self) -> io::Result<()> {
@@ -98,11 +110,11 @@ impl Device for Bay {
     }
 
     fn resize(&self, bytes: u64) -> io::Result<()> {
-        self.disk.resize(bytes)
+        self.disk.resize(bytes).map(|()| self.note_write())
     }
 
     fn discard(&self, range: Range<u64>) -> io::Result<()> {
-        self.disk.discard(range)
+        self.disk.discard(range).map(|()| self.note_write())
     }
 
     fn length(&self) -> io::Result<u64> {

@@ -1,304 +1,206 @@
-//! Choosing, freeing and releasing units within one transaction.
+//! The allocator of one transaction, over all the groups.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
+use std::path::Path;
 use std::sync::Arc;
 
 use super::frees::Free;
-use super::pages::Pages;
-use crate::device::Vdev;
+use super::group::{GroupAllocator, Priority, Stream};
+use super::spread::Spread;
+use super::sweep::{Reachable, SpaceAudit};
+use crate::device::{Repair, Vdev};
+use crate::format::group::Group;
 use crate::format::ids::{Address, Generation, Txg};
 use crate::format::pointer::{Extent, Extents};
-use crate::format::spacemap::{Bitmap, PageId, SpaceRoot, State, Totals};
-use crate::format::{Malformed, bytes_in};
+use crate::format::root::Root;
+use crate::format::spacemap::{MAX_REGIONS, SpaceRoot, Totals};
+use crate::format::{Malformed, UNIT, bytes_in};
 use crate::{Error, Result};
 
-/// How far apart the copies of a block are put, where there is room.
-const COPY_DISTANCE_UNITS: u32 = 256;
-/// Shorter runs of freed space stay in the pool's file, to be reused. A hole costs the host
-/// far more than a write, and a commit to a large dedup index frees thousands of single units.
-const MIN_HOLE_UNITS: usize = 8;
-
-#[cfg(test)]
-thread_local! {
-    /// A fault for tests to switch on, which the simulator must detect: freed space is reused at once.
-    pub(crate) static REUSES_EARLY: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
-}
-
-/// How much of the reserve a write may take. A pool that is full for new data still has room to remove files,
-/// and one that is full for that still has room to destroy snapshots.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Priority {
-    /// File contents: none.
-    Data,
-    /// The metadata of a change that adds something: a quarter.
-    Grow,
-    /// Removing files, and changing properties: a half.
-    Remove,
-    /// Destroying datasets and snapshots: all.
-    Destroy,
-}
-
-/// A sequence of allocations that is kept contiguous.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Stream {
-    /// The first, second or third copies of blocks.
-    Copy(usize),
-    /// Metadata that the host's disk has no room for anywhere else.
-    Reserve,
-}
-
 pub(crate) struct Allocator {
-    pub(super) pages: Pages,
-    /// The generation that this transaction will commit as.
-    generation: Generation,
-    /// The first address past the pool's size.
-    limit: Address,
-    /// Where each copy's stream looks first. They start low, so a pool stays compact.
-    cursors: [Address; 3],
-    /// The span of all that this transaction has allocated.
-    touched: Option<Range<Address>>,
-    /// The blocks that this transaction has made pending.
-    frees: Vec<Free>,
-    /// Free addresses that are promised to others, and that this transaction must leave.
-    set_aside: u64,
-    is_in_bucket: bool,
+    groups: Vec<GroupAllocator>,
+    /// It is made at the first write to a pool of several groups.
+    spread: Option<Spread>,
+    /// The groups whose disks the host has found full, which are tried last.
+    shunned: Vec<usize>,
 }
 
 impl Allocator {
-    /// The map of a new pool, with its reserve preallocated on the host.
-    pub(crate) fn create(vdev: Arc<Vdev>, size: Option<u64>) -> Result<Self> {
-        let mut allocator = Self::open(vdev.clone(), SpaceRoot::default(), Generation(1), size);
-        allocator.pages.add_region()?;
-        let (geometry, end) = (vdev.geometry(), allocator.reserve_end());
-        vdev.preallocate(geometry.offset(Address(0))..geometry.member_bytes(end))?;
-        allocator.pages.root.end = end;
-        Ok(allocator)
+    fn of(groups: Vec<GroupAllocator>) -> Self {
+        Self { groups, spread: None, shunned: Vec::new() }
     }
 
-    pub(crate) fn open(vdev: Arc<Vdev>, root: SpaceRoot, generation: Generation, size: Option<u64>) -> Self {
-        let (limit, first) = (vdev.limit(size), Address(vdev.geometry().reserve_units.into()));
-        Self {
-            is_in_bucket: vdev.bucket().is_some(),
-            pages: Pages::open(vdev, root),
-            generation,
-            limit,
-            cursors: [first; 3],
-            touched: None,
-            frees: Vec::new(),
-            set_aside: 0,
-        }
+    /// The maps of a new pool, with its reserve preallocated on the host.
+    pub(crate) fn create(vdev: Arc<Vdev>, size: Option<u64>) -> Result<Self> {
+        let create = |&group: &Group| GroupAllocator::create(vdev.clone(), group, size);
+        vdev.groups().iter().map(create).collect::<Result<_>>().map(Self::of)
+    }
+
+    /// The maps of `root`, for the transaction that follows it.
+    pub(crate) fn open(vdev: &Arc<Vdev>, root: &Root) -> Self {
+        let open = |(&group, &space)| {
+            GroupAllocator::open(vdev.clone(), group, space, root.generation.next(), root.size)
+        };
+        Self::of(vdev.groups().with_spaces(root).map(open).collect())
     }
 
     pub(crate) fn set_size(&mut self, size: Option<u64>) {
-        self.limit = self.pages.vdev.limit(size);
-    }
-
-    /// Leaves `units` free for others, or as many as are free, both in the pool and on the host's disk.
-    pub(crate) fn set_aside(&mut self, units: u64) {
-        self.set_aside = 0;
-        if units > 0 {
-            let on_host = self.pages.vdev.host_limit();
-            let spare = self.room_below(on_host, Priority::Data).saturating_sub(units);
-            // Space that the host has no room for is set aside too. The reserve is
-            // preallocated, so it needs none.
-            self.set_aside = self.room(Priority::Data) - spare;
-        }
+        self.groups.iter_mut().for_each(|group| group.set_size(size));
     }
 
     pub(crate) fn set_generation(&mut self, generation: Generation) {
-        self.generation = generation;
+        self.groups.iter_mut().for_each(|group| group.set_generation(generation));
     }
 
+    /// Leaves room for `bytes` of content to others, or as much as there is, both in the pool and on the host's disk.
+    pub(crate) fn set_aside(&mut self, bytes: u64) {
+        self.groups.iter_mut().for_each(|group| group.set_aside(0));
+        if bytes == 0 {
+            return;
+        }
+        // Each group leaves its part, by the room that it has.
+        let rooms = if self.groups.len() == 1 { vec![1] } else { self.sure_rooms(Priority::Data).collect() };
+        let all = u128::from(rooms.iter().sum::<u64>().max(1));
+        for (group, room) in self.groups.iter_mut().zip(rooms) {
+            let part = (u128::from(bytes) * u128::from(room)).div_ceil(all) as u64;
+            group.set_aside(group.group().geometry.span_of_bytes(part.max(1)));
+        }
+    }
+
+    /// The addresses of all the groups together.
     pub(crate) fn totals(&self) -> Totals {
-        self.pages.root.top.totals
+        self.groups.iter().map(GroupAllocator::totals).fold(Totals::default(), Totals::merge)
     }
 
-    pub(super) fn reserve_end(&self) -> Address {
-        Address(self.pages.vdev.geometry().reserve_units.into())
+    /// The bytes that are pending.
+    pub(crate) fn pending_bytes(&self) -> u64 {
+        bytes_in(self.totals().pending)
     }
 
-    /// The units of the reserve that `priority` must leave.
-    fn kept_from(&self, priority: Priority) -> u64 {
-        let quarters = match priority {
-            Priority::Data => 4,
-            Priority::Grow => 3,
-            Priority::Remove => 2,
-            Priority::Destroy => 0,
+    /// The bytes of content that some free addresses of a group are sure to hold.
+    fn usable_bytes(group: &GroupAllocator, addresses: u64) -> u64 {
+        group.group().geometry.content_bytes(addresses.saturating_sub(group.group().slack_units()))
+    }
+
+    /// The bytes of content that `priority` may take now.
+    pub(crate) fn room_bytes(&self, priority: Priority) -> u64 {
+        self.groups.iter().map(|group| Self::usable_bytes(group, group.room(priority))).sum()
+    }
+
+    /// The bytes that data may take, once all that is pending has been released.
+    pub(crate) fn later_room_bytes(&self) -> u64 {
+        let room = |group: &GroupAllocator| group.room(Priority::Data) + group.totals().pending;
+        self.groups.iter().map(|group| Self::usable_bytes(group, room(group))).sum()
+    }
+
+    fn sure_rooms(&self, priority: Priority) -> impl Iterator<Item = u64> {
+        self.groups
+            .iter()
+            .map(move |group| Self::usable_bytes(group, group.room_below(group.host_limit(), priority)))
+    }
+
+    /// The bytes that `priority` has room for, in the pool and on the host's disk alike.
+    pub(crate) fn sure_room_bytes(&self, priority: Priority) -> u64 {
+        self.sure_rooms(priority).sum()
+    }
+
+    /// The addresses that are free for data, and that the host has room for.
+    pub(crate) fn free_addresses(&self) -> u64 {
+        let free = |group: &GroupAllocator| {
+            let Totals { used, pending, .. } = group.totals();
+            group.room(Priority::Data).min(group.host_limit().0.saturating_sub(used + pending))
         };
-        self.reserve_end().0 * quarters / 4
+        self.groups.iter().map(free).sum()
     }
 
-    /// The addresses that `priority` may take now.
-    pub(crate) fn room(&self, priority: Priority) -> u64 {
-        self.room_below(self.limit, priority)
+    /// `None` in a pool of one group.
+    fn spread(&mut self) -> Option<&mut Spread> {
+        if self.spread.is_none() && self.groups.len() > 1 {
+            let room_units = self.sure_rooms(Priority::Data).map(|bytes| bytes / UNIT as u64).collect();
+            self.spread = Some(Spread::new(room_units, self.groups[0].generation()));
+        }
+        self.spread.as_mut()
     }
 
-    /// The same, if the pool could not grow to `limit`.
-    pub(crate) fn room_below(&self, limit: Address, priority: Priority) -> u64 {
-        let Totals { used, pending, .. } = self.totals();
-        self.limit.min(limit).0.saturating_sub(used + pending + self.kept_from(priority) + self.set_aside)
+    /// Says that the next first copies, of `units` in all, will be written together.
+    pub(crate) fn begin_batch(&mut self, units: u64) {
+        self.spread().into_iter().for_each(|spread| spread.begin_batch(units));
     }
 
-    /// Allocates one copy of a block of `units`, in pieces if it must.
+    /// Notes that the disk of the member at `path` is full. True if that is news, and another group is left to try.
+    pub(crate) fn shun(&mut self, path: &Path) -> bool {
+        let member_set = self.groups[0].pages.vdev.member_set();
+        let Some((entry, _)) = member_set.present().find(|(_, member)| member.path() == path) else {
+            return false;
+        };
+        let number = member_set.groups.with_column(entry.column).number;
+        let is_news = !self.shunned.contains(&number);
+        self.shunned.extend(is_news.then_some(number));
+        is_news && self.shunned.len() < self.groups.len()
+    }
+
+    /// The group with the most room.
+    pub(crate) fn roomiest(&self) -> usize {
+        self.sure_rooms(Priority::Data)
+            .enumerate()
+            .max_by_key(|(_, room)| *room)
+            .map_or(0, |(number, _)| number)
+    }
+
+    /// Allocates one copy of a block of `units`, in pieces if it must, and all in one group. Further
+    /// copies go to the groups that follow the first one's.
     pub(crate) fn allocate(&mut self, units: u32, stream: Stream, priority: Priority) -> Result<Extents> {
-        let span = self.pages.vdev.geometry().span(units);
-        if self.room(priority) < span.into() {
-            return Err(Error::PoolFull);
-        }
-        let Stream::Copy(copy) = stream else {
-            let reserve = self.reserve_end();
-            let free = self.pages.bitmap(0)?.count(0..reserve.0 as u32, State::Free);
-            if u64::from(free) < self.kept_from(priority) + u64::from(span) {
-                return Err(Error::PoolFull);
+        let count = self.groups.len();
+        let (Stream::Copy(copy), Some(spread)) = (stream, self.spread()) else {
+            return self.allocate_in(0, units, stream, priority);
+        };
+        let first = if copy == 0 { spread.next() } else { spread.current() + copy };
+        let mut order: smallvec::SmallVec<[usize; 16]> =
+            (first..first + count).map(|at| at % count).collect();
+        order.sort_by_key(|number| self.shunned.contains(number));
+        for number in order {
+            match self.allocate_in(number, units, stream, priority) {
+                Err(Error::PoolFull) => {}
+                outcome => {
+                    self.spread
+                        .iter_mut()
+                        .filter(|_| copy == 0)
+                        .for_each(|spread| spread.give(number, units));
+                    return outcome;
+                }
             }
-            return self.gather(units, Address(0)..reserve);
-        };
+        }
+        Err(Error::PoolFull)
+    }
 
-        let distance = COPY_DISTANCE_UNITS.min(self.pages.all_units().end / 8);
-        let apart = copy.checked_sub(1).map(|before| Address(self.cursors[before].0 + u64::from(distance)));
-        let from = self.cursors[copy].max(apart.unwrap_or_default());
-        let found = match self.find_or_grow(span, from) {
-            Ok(None) | Err(Error::HostFull { .. }) => None,
-            found => found?,
-        };
-        let extents = match found {
-            Some(address) => Extents::from_slice(&[self.claim(address, units)?]),
-            None => self.gather(units, self.reserve_end()..self.limit)?,
-        };
-        let last = extents[extents.len() - 1];
-        self.cursors[copy] = Address(last.address.0 + u64::from(self.pages.vdev.geometry().span(last.units)));
+    /// The same, in a given group.
+    pub(crate) fn allocate_in(
+        &mut self,
+        group: usize,
+        units: u32,
+        stream: Stream,
+        priority: Priority,
+    ) -> Result<Extents> {
+        let mut extents =
+            self.groups.get_mut(group).ok_or(Malformed("address"))?.allocate(units, stream, priority)?;
+        extents.iter_mut().for_each(|extent| extent.address = extent.address.in_group(group));
         Ok(extents)
     }
 
-    fn find_or_grow(&mut self, span: u32, from: Address) -> Result<Option<Address>> {
-        loop {
-            if let Some(found) = self.find(self.pages.top(), span, &(from..self.limit))? {
-                return Ok(Some(found));
-            }
-            let next = self.pages.addresses(self.pages.root.regions, 0..0).start;
-            if next >= self.limit || span > self.pages.all_units().end {
-                return Ok(None);
-            }
-            self.pages.add_region()?;
-        }
-    }
-
-    /// Allocates `units` within `range`: in one run if there is one, else in the first free pieces.
-    fn gather(&mut self, mut units: u32, range: Range<Address>) -> Result<Extents> {
-        let (geometry, top) = (*self.pages.vdev.geometry(), self.pages.top());
-        if let Some(address) = self.find(top, geometry.span(units), &range)? {
-            return Ok(Extents::from_slice(&[self.claim(address, units)?]));
-        }
-        let mut extents = Extents::new();
-        while units > 0 {
-            let Some(address) = self.find(top, geometry.span(1), &range)? else {
-                extents.iter().try_for_each(|&extent| self.free_now(extent))?;
-                return Err(Error::PoolFull);
-            };
-            let (region, _) = geometry.split(address);
-            let within = self.units_within(region, &(address..range.end));
-            let run = self.pages.bitmap(region)?.runs(within, State::Free).next().unwrap_or_default();
-            let piece = units.min(geometry.units_in_span(run.len() as u32));
-            extents.push(self.claim(address, piece)?);
-            units -= piece;
-        }
-        Ok(extents)
-    }
-
-    /// The units of `region` that lie in `range`.
-    pub(super) fn units_within(&self, region: u64, range: &Range<Address>) -> Range<u32> {
-        let all = self.pages.addresses(region, self.pages.all_units());
-        let clamp = |address: Address| (address.clamp(all.start, all.end).0 - all.start.0) as u32;
-        clamp(range.start)..clamp(range.end)
-    }
-
-    /// The first run of `span` free addresses within `range`, beneath `page`.
-    fn find(&mut self, page: PageId, span: u32, range: &Range<Address>) -> Result<Option<Address>> {
-        let (geometry, regions) = (*self.pages.vdev.geometry(), page.regions());
-        let overlaps =
-            geometry.join(regions.start, 0) < range.end && range.start < geometry.join(regions.end, 0);
-        if !overlaps || self.pages.summary(page)?.totals.longest_free < span {
-            return Ok(None);
-        }
-        if page.level > 0 {
-            let mut found = self.pages.children(page).map(|child| self.find(child, span, range));
-            return found.find_map(Result::transpose).transpose();
-        }
-        let mut units = self.units_within(page.number, range);
-        let bitmap = self.pages.bitmap(page.number)?;
-        while let Some(start) = bitmap.find(units.clone(), State::Free, true) {
-            if start + span > units.end {
-                break;
-            }
-            match bitmap.find(start..start + span, State::Free, false) {
-                Some(obstacle) => units.start = obstacle,
-                None => return Ok(Some(geometry.join(page.number, start))),
-            }
-        }
-        Ok(None)
-    }
-
-    fn claim(&mut self, address: Address, units: u32) -> Result<Extent> {
-        let extent = Extent { address, units };
-        let (region, run) = self.locate(extent)?;
-        self.pages.bitmap(region)?.set(run.clone(), State::Used);
-        self.pages.changed(region, |totals| totals.used += run.len() as u64)?;
-        let end = self.pages.addresses(region, run).end;
-        self.pages.root.end = self.pages.root.end.max(end);
-        let touched = self.touched.take().unwrap_or(address..end);
-        self.touched = Some(touched.start.min(address)..touched.end.max(end));
-        Ok(extent)
-    }
-
-    fn locate(&self, extent: Extent) -> Result<(u64, Range<u32>)> {
-        let geometry = self.pages.vdev.geometry();
-        let (region, start) = geometry.split(extent.address);
-        let end = start + geometry.span(extent.units);
-        if end > geometry.region_units {
-            return Err(Malformed("address").into());
-        }
-        Ok((region, start..end))
-    }
-
-    /// Like `locate`, for an extent that must be in use.
-    fn locate_used(&mut self, extent: Extent) -> Result<(u64, Range<u32>)> {
-        let (region, run) = self.locate(extent)?;
-        match self.pages.bitmap(region)?.find(run.clone(), State::Used, false) {
-            Some(_) => Err(Malformed("reference to free space").into()),
-            None => Ok((region, run)),
-        }
+    /// An extent's group, and the extent with its local address.
+    fn locate(&mut self, extent: Extent) -> Result<(&mut GroupAllocator, Extent)> {
+        let group = self.groups.get_mut(extent.address.group()).ok_or(Malformed("address"))?;
+        Ok((group, Extent { address: extent.address.local(), ..extent }))
     }
 
     /// Frees an extent that no committed root has ever reached.
     pub(crate) fn free_now(&mut self, extent: Extent) -> Result<()> {
-        let (region, run) = self.locate_used(extent)?;
-        self.pages.bitmap(region)?.set(run.clone(), State::Free);
-        self.note_free(region, run.clone());
-        self.cursors[0] = self.cursors[0].min(extent.address.max(self.reserve_end()));
-        let longest = self.pages.all_units().end;
-        self.pages.changed(region, |totals| {
-            totals.used = totals.used.saturating_sub(run.len() as u64);
-            totals.longest_free = longest;
-        })
+        self.locate(extent).and_then(|(group, extent)| group.free_now(extent))
     }
 
     /// Frees an extent that a committed root may reach. It stays pending until released.
     pub(crate) fn free_later(&mut self, extent: Extent) -> Result<()> {
-        #[cfg(test)]
-        if REUSES_EARLY.get() {
-            return self.free_now(extent);
-        }
-        let (region, run) = self.locate_used(extent)?;
-        let generation = self.generation;
-        let bitmap = self.pages.bitmap(region)?;
-        defer(bitmap, run.clone(), generation);
-        let oldest = bitmap.batches.into_iter().flatten().min();
-        self.pages.changed(region, |totals| {
-            totals.used = totals.used.saturating_sub(run.len() as u64);
-            totals.pending += run.len() as u64;
-            totals.oldest_pending = oldest;
-        })
+        self.locate(extent).and_then(|(group, extent)| group.free_later(extent))
     }
 
     /// As [`Self::free_later`], for part of a block that the roots of these txgs may reach, the last included.
@@ -308,150 +210,89 @@ impl Allocator {
         txgs: Range<Txg>,
         is_pool_metadata: bool,
     ) -> Result<()> {
-        self.free_later(extent)?;
-        let ((region, units), generation) = (self.locate(extent)?, self.generation);
-        let free =
-            Free { region, units, birth: txgs.start, last_txg: txgs.end, generation, is_pool_metadata };
-        Free::push(&mut self.frees, free);
-        Ok(())
+        self.locate(extent).and_then(|(group, extent)| group.free_block_later(extent, txgs, is_pool_metadata))
     }
 
     pub(crate) fn take_frees(&mut self) -> Vec<Free> {
-        std::mem::take(&mut self.frees)
+        self.groups.iter_mut().flat_map(GroupAllocator::take_frees).collect()
     }
 
     /// Makes pending runs free ahead of their batches, and with `give_back` returns them to the host.
     pub(crate) fn release_early(&mut self, frees: &[Free], give_back: bool) -> Result<()> {
-        let mut regions = BTreeSet::new();
-        for free in frees {
-            for batch in 0..self.pages.bitmap(free.region)?.batches.len() {
-                self.release_batch(free.region, free.units.clone(), batch)?;
-            }
-            regions.insert(free.region);
-        }
-        for region in regions {
-            let units = self.pages.all_units();
-            let bitmap = self.pages.bitmap(region)?;
-            for batch in 0..bitmap.batches.len() {
-                if bitmap.count(units.clone(), State::Pending(batch)) == 0 {
-                    bitmap.batches[batch] = None;
-                }
-            }
-            self.finish_release(region, give_back)?;
-        }
-        Ok(())
+        self.groups.iter_mut().try_for_each(|group| group.release_early(frees, give_back))
     }
 
-    pub(super) fn generation(&self) -> Generation {
-        self.generation
-    }
-
-    /// Frees what has been pending since `through` or earlier, and with
-    /// `give_back` returns it to the host.
+    /// Frees what has been pending since `through` or earlier, and with `give_back` returns it to the host.
     pub(crate) fn release(&mut self, through: Generation, give_back: bool) -> Result<()> {
-        self.release_beneath(self.pages.top(), through, give_back)
+        self.groups.iter_mut().try_for_each(|group| group.release(through, give_back))
     }
 
-    fn release_beneath(&mut self, page: PageId, through: Generation, give_back: bool) -> Result<()> {
-        if self.pages.summary(page)?.totals.oldest_pending.is_none_or(|oldest| oldest > through) {
-            return Ok(());
-        }
-        if page.level > 0 {
-            return self
-                .pages
-                .children(page)
-                .try_for_each(|child| self.release_beneath(child, through, give_back));
-        }
-        let units = self.pages.all_units();
-        for batch in 0..self.pages.bitmap(page.number)?.batches.len() {
-            if self.pages.bitmap(page.number)?.batches[batch].take_if(|last| *last <= through).is_some() {
-                self.release_batch(page.number, units.clone(), batch)?;
+    /// For each group, the local addresses within which this transaction has allocated. `None` if it has not at all.
+    pub(crate) fn touched(&self) -> Option<Vec<Option<Range<Address>>>> {
+        let touched: Vec<_> = self.groups.iter().map(GroupAllocator::touched).collect();
+        touched.iter().any(Option::is_some).then_some(touched)
+    }
+
+    /// Gives the host what is free within the spans that [`Self::touched`] has returned.
+    pub(crate) fn give_back(&mut self, touched: Vec<Option<Range<Address>>>) -> Result<()> {
+        let mut spans = self.groups.iter_mut().zip(touched);
+        spans.try_for_each(|(group, span)| span.map_or(Ok(()), |span| group.give_back(span)))
+    }
+
+    /// Gives the host the free space that is worth a hole.
+    pub(crate) fn give_back_all(&mut self) -> Result<()> {
+        self.groups.iter_mut().try_for_each(GroupAllocator::give_back_all)
+    }
+
+    /// Writes each group's map, for the root record to name.
+    pub(crate) fn save(&mut self) -> Result<Vec<SpaceRoot>> {
+        self.groups.iter_mut().map(GroupAllocator::save).collect()
+    }
+
+    /// Reads all of the freshly opened maps into memory, for an audit that goes on beside writers.
+    pub(crate) fn load_all(&mut self) {
+        self.groups.iter_mut().for_each(GroupAllocator::load_all);
+    }
+
+    /// Compares the freshly opened maps with `reachable`.
+    pub(crate) fn audit(&mut self, reachable: &Reachable) -> Result<SpaceAudit> {
+        let mut audit = SpaceAudit::default();
+        self.groups.iter_mut().try_for_each(|group| group.audit(reachable, &mut audit)).map(|()| audit)
+    }
+
+    /// As [`GroupAllocator::sweep`].
+    pub(crate) fn sweep(&mut self, reachable: &Reachable) -> Result<()> {
+        self.groups.iter_mut().try_for_each(|group| group.sweep(reachable))
+    }
+
+    /// As [`GroupAllocator::repair`].
+    pub(crate) fn repair(&mut self, report: &mut dyn FnMut(Result<Repair>)) {
+        self.groups.iter_mut().for_each(|group| group.repair(report));
+    }
+
+    /// As [`GroupAllocator::clear_joining`], with the pool's addresses, in each group that has a joining member.
+    pub(crate) fn clear_joining(
+        &mut self,
+        from: Address,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Address>> {
+        for (number, group) in self.groups.iter_mut().enumerate().skip(from.group()) {
+            let start = if number == from.group() { from.local() } else { Address(0) };
+            if group.pages.vdev.is_joined(group.group())
+                && let Some(next) = group.clear_joining(start, is_over)?
+            {
+                return Ok(Some(next.in_group(number)));
             }
         }
-        self.finish_release(page.number, give_back)
+        Ok(None)
     }
 
-    fn release_batch(&mut self, region: u64, units: Range<u32>, batch: usize) -> Result<()> {
-        let bitmap = self.pages.bitmap(region)?;
-        let runs: Vec<_> = bitmap.runs(units, State::Pending(batch)).collect();
-        runs.iter().for_each(|run| bitmap.set(run.clone(), State::Free));
-        runs.into_iter().for_each(|run| self.note_free(region, run));
-        Ok(())
+    /// As [`GroupAllocator::zero_free`]. The regions of each group are numbered from a multiple of [`MAX_REGIONS`].
+    pub(crate) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
+        let (number, count) = (first / MAX_REGIONS, self.groups.len() as u64);
+        let Some(group) = self.groups.get_mut(number as usize) else { return Ok(None) };
+        let in_group =
+            group.zero_free(first % MAX_REGIONS, budget_bytes)?.map(|region| number * MAX_REGIONS + region);
+        Ok(in_group.or((number + 1 < count).then_some((number + 1) * MAX_REGIONS)))
     }
-
-    /// A bucket is told of every unit that becomes free, since that is how it learns which of its objects are dead.
-    fn note_free(&self, region: u64, run: Range<u32>) {
-        if self.is_in_bucket {
-            self.pages.vdev.discard(self.pages.addresses(region, run));
-        }
-    }
-
-    fn finish_release(&mut self, region: u64, give_back: bool) -> Result<()> {
-        if give_back && !self.is_in_bucket {
-            self.discard_free(region, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
-        }
-        self.pages.recount(region)
-    }
-
-    /// Gives the host the free runs of `least_units` or more within `range` of a region, the reserve aside.
-    fn discard_free(&mut self, region: u64, range: &Range<Address>, least_units: usize) -> Result<()> {
-        let (first, least_units) =
-            if self.is_in_bucket { (Address(0), 1) } else { (self.reserve_end(), least_units) };
-        let units = self.units_within(region, &(range.start.max(first)..range.end));
-        let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
-        for run in runs.into_iter().filter(|run| run.len() >= least_units) {
-            self.pages.vdev.discard(self.pages.addresses(region, run));
-        }
-        Ok(())
-    }
-
-    /// The addresses that this transaction has allocated lie within this span.
-    pub(crate) fn touched(&self) -> Option<Range<Address>> {
-        self.touched.clone()
-    }
-
-    /// Gives the host what is free within `range`.
-    pub(crate) fn give_back(&mut self, range: Range<Address>) -> Result<()> {
-        self.give_back_runs(range, 1)
-    }
-
-    /// Gives the host the free space that is worth a hole. Random writes leave many thousands of shorter runs.
-    pub(crate) fn give_back_all(&mut self) -> Result<()> {
-        self.give_back_runs(Address(0)..self.pages.root.end, MIN_HOLE_UNITS)
-    }
-
-    fn give_back_runs(&mut self, range: Range<Address>, least_units: usize) -> Result<()> {
-        let geometry = *self.pages.vdev.geometry();
-        // A member that is a file is cut back to the end instead.
-        if let Some(bucket) = self.pages.vdev.bucket().filter(|_| range.end >= self.pages.root.end) {
-            bucket.free_beyond(geometry.member_bytes(self.pages.root.end))?;
-        }
-        let range = range.start..range.end.min(self.pages.root.end);
-        let regions =
-            geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);
-        regions.into_iter().try_for_each(|region| self.discard_free(region, &range, least_units))
-    }
-
-    /// The bytes that are pending.
-    pub(crate) fn pending_bytes(&self) -> u64 {
-        bytes_in(self.totals().pending)
-    }
-
-    /// Writes the map, for the root record to name.
-    pub(crate) fn save(&mut self) -> Result<SpaceRoot> {
-        self.pages.save()
-    }
-}
-
-/// Makes `run` pending as of `generation`.
-///
-/// A page has two batches of pending units, which is enough for one per generation while no reader pins an
-/// old root. When both are taken, the run joins the younger batch and delays its release. The older batch is
-/// never delayed, so space keeps coming back.
-pub(super) fn defer(bitmap: &mut Bitmap, run: Range<u32>, generation: Generation) {
-    let position = |wanted| bitmap.batches.iter().position(|batch| *batch == wanted);
-    let younger = usize::from(bitmap.batches[1] > bitmap.batches[0]);
-    let batch = position(Some(generation)).or(position(None)).unwrap_or(younger);
-    bitmap.batches[batch] = Some(generation);
-    bitmap.set(run, State::Pending(batch));
 }

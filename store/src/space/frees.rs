@@ -12,6 +12,7 @@ pub(crate) const MAX_FREES: usize = 1 << 17;
 /// A run of units that is pending.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Free {
+    pub(super) group: usize,
     pub(super) region: u64,
     pub(super) units: Range<u32>,
     /// When it was written, or earlier.

@@ -6,13 +6,16 @@
 
 mod allocator;
 mod frees;
+mod group;
 mod pages;
+mod spread;
 mod sweep;
 #[cfg(test)]
 mod tests;
 
-#[cfg(test)]
-pub(crate) use allocator::REUSES_EARLY;
-pub(crate) use allocator::{Allocator, Priority, Stream};
+pub(crate) use allocator::Allocator;
 pub(crate) use frees::{Free, MAX_FREES};
+#[cfg(test)]
+pub(crate) use group::REUSES_EARLY;
+pub(crate) use group::{Priority, Stream};
 pub(crate) use sweep::Reachable;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use crate::Result;
 use crate::device::{Repair, Vdev};
 use crate::format::geometry::{FIXED_COPIES, HEADER_UNITS};
+use crate::format::group::Group;
 use crate::format::ids::Address;
 use crate::format::spacemap::{
     Bitmap, FANOUT, PageId, SLOTS, SpaceRoot, State, Summary, Totals, index_from_unit, index_to_unit,
@@ -19,6 +20,7 @@ const CACHED_BITMAPS: usize = 1024;
 
 pub(super) struct Pages {
     pub vdev: Arc<Vdev>,
+    pub group: Group,
     pub root: SpaceRoot,
     bitmaps: BTreeMap<u64, Box<Bitmap>>,
     indexes: BTreeMap<PageId, Vec<Summary>>,
@@ -29,9 +31,9 @@ pub(super) struct Pages {
 }
 
 impl Pages {
-    pub(super) fn open(vdev: Arc<Vdev>, root: SpaceRoot) -> Self {
+    pub(super) fn open(vdev: Arc<Vdev>, group: Group, root: SpaceRoot) -> Self {
         let (bitmaps, indexes, dirty, rotated) = Default::default();
-        Self { vdev, root, bitmaps, indexes, dirty, rotated }
+        Self { vdev, group, root, bitmaps, indexes, dirty, rotated }
     }
 
     pub(super) fn top(&self) -> PageId {
@@ -39,7 +41,7 @@ impl Pages {
     }
 
     pub(super) fn all_units(&self) -> Range<u32> {
-        0..self.vdev.geometry().region_units
+        0..self.group.geometry.region_units
     }
 
     /// The pages beneath an index page.
@@ -60,8 +62,12 @@ impl Pages {
     /// A page's stored unit, and where its copies lie.
     fn read(&mut self, page: PageId) -> Result<(Vec<u8>, [u64; FIXED_COPIES])> {
         let Summary { slot, checksum, .. } = *self.summary(page)?;
-        let offsets = self.vdev.geometry().page_offsets(page, slot);
-        Ok((self.vdev.read_good_fixed(&offsets, |unit| page_checksum(unit) == checksum)?, offsets))
+        let offsets = self.group.geometry.page_offsets(page, slot);
+        Ok((
+            self.vdev
+                .read_good_fixed(self.group.columns(), &offsets, |unit| page_checksum(unit) == checksum)?,
+            offsets,
+        ))
     }
 
     fn index(&mut self, page: PageId) -> Result<&mut Vec<Summary>> {
@@ -161,9 +167,9 @@ impl Pages {
     /// Brings the next region into use.
     pub(super) fn add_region(&mut self) -> Result<()> {
         self.shed()?;
-        let (region, geometry) = (self.root.regions, *self.vdev.geometry());
+        let (region, geometry) = (self.root.regions, self.group.geometry);
         let header = geometry.header_offset(region);
-        self.vdev.preallocate(header..header + bytes_in(HEADER_UNITS))?;
+        self.vdev.preallocate(&self.group, header..header + bytes_in(HEADER_UNITS))?;
 
         let top = PageId::top(region + 1);
         if region > 0 {
@@ -206,7 +212,7 @@ impl Pages {
     /// Verifies every copy of a committed page.
     pub(super) fn repair(&mut self, page: PageId) -> Result<Repair> {
         let (good, offsets) = self.read(page)?;
-        self.vdev.repair_fixed(&offsets, &good)
+        self.vdev.repair_fixed(self.group.columns(), &offsets, &good)
     }
 
     /// Writes the changed pages, children before the parents that checksum them.
@@ -226,7 +232,11 @@ impl Pages {
             summary.slot = (summary.slot + step) % SLOTS;
             summary.checksum = page_checksum(&unit);
             let slot = summary.slot;
-            self.vdev.write_fixed(&self.vdev.geometry().page_offsets(page, slot), &unit)?;
+            self.vdev.write_fixed(
+                self.group.columns(),
+                &self.group.geometry.page_offsets(page, slot),
+                &unit,
+            )?;
             self.dirty.remove(&page);
         }
         Ok(self.root)
@@ -234,7 +244,7 @@ impl Pages {
 
     /// The addresses of `units` in `region`.
     pub(super) fn addresses(&self, region: u64, units: Range<u32>) -> Range<Address> {
-        let geometry = self.vdev.geometry();
+        let geometry = self.group.geometry;
         geometry.join(region, units.start)..geometry.join(region, units.end)
     }
 }

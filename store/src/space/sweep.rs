@@ -2,43 +2,51 @@
 
 use std::collections::BTreeMap;
 
-use super::allocator::{Allocator, defer};
+use super::group::{GroupAllocator, defer};
 use super::pages::Pages;
 use crate::Result;
 use crate::device::Repair;
 use crate::format::bytes_in;
-use crate::format::geometry::{Geometry, HEADER_UNITS};
+use crate::format::geometry::HEADER_UNITS;
+use crate::format::group::Groups;
 use crate::format::ids::Address;
 use crate::format::pointer::Extent;
-use crate::format::spacemap::{Bitmap, PageId, SpaceRoot, State, Totals};
+use crate::format::root::Root;
+use crate::format::spacemap::{Bitmap, PageId, State, Totals};
 
 /// The units that a walk has reached.
 pub(crate) struct Reachable {
-    geometry: Geometry,
-    regions: u64,
-    marked: BTreeMap<u64, Box<Bitmap>>,
+    groups: Groups,
+    /// The number of regions in each group.
+    regions: Vec<u64>,
+    /// By group and region.
+    marked: BTreeMap<(usize, u64), Box<Bitmap>>,
 }
 
 impl Reachable {
-    pub(crate) fn new(geometry: Geometry, space: &SpaceRoot) -> Self {
-        Self { geometry, regions: space.regions, marked: BTreeMap::new() }
+    pub(crate) fn new(groups: Groups, root: &Root) -> Self {
+        Self { groups, regions: root.spaces().map(|space| space.regions).collect(), marked: BTreeMap::new() }
     }
 
     /// Marks an extent. False if it lies outside the pool, or overlaps one marked before.
     pub(crate) fn mark(&mut self, extent: Extent) -> bool {
-        let (region, start) = self.geometry.split(extent.address);
-        let run = start..start + self.geometry.span(extent.units);
-        if region >= self.regions || run.end > self.geometry.region_units {
+        let Some((group, &regions)) = self.groups.iter().zip(&self.regions).nth(extent.address.group())
+        else {
+            return false;
+        };
+        let (region, start) = group.geometry.split(extent.address.local());
+        let run = start..start + group.geometry.span(extent.units);
+        if region >= regions || run.end > group.geometry.region_units {
             return false;
         }
-        let bitmap = self.marked.entry(region).or_insert_with(|| Box::new(Bitmap::empty()));
+        let bitmap = self.marked.entry((group.number, region)).or_insert_with(|| Box::new(Bitmap::empty()));
         let is_new = bitmap.count(run.clone(), State::Used) == 0;
         bitmap.set(run, State::Used);
         is_new
     }
 
-    fn region(&self, region: u64) -> Bitmap {
-        self.marked.get(&region).map_or_else(Bitmap::empty, |bitmap| (**bitmap).clone())
+    fn region(&self, group: usize, region: u64) -> Bitmap {
+        self.marked.get(&(group, region)).map_or_else(Bitmap::empty, |bitmap| (**bitmap).clone())
     }
 }
 
@@ -53,17 +61,15 @@ pub(crate) struct SpaceAudit {
     pub wrong_summaries: u64,
 }
 
-impl Allocator {
+impl GroupAllocator {
     /// Reads all of a freshly opened map into memory, for an audit that goes on beside writers.
-    pub(crate) fn load_all(&mut self) {
+    pub(super) fn load_all(&mut self) {
         self.pages.load_all();
     }
 
-    /// Compares a freshly opened map with `reachable`.
-    pub(crate) fn audit(&mut self, reachable: &Reachable) -> Result<SpaceAudit> {
-        let mut audit = SpaceAudit::default();
-        self.audit_beneath(self.pages.top(), reachable, &mut audit)?;
-        Ok(audit)
+    /// Compares a freshly opened map with `reachable`, and adds the differences to `audit`.
+    pub(super) fn audit(&mut self, reachable: &Reachable, audit: &mut SpaceAudit) -> Result<()> {
+        self.audit_beneath(self.pages.top(), reachable, audit).map(drop)
     }
 
     fn audit_beneath(
@@ -78,7 +84,8 @@ impl Allocator {
                 totals = totals.merge(self.audit_beneath(child, reachable, audit)?);
             }
         } else {
-            let (units, reached) = (self.pages.all_units(), reachable.region(page.number));
+            let (units, reached) =
+                (self.pages.all_units(), reachable.region(self.group().number, page.number));
             let bitmap = self.pages.bitmap(page.number)?;
             totals = Pages::totals_of(bitmap, units.clone());
             let both = reached.runs(units.clone(), State::Used).map(|run| bitmap.count(run, State::Used));
@@ -92,7 +99,7 @@ impl Allocator {
 
     /// Makes exactly the `reachable` units used, and rebuilds pages that are lost.
     /// It must come before any allocation in its transaction.
-    pub(crate) fn sweep(&mut self, reachable: &Reachable) -> Result<()> {
+    pub(super) fn sweep(&mut self, reachable: &Reachable) -> Result<()> {
         self.sweep_beneath(self.pages.top(), reachable, false)
     }
 
@@ -111,7 +118,7 @@ impl Allocator {
                 .try_for_each(|child| self.sweep_beneath(child, reachable, lost));
         }
         let (units, generation) = (self.pages.all_units(), self.generation());
-        let reached = reachable.region(page.number);
+        let reached = reachable.region(self.group().number, page.number);
         let bitmap = self.pages.bitmap(page.number)?;
         if lost {
             // Any unit of a lost page may have been pending for an older root.
@@ -124,27 +131,38 @@ impl Allocator {
         self.pages.recount(page.number)
     }
 
-    /// On the members that are being resilvered, zeroes all space that is not in use, and preallocates what
-    /// is preallocated on the other members. The map must be freshly opened.
-    pub(crate) fn clear_joining(&mut self) -> Result<()> {
-        let (vdev, all) = (self.pages.vdev.clone(), Address(0)..self.pages.root.end);
-        let geometry = vdev.geometry();
-        for region in 0..self.pages.root.regions {
-            let mut units = self.units_within(region, &all);
+    /// On the members that are being resilvered, zeroes the space from `from` on that is not in use, and preallocates
+    /// what is preallocated on the other members. The map must be freshly opened.
+    ///
+    /// It asks `is_over` after each run and each region. If that says so, it returns the address to go on from.
+    pub(super) fn clear_joining(
+        &mut self,
+        from: Address,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Address>> {
+        let (vdev, group, rest) = (self.pages.vdev.clone(), *self.group(), from..self.pages.root.end);
+        for region in group.geometry.split(from).0..self.pages.root.regions {
+            let header = group.geometry.header_offset(region);
+            vdev.preallocate(&group, header..header + bytes_in(HEADER_UNITS))?;
+            let mut units = self.units_within(region, &rest);
             while let Some(start) = self.pages.bitmap(region)?.find(units.clone(), State::Used, false) {
                 let used = self.pages.bitmap(region)?.find(start..units.end, State::Used, true);
                 units.start = used.unwrap_or(units.end);
-                vdev.clear_joining(self.pages.addresses(region, start..units.start))?;
+                vdev.clear_joining(&group, self.pages.addresses(region, start..units.start))?;
+                if is_over() {
+                    return Ok(Some(group.geometry.join(region, units.start)));
+                }
             }
-            let header = geometry.header_offset(region);
-            vdev.preallocate(header..header + bytes_in(HEADER_UNITS))?;
+            if is_over() {
+                return Ok(Some(group.geometry.join(region + 1, 0)));
+            }
         }
-        vdev.preallocate(geometry.offset(Address(0))..geometry.member_bytes(self.reserve_end()))
+        self.preallocate_reserve().map(|()| None)
     }
 
     /// Zeroes what is free, region by region from `first`, until about `budget_bytes` are done.
     /// Returns the region to go on with. It must come before any allocation in its transaction.
-    pub(crate) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
+    pub(super) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
         let (mut bytes, reserve, end) = (0, self.reserve_end(), self.pages.root.end);
         for region in first..self.pages.root.regions {
             if bytes >= budget_bytes {
@@ -159,7 +177,7 @@ impl Allocator {
                 for (part, stays_allocated) in [(run.start..split, true), (split..run.end.min(end), false)] {
                     if !part.is_empty() {
                         bytes += bytes_in(part.end.0 - part.start.0);
-                        self.pages.vdev.zero(part, stays_allocated)?;
+                        self.pages.vdev.zero(&self.pages.group, part, stays_allocated)?;
                     }
                 }
             }
@@ -170,7 +188,7 @@ impl Allocator {
     }
 
     /// Verifies every copy of every page of a freshly opened map, and hands over each outcome.
-    pub(crate) fn repair(&mut self, report: &mut dyn FnMut(Result<Repair>)) {
+    pub(super) fn repair(&mut self, report: &mut dyn FnMut(Result<Repair>)) {
         let mut due = vec![self.pages.top()];
         while let Some(page) = due.pop() {
             let outcome = self.pages.repair(page);

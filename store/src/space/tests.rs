@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fastrand::Rng;
 
-use super::{Allocator, Priority, Stream};
+use super::group::{GroupAllocator, Priority, Stream};
 use crate::Error;
 use crate::device::memory::small_vdev;
 use crate::format::ids::Generation;
@@ -17,11 +17,12 @@ fn units(extent: &Extent) -> std::ops::Range<u64> {
 #[test]
 fn never_hands_out_a_unit_that_is_used_or_pending() {
     let (mut rng, vdev) = (Rng::with_seed(7), small_vdev());
-    let mut root = Allocator::create(vdev.clone(), None).unwrap().save().unwrap();
+    let mut root = GroupAllocator::create(vdev.clone(), vdev.groups()[0], None).unwrap().save().unwrap();
     let (mut used, mut taken) = (Vec::new(), BTreeSet::new());
     let mut pending: Vec<(u64, Extent)> = Vec::new();
     for generation in 2..60u64 {
-        let mut allocator = Allocator::open(vdev.clone(), root, Generation(generation), None);
+        let mut allocator =
+            GroupAllocator::open(vdev.clone(), vdev.groups()[0], root, Generation(generation), None);
         // A reader holds everything back for a while, now and then.
         let through = if generation % 20 < 6 { generation / 20 * 20 } else { generation }.saturating_sub(2);
         allocator.release(Generation(through), false).unwrap();
@@ -50,7 +51,7 @@ fn never_hands_out_a_unit_that_is_used_or_pending() {
 #[test]
 fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
     let (vdev, size) = (small_vdev(), Some(2 << 20));
-    let mut allocator = Allocator::create(vdev, size).unwrap();
+    let mut allocator = GroupAllocator::create(vdev.clone(), vdev.groups()[0], size).unwrap();
     let all: Vec<_> =
         std::iter::from_fn(|| allocator.allocate(1, Stream::Copy(0), Priority::Data).ok()).collect();
     all.iter().step_by(2).for_each(|extents| allocator.free_now(extents[0]).unwrap());
@@ -72,7 +73,7 @@ fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
 
 #[test]
 fn freeing_twice_is_damage() {
-    let mut allocator = Allocator::create(small_vdev(), None).unwrap();
+    let mut allocator = super::Allocator::create(small_vdev(), None).unwrap();
     let extent = allocator.allocate(3, Stream::Copy(0), Priority::Data).unwrap()[0];
     allocator.free_later(extent).unwrap();
     assert!(allocator.free_later(extent).unwrap_err().is_damage());

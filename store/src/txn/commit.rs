@@ -60,7 +60,7 @@ impl Txn {
     /// The first transaction of a new pool.
     pub(crate) fn create(lock: WriteLock, size: Option<u64>) -> Result<Self> {
         let vdev = lock.store().vdev.clone();
-        let base = Root {
+        let mut base = Root {
             pool: vdev.label().pool,
             generation: Generation(0),
             ancestors: Vec::new(),
@@ -73,7 +73,9 @@ impl Txn {
             dead_lists: None,
             sharing: SharingRoot::default(),
             write_features: Features::default(),
+            added_groups: Vec::new(),
         };
+        vdev.groups()[1..].iter().for_each(|group| base.add_group(group.geometry, SpaceRoot::default()));
         let mut txn = Self::on(lock, base, Allocator::create(vdev, size)?, Priority::Grow);
         txn.is_discardable = false;
         Ok(txn)
@@ -113,9 +115,11 @@ impl Txn {
         }
         vdev.check_features()?;
         vdev.check_quorum()?;
-        vdev.check_length(base.space.end)?;
+        vdev.check_length(&base)?;
         // Rebuilding the map takes memory for each region, so the members must have them all.
-        ensure(vdev.geometry().join(base.space.regions - 1, 0) < base.space.end, "space map")?;
+        for (group, space) in vdev.groups().with_spaces(&base) {
+            ensure(group.geometry.join(space.regions - 1, 0) < space.end, "space map")?;
+        }
         let mut marked = base.successor();
         let has_unsound = vdev.mark_unsound(&mut marked, &behind);
         match root_status {
@@ -137,8 +141,8 @@ impl Txn {
         }
         vdev.update_notes(true);
         // Drop whatever a killed writer left beyond the end.
-        vdev.fit(base.space.end)?;
-        let allocator = Allocator::open(vdev, base.space, base.generation.next(), base.size);
+        vdev.fit(&base)?;
+        let allocator = Allocator::open(&vdev, &base);
         Ok(Self::on(lock, base, allocator, priority))
     }
 
@@ -167,11 +171,11 @@ impl Txn {
         let (pending, room) = {
             let allocator = self.blocks.allocator();
             let totals = allocator.totals();
-            let on_host = self.store().vdev.host_limit().0.saturating_sub(totals.used + totals.pending);
+
             // A bucket is never short of room, but is paid for by what it holds.
             let in_bucket =
                 self.store().vdev.bucket().map_or(u64::MAX, |_| (totals.used * 8).max(GIVE_BACK_BYTES / 64));
-            (totals.pending, allocator.room(Priority::Data).min(on_host).min(in_bucket))
+            (totals.pending, allocator.free_addresses().min(in_bucket))
         };
         if pending > room / 64 {
             self.retire_fallback()?;
@@ -193,7 +197,7 @@ impl Txn {
         let give_back = self.freed == Freed::GoesBack && allocator.pending_bytes() >= GIVE_BACK_BYTES;
         allocator.release(through, give_back)?;
         allocator.release_early(&unreachable, give_back)?;
-        allocator.set_aside(self.store().vdev.geometry().span_of_bytes(self.set_aside_bytes));
+        allocator.set_aside(self.set_aside_bytes);
         Ok(())
     }
 
@@ -204,7 +208,7 @@ impl Txn {
     /// Leaves `bytes` of free space to others, in this commit and in those that follow it.
     pub(crate) fn set_aside(&mut self, bytes: u64) {
         self.set_aside_bytes = bytes;
-        self.blocks.allocator().set_aside(self.store().vdev.geometry().span_of_bytes(bytes));
+        self.blocks.allocator().set_aside(bytes);
     }
 
     /// Commits the base once more, so that nothing older can be opened, and
@@ -263,7 +267,7 @@ impl Txn {
 
     /// The bytes of content that `priority` has room for, once the pool's trees are written.
     pub(crate) fn room_bytes(&self, priority: Priority) -> u64 {
-        let room = self.store().vdev.geometry().content_bytes(self.blocks.allocator().room(priority));
+        let room = self.blocks.allocator().room_bytes(priority);
         room.saturating_sub(self.flush_cost_bytes())
     }
 
@@ -292,10 +296,11 @@ impl Txn {
         self.settle()?;
         self.root.catalog = self.catalog.flush(&self.blocks, self.root.txg)?;
         self.root.dead_lists = self.dead_lists.flush(&self.blocks, self.root.txg)?;
-        self.root.space = self.blocks.allocator().save()?;
+        let saved = self.blocks.allocator().save()?;
+        self.root.spaces_mut().zip(saved).for_each(|(space, saved)| *space = saved);
         self.take_txg();
         let vdev = &self.lock.store().vdev;
-        vdev.fit(self.root.space.end)?;
+        vdev.fit(&self.root)?;
         vdev.flush()?;
         self.is_discardable = false;
         self.lock.store().has_committed.store(true, Relaxed);
@@ -345,7 +350,7 @@ impl Txn {
     fn restart(&mut self) {
         let (store, base) = (self.store().clone(), self.root.clone());
         self.root = base.successor();
-        let allocator = Allocator::open(store.vdev.clone(), base.space, self.root.generation, base.size);
+        let allocator = Allocator::open(&store.vdev, &base);
         self.blocks = blocks_on(&store, &base, allocator, self.priority);
         (self.base, self.is_discardable) = (base, true);
         self.recent_frees.clone_from(&store.locks.recent_frees.lock());
@@ -412,8 +417,7 @@ impl Drop for Txn {
     fn drop(&mut self) {
         let Some(touched) = self.blocks.allocator().touched().filter(|_| self.is_discardable) else { return };
         let vdev = self.store().vdev.clone();
-        let _ = vdev.fit(self.base.space.end);
-        let _ =
-            Allocator::open(vdev, self.base.space, self.root.generation, self.base.size).give_back(touched);
+        let _ = vdev.fit(&self.base);
+        let _ = Allocator::open(&vdev, &self.base).give_back(touched);
     }
 }

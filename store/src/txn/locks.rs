@@ -21,6 +21,8 @@ use crate::{DatasetName, Error, Result};
 /// A process holds this while it waits for `WRITER`, so that a job which unlocks between its
 /// commits cannot lock again ahead of it.
 const TURNSTILE: u64 = WRITER + 1;
+/// A running scrub shares this.
+const SCRUB: u64 = WRITER + 2;
 /// The writer also locks this plus its process id, so that those who wait can name it.
 const WRITER_IDS: u64 = WRITER + (1 << 32);
 /// A server locks this plus its [`ServerId`].
@@ -279,6 +281,22 @@ impl Store {
         }
         claims.insert(id);
         Ok(Some(Claim(self.clone(), id)))
+    }
+
+    /// Whether this handle or another has claimed a job's state.
+    pub(crate) fn is_claimed(&self, id: ObjectId) -> Result<bool> {
+        let number = CLAIMS + id.0;
+        Ok(self.locks.claims.lock().contains(&id)
+            || self.vdev.locks(|locks| locks.lowest_lock(number..number + 1))?.is_some())
+    }
+
+    /// Shows that a scrub is running.
+    pub(crate) fn announce_scrub(self: &Arc<Self>) -> Result<SharedLock> {
+        self.lock_shared(SCRUB)
+    }
+
+    pub(crate) fn is_scrubbed(&self) -> Result<bool> {
+        Ok(self.lowest_shared_lock(SCRUB..SCRUB + 1)?.is_some())
     }
 
     /// An unlock that fails is made good when the file is closed.

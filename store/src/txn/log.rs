@@ -132,7 +132,7 @@ impl LogCursor {
     /// The frame at this position, from any copy that passes its checksum. It fails if no copy can be read.
     fn read_frame(&self) -> Result<Option<Stored>> {
         let mut outcome = None;
-        for copy in 0..self.vdev.mirrored_copies() {
+        for copy in 0..self.vdev.mirrored_copies(&self.area) {
             match self.read_frame_copy(copy) {
                 Ok(Some((Ok(frame), length))) => return Ok(Some(Stored::Frame(frame, length))),
                 Ok(Some((Err(_), _))) => return Ok(Some(Stored::Damaged)),
@@ -172,7 +172,8 @@ impl LogCursor {
 
     /// Whether the header at this position leads to a good frame. This finds damage among frames without stamps.
     fn has_successor(&self) -> bool {
-        let headers = (0..self.vdev.mirrored_copies()).filter_map(|copy| self.read(copy, UNIT).ok()?);
+        let headers =
+            (0..self.vdev.mirrored_copies(&self.area)).filter_map(|copy| self.read(copy, UNIT).ok()?);
         headers.filter_map(|unit| Frame::unverified_parts(&unit)).any(|parts| {
             let mut after = self.clone();
             after.advance(&parts, Frame::length_with(&parts));

@@ -19,7 +19,7 @@ pub(crate) use commit::{Freed, Txn};
 pub(crate) use locks::{Claim, FileLock, LONG_WAIT, ServerId, WriteLock};
 pub(crate) use log::{LogCursor, Next};
 pub(crate) use pins::View;
-pub(crate) use ring::{RootStatus, has_history, survey};
+pub(crate) use ring::{RootStatus, copy_ring, fill_ring, has_history, survey};
 pub(crate) use users::{Registration, User, Users};
 
 use self::locks::Locks;
@@ -69,7 +69,7 @@ impl Store {
         let vdev = &self.vdev;
         let mut outcomes = vec![vdev.repair_labels()];
         outcomes.extend(ring::repair(vdev));
-        let mut map = Allocator::open(vdev.clone(), root.space, root.generation.next(), root.size);
+        let mut map = Allocator::open(vdev, root);
         map.repair(&mut |outcome| outcomes.push(outcome));
         outcomes
     }

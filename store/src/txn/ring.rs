@@ -3,10 +3,11 @@
 use std::sync::Arc;
 
 use super::election::{Candidate, elect};
-use crate::device::{Member, Repair, Vdev};
+use crate::device::{ALL_COLUMNS, Member, Repair, Vdev};
 use crate::format::feature::Newer;
 use crate::format::frame::Rejected;
 use crate::format::geometry::{FIXED_COPIES, RING_SLOTS, marker_offset, root_offsets};
+use crate::format::group::Groups;
 use crate::format::ids::{Generation, Guid, Txg};
 use crate::format::root::{CommitMarker, Root};
 use crate::format::{Malformed, UNIT, bytes_in};
@@ -39,7 +40,7 @@ fn newest_among(vdev: &Vdev, generation: Generation, roots: impl Iterator<Item =
     let is_own = |root: &Root| {
         root.pool == vdev.label().pool
             && root_offsets(root.generation) == root_offsets(generation)
-            && root.members.iter().all(|entry| entry.column < vdev.geometry().layout.columns)
+            && Groups::of(vdev.label().geometry, root).hold_members_of(root)
     };
     roots.filter(is_own).max_by_key(|root| root.generation)
 }
@@ -47,7 +48,11 @@ fn newest_among(vdev: &Vdev, generation: Generation, roots: impl Iterator<Item =
 /// The newest valid root that a current member has in the slot that holds `generation`.
 fn read_slot(vdev: &Vdev, generation: Generation) -> Option<Root> {
     let offsets = root_offsets(generation);
-    newest_among(vdev, generation, vdev.read_fixed(&offsets).flatten().flat_map(|it| Root::from_unit(&it)))
+    newest_among(
+        vdev,
+        generation,
+        vdev.read_fixed(ALL_COLUMNS, &offsets).flatten().flat_map(|it| Root::from_unit(&it)),
+    )
 }
 
 /// One member's ring.
@@ -192,7 +197,9 @@ pub(super) fn publish(vdev: &Vdev, root: &mut Root, txg: Txg) -> Result<()> {
 pub(super) fn confirm(vdev: &Vdev, root: &Root) -> Result<()> {
     let unit = root.to_unit().ok_or(Error::PoolFull)?;
     let mut offsets = root_offsets(root.generation);
-    offsets.sort_by_cached_key(|&offset| vdev.read_good_fixed(&[offset], |copy| copy == unit).is_ok());
+    offsets.sort_by_cached_key(|&offset| {
+        vdev.read_good_fixed(ALL_COLUMNS, &[offset], |copy| copy == unit).is_ok()
+    });
     offsets.iter().try_for_each(|&offset| write_durably(vdev, &[offset], &unit))?;
     write_commit_marker(vdev, root);
     Ok(())
@@ -209,20 +216,21 @@ pub(super) fn erase_remnants(vdev: &Vdev, base: &Root) -> Result<()> {
     };
     // The last slot before its own holds the fallback.
     let ahead = (1..RING_SLOTS - 1).flat_map(|ahead| root_offsets(Generation(base.generation.0 + ahead)));
-    let has_remnant =
-        |&at: &u64| !vdev.read_fixed(&[at]).all(|unit| unit.is_ok_and(|unit| is_harmless(&unit)));
+    let has_remnant = |&at: &u64| {
+        !vdev.read_fixed(ALL_COLUMNS, &[at]).all(|unit| unit.is_ok_and(|unit| is_harmless(&unit)))
+    };
     let remnants: Vec<_> = ahead.filter(has_remnant).collect();
     if remnants.is_empty() { Ok(()) } else { write_durably(vdev, &remnants, &ERASED) }
 }
 
 fn write_durably(vdev: &Vdev, offsets: &[u64], unit: &[u8]) -> Result<()> {
-    vdev.write_fixed(offsets, unit).and_then(|()| vdev.flush()).inspect_err(|_| vdev.fail())
+    vdev.write_fixed(ALL_COLUMNS, offsets, unit).and_then(|()| vdev.flush()).inspect_err(|_| vdev.fail())
 }
 
 fn write_commit_marker(vdev: &Vdev, root: &Root) {
     // The commit has happened, whatever becomes of its commit marker.
     let marker = CommitMarker { pool: root.pool, generation: root.generation };
-    let _ = vdev.write_fixed(&[marker_offset()], &marker.to_unit());
+    let _ = vdev.write_fixed(ALL_COLUMNS, &[marker_offset()], &marker.to_unit());
 }
 
 /// Publishes the same state as the next generation, so that the old fallback's
@@ -232,10 +240,30 @@ pub(super) fn republish(vdev: &Vdev, root: &mut Root) -> Result<()> {
     publish(vdev, root, root.txg)
 }
 
+/// Gives the members of `other`, which are about to join the pool, its ring. Without that they
+/// would look as if they had missed commits.
+pub(crate) fn copy_ring(vdev: &Vdev, other: &Vdev) -> Result<()> {
+    let mut roots = (0..RING_SLOTS).filter_map(|slot| read_slot(vdev, Generation(slot)));
+    roots.try_for_each(|root| {
+        other.write_fixed(
+            ALL_COLUMNS,
+            &root_offsets(root.generation),
+            &root.to_unit().ok_or(Error::PoolFull)?,
+        )
+    })
+}
+
+/// Fills an empty ring with successors of `root`.
+pub(crate) fn fill_ring(vdev: &Vdev, mut root: Root) -> Result<()> {
+    (0..RING_SLOTS).try_for_each(|_| republish(vdev, &mut root))
+}
+
 /// Rewrites the bad copies of every slot that has a good one.
 pub(super) fn repair(vdev: &Vdev) -> impl Iterator<Item = Result<Repair>> {
     let roots = (0..RING_SLOTS).filter_map(|slot| read_slot(vdev, Generation(slot)));
-    roots.filter_map(|root| Some(vdev.repair_fixed(&root_offsets(root.generation), &root.to_unit()?)))
+    roots.filter_map(|root| {
+        Some(vdev.repair_fixed(ALL_COLUMNS, &root_offsets(root.generation), &root.to_unit()?))
+    })
 }
 
 /// Republishes `root` until the slots that have no good copy are overwritten.

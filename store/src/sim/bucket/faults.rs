@@ -51,7 +51,10 @@ fn steady_overwriting_keeps_the_bucket_small_and_every_live_byte() -> Verdict<()
         }
         writer.commit()?;
         let stored = site.service.lock().total_bytes();
-        assert!(step < FILES / 8 || stored <= 2 * pool.status()?.allocated, "{stored} bytes after step {step}");
+        assert!(
+            step < FILES / 8 || stored <= 2 * pool.status()?.allocated,
+            "{stored} bytes after step {step}"
+        );
     }
     assert!(files_in_bucket(&site)? == files);
     Ok(())

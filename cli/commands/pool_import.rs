@@ -1,0 +1,231 @@
+//! `cenote pool import`: finding pools, and recording where their members are.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use cenote_store::{DatasetName, Error, Pool};
+use clap::Args;
+
+use super::pool::namesakes;
+use super::pool_settings::PoolSetting;
+use super::{bucket, members};
+use crate::context::{Context, parse_pool_name};
+use crate::discovery::{self, PoolFiles, Sorted, quoted};
+use crate::failure::{About, Exit, Failure, Result};
+use crate::text::{self, escape};
+use crate::{io_counts, registry};
+
+#[derive(Args)]
+pub struct Import {
+    /// Look for pools in this directory, or at this member; it may be repeated [default: .]
+    #[arg(short = 'd', value_name = "DIR")]
+    directories: Vec<PathBuf>,
+    /// Import every pool that is found
+    #[arg(short = 'a', conflicts_with = "operands")]
+    all: bool,
+    /// Take a pool in a bucket over from a host that has not exported it
+    #[arg(short)]
+    force: bool,
+    /// readonly=on; for a pool in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE, credentials=SOURCE or fsync=bucket
+    #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
+    settings: Vec<String>,
+    /// A pool's name or guid, and then a new name for it if it is to have one; or its members; or s3://BUCKET/PREFIX.
+    /// With none, the pools that are found are listed
+    #[arg(value_name = "NAME|GUID [NEW] | FILE")]
+    operands: Vec<PathBuf>,
+}
+
+impl Import {
+    pub fn run(&self, context: &Context) -> Result {
+        if let Some(url) = bucket::url_among(&self.operands).about("import", "the pool")? {
+            if !self.directories.is_empty() {
+                return Err(Failure::other("-d does not apply to a pool in a bucket").about("import", &url));
+            }
+            let settings = PoolSetting::parse_all(&self.settings, true);
+            return settings
+                .and_then(|settings| bucket::import(&url, &settings, self.force))
+                .about("import", &url);
+        }
+        let subject = self.operands.first().map_or("pools".into(), |operand| operand.display().to_string());
+        let is_read_only = self.is_read_only().about("import", &subject)?;
+        let is_by_file = |first: &PathBuf| {
+            let is_name =
+                first.to_str().is_some_and(|it| parse_pool_name(it).is_ok() || it.parse::<u64>().is_ok());
+            self.directories.is_empty()
+                && (!is_name || self.operands.len() > 2 || (first.exists() && !first.is_dir()))
+        };
+        match &self.operands[..] {
+            [] => self.import_or_list_all(context, is_read_only),
+            [first, ..] if is_by_file(first) => import_files(context, &self.operands, is_read_only),
+            [_] => self.import_by_name(context, &subject, None, is_read_only).about("import", &subject),
+            [_, new] => {
+                self.import_by_name(context, &subject, Some(new), is_read_only).about("import", &subject)
+            }
+            _ => {
+                Err(Failure::new(Exit::Usage, "with -d, give a pool's name or guid, and at most a new name")
+                    .about("import", &subject))
+            }
+        }
+    }
+
+    fn is_read_only(&self) -> Result<bool> {
+        if self.force {
+            return Err(Failure::other("-f applies only to a pool in a bucket, at an s3:// URL"));
+        }
+        self.settings.iter().try_fold(false, |_, setting| match PoolSetting::parse(setting)? {
+            PoolSetting::ReadOnly(is_on) => Ok(is_on),
+            PoolSetting::Size(_) => {
+                Err(Failure::other("'size' is changed by 'cenote pool set', once the pool is imported"))
+            }
+            _ => Err(Failure::other(format_args!(
+                "'{setting}' applies only to a pool in a bucket, at an s3:// URL"
+            ))),
+        })
+    }
+
+    fn places(&self) -> Vec<PathBuf> {
+        if self.directories.is_empty() { vec![".".into()] } else { self.directories.clone() }
+    }
+
+    fn import_or_list_all(&self, context: &Context, is_read_only: bool) -> Result {
+        if !self.all && !self.settings.is_empty() {
+            return Err(
+                Failure::new(Exit::Usage, "-o needs a pool to import, or -a").about("import", "pools")
+            );
+        }
+        let mut found = discovery::search(&self.places())?;
+        found.retain(|pool| !is_imported(pool));
+        if found.is_empty() {
+            text::say(format_args!("no pools available to import in {}", quoted(self.places())));
+        }
+        for (at, pool) in found.iter().enumerate().take_while(|_| !context.is_stopping()) {
+            let has_namesake = found.iter().any(|other| other.name == pool.name && other.guid != pool.guid);
+            if !self.all {
+                write!(io::stdout(), "{}", if at == 0 { "" } else { "\n" })?;
+                describe(pool, has_namesake)?;
+            } else if has_namesake {
+                context.report(ambiguity(&found, &pool.name).about("import", &pool.name));
+            } else {
+                context.check(import(context, pool, None, is_read_only).about("import", &pool.name));
+            }
+        }
+        Ok(())
+    }
+
+    fn import_by_name(
+        &self,
+        context: &Context,
+        wanted: &str,
+        new: Option<&Path>,
+        is_read_only: bool,
+    ) -> Result {
+        let mut found = discovery::search(&self.places())?;
+        found.retain(|pool| pool.name == wanted || pool.guid.to_string() == wanted);
+        // One that is imported is meant only if there is no other.
+        if !found.iter().all(is_imported) {
+            found.retain(|pool| !is_imported(pool));
+        }
+        match &found[..] {
+            [] if self.directories.is_empty() => {
+                let imported = import_files(context, &self.operands, is_read_only);
+                if !context.quiet && self.operands[0].extension().is_none() {
+                    text::say("no pool of that name is in this directory either; -d DIR looks in another");
+                }
+                imported
+            }
+            [] => Err(Failure::other(format_args!("no such pool in {}", quoted(&self.directories)))),
+            [pool] => {
+                let new = new.map(|new| parse_pool_name(&new.to_string_lossy())).transpose()?;
+                import(context, pool, new.as_ref(), is_read_only)
+            }
+            _ => Err(ambiguity(&found, wanted)),
+        }
+    }
+}
+
+fn ambiguity(found: &[PoolFiles], name: &str) -> Failure {
+    let guids: Vec<_> =
+        found.iter().filter(|pool| pool.name == name).map(|pool| pool.guid.to_string()).collect();
+    Failure::other(format_args!(
+        "more than one pool has that name; import one by its guid: {}",
+        guids.join(", ")
+    ))
+}
+
+/// Whether any of these files is recorded as a member of this pool.
+fn is_imported(pool: &PoolFiles) -> bool {
+    let recorded = registry::find(&pool.name).unwrap_or_default();
+    pool.files.iter().any(|file| recorded.iter().any(|other| registry::is_same(file, other)))
+}
+
+fn describe(pool: &PoolFiles, has_namesake: bool) -> io::Result<()> {
+    let mut out = io::stdout().lock();
+    writeln!(out, "  pool: {}\n  guid: {}", escape(&pool.name), pool.guid)?;
+    let members = match Pool::examine(&Pool::locate(&pool.files)) {
+        Ok(members) => members,
+        Err(error) => return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&error.to_string())),
+    };
+    let action = match members.spare {
+        None => "It cannot be imported until its missing members are found; -d can be repeated.",
+        Some(_) if has_namesake => "It can be imported by its guid.",
+        Some(_) => "It can be imported by its name or its guid.",
+    };
+    writeln!(out, " state: {}\naction: {action}", members::state(&members))?;
+    members::print(&mut out, &members, false)
+}
+
+fn import_files(context: &Context, files: &[PathBuf], is_read_only: bool) -> Result {
+    let sorted = Sorted::new(files);
+    sorted.check_unmixed("import")?;
+    for (file, failure) in sorted.unusable {
+        context.report(failure.about("import", file.display()));
+    }
+    for pool in &sorted.pools {
+        context.check(import(context, pool, None, is_read_only).about("import", pool.files[0].display()));
+    }
+    Ok(())
+}
+
+/// Records some members of a pool, beside those that are recorded already and those that are where they always were.
+fn import(context: &Context, found: &PoolFiles, new: Option<&DatasetName>, is_read_only: bool) -> Result {
+    let new = new.filter(|new| new.as_str() != found.name);
+    let name = new.map_or(found.name.as_str(), DatasetName::as_str);
+    let others = namesakes(name, &found.files)?;
+    let given = [found.files.as_slice(), &others].concat();
+    if !others.is_empty()
+        && (new.is_some() || matches!(Pool::examine(&given), Err(Error::InvalidMember { .. })))
+    {
+        return Err(Failure::other(format_args!(
+            "a pool named '{name}' is already imported from {}; export it first, or use --pool",
+            quoted(others)
+        )));
+    }
+    let is_link = Pool::is_link(&given[0]);
+    let files = if is_link { given } else { Pool::locate(&given) };
+    let mut whole = found.clone();
+    whole.files = files;
+    let was_imported = is_imported(&whole);
+    if is_link && is_read_only {
+        return Err(Failure::other("a pool in a bucket is imported read-only by its s3:// URL"));
+    } else if new.is_some() && is_read_only {
+        return Err(Failure::other("a read-only import cannot rename the pool"));
+    } else if was_imported && (new.is_some() || registry::is_read_only(&found.name) != is_read_only) {
+        let mode = if registry::is_read_only(&found.name) { " read-only" } else { "" };
+        return Err(Failure::other(format_args!(
+            "'{}' is already imported{mode}; export it first",
+            found.name
+        )));
+    }
+    let mut pool = context.open_files(&whole.files, is_read_only)?;
+    pool.rename_pool(&new.unwrap_or(pool.name()).clone())?;
+    // A crash between the two steps must not leave it writable.
+    registry::set_read_only(pool.name().as_str(), is_read_only)?;
+    members::record(&pool)?;
+    if !was_imported {
+        io_counts::reset(pool.name().as_str());
+    }
+    if !is_read_only {
+        members::catch_up(context, &pool);
+    }
+    Ok(())
+}
