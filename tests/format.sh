@@ -36,3 +36,16 @@ cenote cp-in image tank/disk
 truncate -s 1M image
 cmp image found/volume
 echo "a volume is as expected"
+
+# Nor has any several groups. This one starts as a frozen pool.
+cd "$(mktemp -dp "$work")"
+tar xf "$project/testdata/1/single.tar.xz" --warning=no-timestamp
+cenote pool import single.*
+pool=$(cenote pool list -Ho name)
+cenote pool add -f "$pool" raidz2 single.{a,b,c,d} mirror single.{e,f}
+head -c 3000000 /dev/urandom > large
+cenote create "$pool/spread"
+cenote cp-in large "$pool/spread"
+"$environment/bin/python" "$project/tests/read_pool.py" "$pool/spread" found single.*
+cmp large found/large
+echo "a pool of three groups is as expected"

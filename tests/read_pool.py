@@ -88,6 +88,9 @@ class Fields(io.BytesIO):
     def space(self):
         return self.numbers(3), self.read(8), self.numbers(2), self.optional(self.number), self.number()
 
+    def sharing(self):
+        return self.optional(self.pointer), self.optional(self.pointer), self.numbers(4), self.byte()
+
     def pointer(self):
         return Pointer(self.portable(), self.local())
 

@@ -15,8 +15,11 @@ mod docs;
 mod files;
 mod frozen;
 mod full_mounts;
+mod groups;
 mod host_output;
+
 mod host_trees;
+mod importing;
 mod key_locations;
 mod key_slots;
 mod keys;

@@ -18,12 +18,6 @@ fn bad_members_are_refused_by_name_and_nothing_is_overwritten() {
         $ cenote pool create tank raidz2 a b
         cannot create 'tank': raidz2 needs at least 3 members, and was given 2
         [1]
-        $ cenote pool create tank a b
-        cannot create 'tank': several members need a layout: put mirror, raidz1, raidz2 or raidz3 before them
-        [1]
-        $ cenote pool create tank mirror a b mirror c d
-        cannot create 'tank': a pool has one layout, which comes before all its members
-        [1]
         $ cenote pool create tank mirror $(seq 33)
         cannot create 'tank': the number of members is over the limit of 32
         [1]

@@ -279,11 +279,10 @@ fn a_server_zeroes_a_returning_members_free_space_between_the_writes_of_its_moun
     pool.set_offline_here(guid, true)?;
     let (mut writer, mut removed) = (pool.write(pool.name())?, Vec::new());
     for name in (0..40).step_by(2).map(|at| at.to_string()) {
-        writer.remove_file(format!("/{name}"))?;
+        writer.remove(format!("/{name}"))?;
         removed.extend(site.files.remove(&name));
     }
     writer.commit()?;
-    drop(writer);
     pool.set_offline_here(guid, false)?;
     drop(pool);
 

@@ -22,7 +22,7 @@ use crate::{DatasetName, Error, Result};
 /// commits cannot lock again ahead of it.
 const TURNSTILE: u64 = WRITER + 1;
 /// A running scrub shares this.
-const SCRUB: u64 = WRITER + 2;
+const SCRUB: u64 = WRITER + 3;
 /// The writer also locks this plus its process id, so that those who wait can name it.
 const WRITER_IDS: u64 = WRITER + (1 << 32);
 /// A server locks this plus its [`ServerId`].
