@@ -50,8 +50,7 @@ fn shortfall(txn: &Txn, id: ObjectId, before: &Dataset) -> Result<Option<u64>> {
     let vdev = &txn.store().vdev;
     // The allocator leaves out what open datasets have been promised, and the capacity what the host has no room for.
     let free = txn.blocks.allocator().later_room_bytes().min(accounting::capacity(vdev, &txn.root).1);
-    // The engine leaves the same share to the pool's own trees.
-    let free = (free - free / 64).saturating_sub(accounting::reserved_from_writes(&lineage));
+    let free = accounting::usable_bytes(free).saturating_sub(accounting::reserved_from_writes(&lineage));
     let room = accounting::quota_allowance(&lineage).map_or(free, |allowance| allowance.bytes.min(free));
     Ok((unused > room).then(|| unused - room))
 }

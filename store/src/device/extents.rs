@@ -25,6 +25,15 @@ thread_local! {
     static PARITY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
 }
 
+/// How a write reaches the members.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Route {
+    /// Past the host's cache, if it is long enough for that to pay.
+    Fastest,
+    /// Through the host's cache, because it is likely to be read soon.
+    Cached,
+}
+
 /// Bytes that lie in a row in one column.
 pub(super) struct Piece<B> {
     pub column: u32,
@@ -230,10 +239,12 @@ impl Vdev {
         bytes >= BULK_BYTES && group.parity() == 0 && self.member_set().present().any(is_able)
     }
 
-    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>]) -> Result<()> {
+    pub(super) fn write_pieces(&self, pieces: &[Piece<&[u8]>], route: Route) -> Result<()> {
         let member_set = self.member_set();
         let group_of = |piece: &Piece<&[u8]>| member_set.groups.with_column(piece.column);
-        let direct = pieces.iter().filter(|piece| self.is_direct_in(group_of(piece), piece.bytes.len()));
+        let direct = pieces
+            .iter()
+            .filter(|piece| route == Route::Fastest && self.is_direct_in(group_of(piece), piece.bytes.len()));
         let direct_bytes: usize = direct.map(|piece| piece.bytes.len()).sum();
         let write = |entry: &MemberEntry, member: &Member| {
             let layout = member_set.groups.with_column(entry.column).geometry.layout;
@@ -276,8 +287,8 @@ impl Vdev {
     }
 
     /// Writes `bytes`, which fill `extents` exactly, and their parity.
-    pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8]) -> Result<()> {
-        Stripes::new(&self.groups(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces))
+    pub(crate) fn write_extents(&self, extents: &[Extent], bytes: &[u8], route: Route) -> Result<()> {
+        Stripes::new(&self.groups(), extents)?.encode(bytes, |pieces| self.write_pieces(pieces, route))
     }
 
     /// Zeroes `extents` and their parity on every member that is here, stale ones too.

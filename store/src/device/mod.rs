@@ -35,7 +35,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use buffer::{Buffer, HUGE_PAGE_BYTES};
-pub(crate) use extents::Located;
+pub(crate) use extents::{Located, Route};
 pub(crate) use file::FileDevice;
 pub(crate) use fixed::ALL_COLUMNS;
 pub(crate) use host::is_stored_in;
