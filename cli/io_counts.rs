@@ -24,19 +24,47 @@ const PUBLISH_INTERVAL: Duration = Duration::from_millis(100);
 static METERS: Mutex<Vec<(IoMeter, PathBuf, ByMember)>> = Mutex::new(Vec::new());
 
 /// For each member's guid: reads, writes, bytes read and bytes written.
-pub type ByMember = BTreeMap<u64, [u64; 4]>;
+type ByMember = BTreeMap<u64, [u64; 4]>;
 
 pub struct Counts {
     /// When the counting began, since the epoch.
     pub since: Duration,
-    pub by_member: ByMember,
+    by_member: ByMember,
+}
+
+impl Counts {
+    /// What has been added since `before`, or else since the counting began, for each second up to `now`.
+    pub fn rates(&self, before: Option<&Self>, now: Duration) -> Rates {
+        let mut by_member = self.by_member.clone();
+        for (guid, counts) in &mut by_member {
+            let old = before.and_then(|before| before.by_member.get(guid)).copied().unwrap_or_default();
+            counts.iter_mut().zip(old).for_each(|(count, old)| *count = count.saturating_sub(old));
+        }
+        let seconds = now.saturating_sub(before.unwrap_or(self).since).as_secs_f64().max(0.001);
+        Rates { seconds, by_member }
+    }
+}
+
+/// The I/O of an interval.
+pub struct Rates {
+    seconds: f64,
+    by_member: ByMember,
+}
+
+impl Rates {
+    /// The reads, writes, bytes read and bytes written of some members together, for each second.
+    pub fn of(&self, guids: impl Iterator<Item = u64>) -> [u64; 4] {
+        let mut sum = [0; 4];
+        guids.filter_map(|guid| self.by_member.get(&guid)).for_each(|counts| add(&mut sum, *counts));
+        sum.map(|count| (count as f64 / self.seconds).round() as u64)
+    }
 }
 
 pub fn now() -> Duration {
     SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-pub fn add(sum: &mut [u64; 4], counts: [u64; 4]) {
+fn add(sum: &mut [u64; 4], counts: [u64; 4]) {
     sum.iter_mut().zip(counts).for_each(|(sum, count)| *sum = sum.saturating_add(count));
 }
 

@@ -145,6 +145,10 @@ check_refusals() {
     refused_with "the prefix is in use.*letter" on b pool create other s3://test/occupied
     refused_with "'head' is missing" on b pool import s3://test/nothing
     refused_with "at least 16M" on b pool create -o cachesize=1M other s3://test/other
+    refused_with "in a bucket.*no groups" on a pool add "$pool" extra
+    refused_with "in a bucket.*no mirror" on a pool split "$pool" side
+    refused_with "in a bucket.*offline" on a pool offline "$pool" "$url"
+    refused_with "a bucket holds a whole pool" on b pool import "$url" renamed
 
     on a cp-in large "$data"
     local lost port

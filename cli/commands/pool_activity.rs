@@ -11,7 +11,7 @@ use clap::{Args, ValueEnum};
 use super::members::{Part, parts};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
-use crate::io_counts::{self, ByMember, Counts};
+use crate::io_counts::{self, Counts};
 use crate::table::{Cell, Column, Style, Table, text};
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
@@ -102,21 +102,13 @@ impl Iostat {
                 "I/O is counted only for a pool that is imported, and not given with --pool",
             ));
         }
-        let Counts { since, by_member } =
+        let mut counts =
             io_counts::read(name).ok_or(Failure::other("a stopped process has locked its counts"))?;
-        let (now, before) =
-            (io_counts::now(), last.take().unwrap_or(Counts { since, by_member: ByMember::new() }));
-        let seconds = now.saturating_sub(before.since).as_secs_f64().max(0.001);
-        let news = |guid| {
-            let [new, old] =
-                [&by_member, &before.by_member].map(|it| it.get(&guid).copied().unwrap_or_default());
-            std::array::from_fn(|at| new[at].saturating_sub(old[at]))
-        };
+        let now = io_counts::now();
+        let rates = counts.rates(last.as_ref(), now);
         let row = |(label, part): (String, Part<'_>)| {
-            let mut sum = [0; 4];
             let own = members.members.iter().filter(|member| part.has(member));
-            own.for_each(|member| io_counts::add(&mut sum, news(member.guid)));
-            let [reads, writes, read, written] = sum.map(|count| (count as f64 / seconds).round() as u64);
+            let [reads, writes, read, written] = rates.of(own.map(|member| member.guid));
             let [allocated, free] = space(&members, &part);
             vec![
                 text(label),
@@ -130,7 +122,8 @@ impl Iostat {
         };
         let shown = if self.verbose { usize::MAX } else { 1 };
         let rows = parts(name, &members, self.style).into_iter().take(shown).map(row).collect();
-        *last = Some(Counts { since: now, by_member });
+        counts.since = now;
+        *last = Some(counts);
         Ok(rows)
     }
 }

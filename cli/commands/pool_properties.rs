@@ -9,7 +9,6 @@ use super::members::{self, Part};
 use super::properties::Fields;
 use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};
-
 use crate::table::{Cell, Column, Style, Table, text, word};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]

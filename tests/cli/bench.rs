@@ -191,3 +191,13 @@ fn recrypt_reports_against_a_copy_out_and_in() {
     assert_eq!(labels(&rows, "case"), ["cp-out, cp-in", "recrypt"].repeat(2));
     assert!(rows.iter().all(|row| is_positive(&row["ratio"])));
 }
+
+#[test]
+fn groups_and_open_compare_their_pools() {
+    let sandbox = Sandbox::new();
+    let groups = rows(&sandbox, "groups --size 2M --second-dir .");
+    assert_eq!(labels(&groups, "case"), ["one group on A", "one group on B", "groups on A and B"].repeat(2));
+    let open = rows(&sandbox, "open --size 2M");
+    assert_eq!(labels(&open, "case"), ["empty", "2M"].repeat(2));
+    assert!(groups.iter().chain(&open).all(|row| is_positive(&row["seconds"])), "{groups:?} {open:?}");
+}

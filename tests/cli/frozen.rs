@@ -133,6 +133,14 @@ fn every_layout_with_an_unreplayed_log() {
 }
 
 #[test]
+fn a_frozen_pool_takes_a_second_group_in_place() {
+    let sandbox = import("raidz1");
+    sandbox.run("cenote pool add $(cenote pool list -Ho name) mirror new.1 new.2");
+    verify_and_extend(&sandbox);
+    assert!(sandbox.number("cenote pool list -vHp -o name,alloc | awk '/^mirror-1/ { print $2 }'") > 0);
+}
+
+#[test]
 fn every_stream() {
     let sandbox = unpack("streams");
     sandbox.run(

@@ -135,6 +135,9 @@ fn an_offline_member_is_left_alone_and_then_given_only_what_changed() {
         status: '$PWD/b' is offline
          $PWD/b OFFLINE 0 0 0
         [1]
+        $ cenote pool add -f tank b 2>&1 | tail -1
+        cannot add to 'tank': 'b' is already a member of 'tank'; bring it online, or detach it first
+        [1]
         $ mv b moved; cenote pool online tank b 2>&1 | tail -1
         cannot online 'b': '$PWD/b' is missing; put it back, or give its new path
         [1]

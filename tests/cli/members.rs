@@ -50,7 +50,7 @@ fn bad_members_are_refused_by_name_and_nothing_is_overwritten() {
         cannot replace 'x': 'x' is not a member of 'tank'; 'cenote pool status' lists them
         [1]
         $ cenote pool attach tank a d
-        cannot attach 'd': a raidz pool keeps its number of members; use 'cenote pool replace'
+        cannot attach 'd': a raidz group keeps its number of members; use 'cenote pool replace'
         [1]
         $ cenote pool detach tank a
         cannot detach 'a': '$PWD/a' is no copy of another member; use 'cenote pool replace'

@@ -190,6 +190,11 @@ impl BlockWriter {
         self.allocator().sure_room_bytes(priority)
     }
 
+    /// The same, for each group.
+    pub(crate) fn sure_rooms(&self, priority: Priority) -> Vec<u64> {
+        self.allocator().sure_rooms(priority).collect()
+    }
+
     /// Stores each record of a sealed batch in a block of its own.
     pub(crate) fn write_sealed(
         &self,
@@ -277,9 +282,10 @@ impl BlockWriter {
         sizes: &[usize],
         route: Route,
     ) -> Result<Vec<Extents>> {
+        let mut turns = 0;
         loop {
             match self.try_write_copy(stream, priority, buffer, sizes, route) {
-                Err(Error::HostFull { path }) if self.allocator().shun(&path) => {}
+                Err(Error::HostFull { path }) if turns < self.allocator().shun(&path) => turns += 1,
                 written => return written,
             }
         }

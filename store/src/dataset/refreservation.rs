@@ -8,7 +8,6 @@ use crate::format::geometry::Geometry;
 use crate::format::group::Groups;
 use crate::format::ids::ObjectId;
 use crate::format::volume::{RefReservation, VolumeSize};
-
 use crate::txn::Txn;
 use crate::{Error, Result, SnapshotName, format_size};
 

@@ -12,7 +12,7 @@ use crate::{Error, Result};
 
 impl MemberSet {
     /// The length that the members of a column need for `root`. `None` if their group is newer than that.
-    fn needed_bytes(&self, column: u32, root: &Root) -> Option<u64> {
+    pub(super) fn needed_bytes(&self, column: u32, root: &Root) -> Option<u64> {
         let (group, space) = self.groups.with_spaces(root).find(|(group, _)| group.has_column(column))?;
         Some(group.geometry.member_bytes(space.end))
     }
@@ -112,15 +112,20 @@ impl Vdev {
     }
 
     /// Makes the host set space for `content_bytes` aside, which writes fall back on once others have filled its disk.
-    /// Returns false if the host has no room for that. Writes use the ballast up, so set it again after them.
+    /// Writes use the ballast up, so set it again after them.
     ///
-    /// Any group may get the writes, so each is asked for all of it. A write turns from a full disk to
-    /// another group, so it is enough that one has it all, or that each has its part.
-    pub(crate) fn set_ballast(&self, content_bytes: u64) -> bool {
-        let member_set = self.member_set();
-        let groups = &member_set.groups;
-        let holders = |bytes| groups.iter().filter(|group| member_set.set_ballast(group, bytes)).count();
-        holders(content_bytes) > 0
-            || (groups.len() > 1 && holders(content_bytes.div_ceil(groups.len() as u64)) == groups.len())
+    /// A write turns from a full disk to another group, so each group is asked for all of it, up to what `rooms`
+    /// says that it can take. It returns the room of the groups whose hosts have agreed, or `u64::MAX` if all have.
+    pub(crate) fn set_ballast(&self, content_bytes: u64, rooms: &[u64]) -> u64 {
+        let (member_set, mut backed_bytes, mut is_whole) = (self.member_set(), 0u64, true);
+        for group in member_set.groups.iter() {
+            let room = rooms.get(group.number).copied();
+            let most = room.filter(|_| rooms.len() > 1).unwrap_or(u64::MAX);
+            match member_set.set_ballast(group, content_bytes.min(most)) {
+                true => backed_bytes = backed_bytes.saturating_add(room.unwrap_or(0)),
+                false => is_whole = false,
+            }
+        }
+        if is_whole { u64::MAX } else { backed_bytes }
     }
 }

@@ -275,13 +275,19 @@ impl Vdev {
 
     /// Starts writing to the stale members that are here. First their rings are overwritten with `root`,
     /// which lists them as stale, because their own older roots name blocks that are about to change.
+    /// They are made long enough for that root, so that one which is shorter is known to have been cut.
     pub(crate) fn enlist(&self, root: &Root) -> Result<Joining> {
         let (unit, mut joining) = (root.to_unit().ok_or(Error::PoolFull)?, Joining(Vec::new()));
         let member_set = self.member_set();
-        for (_, member) in member_set.present().filter(|(entry, _)| !entry.is_current()) {
+        for (entry, member) in member_set.present().filter(|(entry, _)| !entry.is_current()) {
             member.has_failed.store(false, Relaxed);
             let blank = [0; (LABEL_AREA_UNITS as usize - 1) * UNIT];
             let written = write_at_each(member, &label_offsets().map(|label| label + bytes_in(1)), &blank)
+                .and_then(|()| {
+                    member_set
+                        .needed_bytes(entry.column, root)
+                        .map_or(Ok(()), |bytes| member.device.resize(bytes))
+                })
                 .and_then(|()| member.device.flush())
                 .and_then(|()| write_at_each(member, &root_offsets(root.generation), &unit));
             self.judge(member, written)?;

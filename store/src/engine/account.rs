@@ -139,6 +139,8 @@ struct Figures {
     totals: Totals,
     /// The pool's free space at the last commit, as far as the host had room for it.
     free_bytes: u64,
+    /// What each group had of that.
+    rooms: Vec<u64>,
     /// The rest of the free space, while a command's transaction has that. It holds the reservations too.
     lent_bytes: u64,
     /// What the host has been asked to set aside. `None` for an engine that accepts no write
@@ -230,6 +232,11 @@ impl Account {
             let load = std::mem::take(&mut claim.load);
             claim.committing_bytes += load.stored_bytes + load.due_bytes;
         });
+    }
+
+    /// Takes in how the free space lies in the groups, before [`Self::renew`] or [`Self::share_out`].
+    pub(super) fn set_rooms(&self, rooms: Vec<u64>) {
+        self.figures.lock().rooms = rooms;
     }
 
     /// Takes in the pool's free space, at a time when no claim has any block in a transaction.
@@ -339,9 +346,12 @@ impl Account {
     /// Has the host set aside at least `bytes`, so that other programs cannot take them.
     fn hold_on_host(&self, figures: &mut Figures, bytes: u64) -> bool {
         let Some(held) = &mut figures.ballast_bytes else { return true };
-
+        // What has been written since the last commit has taken some of the rooms, and nobody knows whose.
+        let due =
+            figures.totals.claimed_bytes.saturating_sub(figures.totals.unwritten_bytes).saturating_add(bytes);
+        let is_held = |size: &u64| self.vdev.set_ballast(*size, &figures.rooms) >= due.max(1);
         let sizes = [bytes.next_multiple_of(BALLAST_STEP_BYTES).max(*held), bytes];
-        sizes.into_iter().find(|size| self.vdev.set_ballast(*size)).inspect(|size| *held = *size).is_some()
+        sizes.into_iter().find(is_held).inspect(|size| *held = *size).is_some()
     }
 
     /// Has the host set aside what is promised from now on, and no more than that at present.
@@ -354,7 +364,7 @@ impl Account {
 
     pub(super) fn drop_ballast(&self) {
         self.figures.lock().ballast_bytes = None;
-        self.vdev.set_ballast(0);
+        self.vdev.set_ballast(0, &[]);
     }
 
     /// Keeps `bytes` for what the kernel may cache of a dataset's writes, if there is ample room.

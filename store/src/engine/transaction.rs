@@ -64,9 +64,16 @@ impl Engine {
         }
         let mut txn = Txn::begin(self.store.lock()?, Priority::Remove, self.freed_space())?;
         txn.promise_records();
-        self.account
-            .renew(txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(self.kept_for_replay(&txn)?));
+        self.account.renew(self.measure_room(&txn).saturating_sub(self.kept_for_replay(&txn)?));
         Ok(slot.insert(txn))
+    }
+
+    /// The bytes that data has room for as `txn` begins. The account is told in which groups they lie.
+    fn measure_room(&self, txn: &Txn) -> u64 {
+        let rooms = txn.blocks.sure_rooms(Priority::Data);
+        let bytes = rooms.iter().sum();
+        self.account.set_rooms(rooms);
+        bytes
     }
 
     /// A server keeps freed space, since punching holes and refilling them makes the host commit its own journal at the next `fsync`.
@@ -139,7 +146,7 @@ impl Engine {
             crate::progress::between_steps();
             let mut txn = Txn::begin(self.lock_after(datasets)?, priority, freed)?;
             let for_replay = self.kept_for_replay(&txn)?;
-            let free = txn.blocks.sure_room_bytes(Priority::Data).saturating_sub(for_replay);
+            let free = self.measure_room(&txn).saturating_sub(for_replay);
             txn.set_aside(for_replay + self.account.share_out(free, self.budget()));
             if cleanup::is_done(&txn)? {
                 return Ok(txn);

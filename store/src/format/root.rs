@@ -61,7 +61,6 @@ impl Wire for Root {
         self.dead_lists.put(out);
         self.sharing.put(out);
         self.write_features.put(out);
-
         if has_groups(&self.write_features) {
             self.added_groups.put(out);
         }
@@ -105,6 +104,7 @@ impl Root {
         self.write_features.add(GROUPS);
         self.added_groups.push(AddedGroup { geometry, space });
     }
+
     fn fingerprint(&self) -> [u8; 4] {
         crc32fast::hash(&self.encode()).to_le_bytes()
     }

@@ -16,7 +16,6 @@ use crate::device::{Device, Vdev};
 use crate::format::geometry::Geometry;
 use crate::format::group::Groups;
 use crate::format::label::Label;
-
 use crate::space::Priority;
 use crate::tree::Limits;
 use crate::txn::{Store, Txn};

@@ -17,7 +17,6 @@ use super::{MemberState, MemberStatus, Pool};
 use crate::crypto::random_guid;
 use crate::dataset::history;
 use crate::dataset::keyring::keyrings;
-
 use crate::device::{Device, Member, read_label};
 use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::layout::MAX_MEMBERS;
@@ -165,7 +164,7 @@ impl Pool {
         } else if purpose == Purpose::Attach && member_set.entries.iter().any(has_parity) {
             return Err(Error::refused(
                 new.display(),
-                "a raidz pool keeps its number of members; use 'cenote pool replace'",
+                "a raidz group keeps its number of members; use 'cenote pool replace'",
             ));
         }
         check_outside_mounts(new, &self.mounted().iter().map(|mount| mount.device).collect::<Vec<_>>())?;
@@ -279,6 +278,11 @@ impl Pool {
         };
         let member = Member::new(label.member, device.clone());
         match txn.root.entry(label.member) {
+            // A group's -f is mostly about redundancy, and must not cost the pool a member that is offline.
+            Some(_) if column.is_none() && member_set.member(label.member).is_none() => Err(invalid(
+                path,
+                format!("is already a member of '{}'; bring it online, or detach it first", self.name),
+            )),
             _ if has_history(vdev, &member) && !force => Err(invalid(
                 path,
                 format!(

@@ -12,7 +12,7 @@ use super::inventory::Inventory;
 use super::logs::heal_logs;
 use super::scan::{Found, Scan, Verifier};
 use crate::dataset::catalog::Catalog;
-use crate::device::Joining;
+use crate::device::{Joining, Vdev};
 use crate::engine::{Engine, Pace};
 use crate::format::absence::Checkpoint;
 use crate::format::bytes_in;
@@ -21,14 +21,17 @@ use crate::format::node::Key;
 use crate::format::pointer::Local;
 use crate::format::root::Root;
 use crate::space::{Allocator, Priority};
-use crate::txn::{Freed, TIME_SLICE, Txn};
+use crate::txn::{Freed, TIME_SLICE, Txn, own_root};
 use crate::{Progress, Result};
 
 /// After a pass that copies less than this, the next is made under the write lock.
 const LAST_PASS_BYTES: u64 = 64 << 20;
 const MAX_OPEN_PASSES: usize = 8;
-/// Each window walks the trees once more, so there are few of them.
+/// Each window walks the trees once more, so there are few of them, and the fewest where the trees are much of the pool.
 const MAX_WINDOWS: u64 = 16;
+const MIN_WINDOWS: u64 = 3;
+/// Between those bounds, a window is this many times as large as the trees.
+const WINDOW_PER_WALK: u64 = 8;
 
 /// One resilver.
 pub(crate) struct Resilver<'a> {
@@ -56,7 +59,11 @@ impl Found {
 impl Resilver<'_> {
     pub(crate) fn run(&self) -> Result<Resilvered> {
         let (vdev, mut found) = (&self.engine.store.vdev, Found::default());
-        let txn = self.begin()?;
+        let mut txn = self.begin()?;
+        if distrust_returning(vdev, &mut txn.root) {
+            // Their rings, which are the evidence, are about to be overwritten.
+            txn.checkpoint()?;
+        }
         let joining = vdev.enlist(txn.base())?;
         let entries = || joining.members().filter_map(|member| txn.base().entry(member.guid));
         let mut from = entries().filter_map(|entry| entry.lacks_from).min().unwrap_or(txn.base().txg);
@@ -128,7 +135,7 @@ impl Resilver<'_> {
             self.progress.expect_bytes(due.sum());
         }
         let last = joined().map(|(_, space)| space.end.0).max().unwrap_or(0);
-        let step = last.div_ceil(MAX_WINDOWS).max(groups[0].geometry.region_units.into());
+        let mut step = last.div_ceil(MAX_WINDOWS).max(groups[0].geometry.region_units.into());
         let (mut window, mut saved_bytes) = (0..held_end + step, found.scanned_bytes);
         loop {
             // No checkpoint may pass a lost block, or the next resilver would take its copy for whole.
@@ -139,6 +146,7 @@ impl Resilver<'_> {
                 let address = local.placement.address().local().0;
                 window.contains(&address) && (address >= held_end || local.birth >= held_txg)
             };
+            found.walked_bytes = 0;
             self.copy_blocks(root, from, &is_due, Some(self.engine.pace(self.progress)), found)?;
             if window.end == u64::MAX {
                 return Ok(());
@@ -156,6 +164,7 @@ impl Resilver<'_> {
                 txn.commit()?;
                 saved_bytes = found.scanned_bytes;
             }
+            step = step.max((found.walked_bytes * WINDOW_PER_WALK / bytes_in(1)).min(last / MIN_WINDOWS));
             window = window.end..window.end + step;
         }
     }
@@ -226,13 +235,41 @@ impl Resilver<'_> {
     /// Copies the blocks that are outside the trees.
     fn copy_logs_and_slots(&self, root: &Root, found: &mut Found) -> Result<()> {
         let vdev = &self.engine.store.vdev;
-
         let tree = self.engine.store.pool_tree(root.catalog.clone());
         let inventory = Inventory::read(Catalog(&tree), root);
         inventory.logs.iter().try_for_each(|log| vdev.copy_mirrored(&log.area))?;
         let mut slots = inventory.keyrings.iter().flat_map(|keyring| keyring.value.blocks());
         slots.try_for_each(|block| self.copy_block(block, found))
     }
+}
+
+/// Lowers what `root` says that the stale members hold to what their own rings and lengths bear out. One may have
+/// come back as an older copy of itself, or cut short. True if anything has changed.
+fn distrust_returning(vdev: &Vdev, root: &mut Root) -> bool {
+    let (member_set, before) = (vdev.member_set(), root.clone());
+    let mut checkpoint = root.checkpoint();
+    for entry in root.members.iter_mut().filter(|entry| !entry.is_current()) {
+        let Some(member) = member_set.member(entry.member) else { continue };
+        // A crash has caught it between the erasing of its ring and the writing of the next root.
+        let Some(own) = own_root(vdev, member) else { continue };
+        let is_whole = member_set.check_member_length(entry, member, &own).is_ok();
+        let own_entry = own.entry(entry.member).filter(|_| is_whole);
+        let lacks_from = own_entry.map_or(Txg(0), |it| it.lacks_from.unwrap_or(own.txg));
+        entry.lacks_from = entry.lacks_from.min(Some(lacks_from));
+        let Some(listed) = checkpoint.as_mut().filter(|it| it.members.contains(&entry.member)) else {
+            continue;
+        };
+        match own.checkpoint().filter(|it| is_whole && it.members.contains(&entry.member)) {
+            Some(own) => (listed.txg, listed.end) = (listed.txg.min(own.txg), listed.end.min(own.end)),
+            None => listed.members.retain(|member| *member != entry.member),
+        }
+    }
+    let has_changed = root.members != before.members || checkpoint != before.checkpoint();
+    if has_changed {
+        root.set_checkpoint(checkpoint);
+        root.prune_absences();
+    }
+    has_changed
 }
 
 /// Marks as current the joining members on which no write has failed. Unless the copy `is_whole`, a member

@@ -35,6 +35,8 @@ thread_local! {
 #[derive(Default)]
 pub(super) struct Found {
     pub scanned_bytes: u64,
+    /// The bytes of the nodes that were read on the way, whether or not they were verified.
+    pub walked_bytes: u64,
     pub repair: Repair,
     pub damaged: Vec<DamagedBlock>,
     pub unlisted: u64,
@@ -316,6 +318,7 @@ impl Visitor for Scan<'_> {
     }
 
     fn leave(&mut self, pointer: &Pointer, block: &[u8]) -> Result<()> {
+        self.found.walked_bytes += block.len() as u64;
         if !(self.is_wanted)(&pointer.local) {
             return Ok(());
         }

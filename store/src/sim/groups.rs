@@ -16,11 +16,15 @@ use super::rig::noise;
 use super::shelf::{Shelf, number_of};
 use super::tests::{number_from_env, run_seed, seeds};
 use crate::engine::{Budget, Origin};
+use crate::format::absence::Checkpoint;
 use crate::format::geometry::Geometry;
-use crate::format::ids::Guid;
+use crate::format::ids::{Address, Generation, Guid, Txg};
 use crate::format::layout::Layout;
+use crate::format::wire::Wire;
+use crate::format::{UNIT, bytes_in};
 use crate::pool::{NewGroup, Purpose};
 use crate::progress::BETWEEN_STEPS;
+use crate::space::{Allocator, Priority, Stream};
 use crate::tree::Limits;
 use crate::{Error, Pool, PoolOptions, Progress, Result, ScrubOptions};
 
@@ -313,4 +317,98 @@ fn a_server_zeroes_a_returning_members_free_space_between_the_writes_of_its_moun
     assert!(seen.len() > 3, "the mount wrote only with {seen:?} remnants left");
     assert_eq!(pool.scrub(&ScrubOptions::default(), &Progress::default())?.repaired_bytes, 0);
     site.verify(&site.open([1])?)
+}
+
+/// The root goes by what a member held when it left, and whoever brings it back may bring something else.
+#[test]
+fn a_member_that_comes_back_older_or_cut_short_is_given_all_that_it_lacks() -> Verdict<()> {
+    for is_cut in [false, true] {
+        let (mut site, pool) = Site::new(0, &[(Layout::MIRROR, 2)])?;
+        site.write(&pool, "first", 100_000)?;
+        let (older, guid) = (site.shelf.disk(1).state().cache.clone(), guid_of(&pool, 1)?);
+        site.write(&pool, "second", 300_000)?;
+        pool.set_offline_here(guid, true)?;
+        site.write(&pool, "third", 10_000)?;
+        pool.set_offline_here(guid, false)?;
+        drop(pool);
+        let images = [0, 1].map(|number| site.shelf.disk(number).state().cache.clone());
+        site.shelf = Shelf::new(if is_cut { images } else { [images[0].clone(), older.clone()] });
+        if is_cut {
+            site.shelf.devices([1])[0].resize(bytes_in(older.length_units))?;
+        }
+        let pool = site.open(site.all())?;
+        let crashes = site.crashes(|| pool.resilver(&Progress::default()).map(drop))?;
+        // The evidence is overwritten early on.
+        for crashed in crashes.iter().take(30).chain(crashes.last()) {
+            crashed.open(crashed.all())?.resilver(&Progress::default())?;
+            crashed.verify(&crashed.open([1])?)?;
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_resilver_does_not_go_on_in_a_copy_from_before_its_checkpoint() -> Verdict<()> {
+    let (mut site, pool) = Site::new(0, &[(Layout::MIRROR, 1)])?;
+    site.write(&pool, "large", 700_000)?;
+    let device = site.new_group((Layout::MIRROR, 1)).devices.remove(0);
+    pool.add_member(Purpose::Attach, guid_of(&pool, 0)?, device, false)?;
+    let crashes = site.crashes(|| pool.resilver(&Progress::default()).map(drop))?;
+    let image = |at: usize, number| crashes[at].shelf.disk(number).state().cache.clone();
+    let has_checkpoint = |site: &Site| {
+        site.open(site.all())
+            .and_then(|pool| pool.store.view())
+            .is_ok_and(|it| it.root.checkpoint().is_some())
+    };
+    let last = crashes.iter().rposition(has_checkpoint).ok_or("no checkpoint was stored")?;
+    for early in (0..last).step_by(last / 8) {
+        site.shelf = Shelf::new([image(last, 0), image(early, 1)]);
+        site.open(site.all())?.resilver(&Progress::default())?;
+        site.verify(&site.open([1])?)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_mount_is_promised_nothing_on_the_strength_of_a_group_that_is_full() -> Verdict<()> {
+    let (site, pool) = Site::new(0, &[(Layout::MIRROR, 1), (Layout::MIRROR, 1)])?;
+    let (vdev, disk) = (&pool.store.vdev, site.shelf.disk(1));
+    assert_eq!(vdev.set_ballast(1 << 20, &[4096, 8 << 20]), u64::MAX);
+    disk.state().host_units = Some(0);
+    assert_eq!(vdev.set_ballast(1 << 20, &[4096, 8 << 20]), 4096);
+    assert_eq!(vdev.set_ballast(1 << 20, &[8 << 20, 0]), u64::MAX);
+    Ok(())
+}
+
+#[test]
+fn a_write_turns_from_a_full_disk_although_another_has_found_it_full_first() -> Verdict<()> {
+    let (_, pool) = Site::new(0, &[(Layout::MIRROR, 1), (Layout::MIRROR, 1)])?;
+    let mut allocator = Allocator::open(&pool.store.vdev, &pool.store.view()?.root);
+    assert_eq!([allocator.shun("0".as_ref()), allocator.shun("0".as_ref())], [1, 1]);
+    for _ in 0..100 {
+        assert_eq!(allocator.allocate(8, Stream::Copy(0), Priority::Data)?[0].address.group(), 1);
+    }
+    Ok(())
+}
+
+#[test]
+fn the_root_of_the_largest_pool_fits_its_unit() -> Verdict<()> {
+    let (mut site, pool) = Site::new(0, &[(Layout::MIRROR, 2); 16])?;
+    site.write(&pool, "file", 100_000)?;
+    (0..16).try_for_each(|group| Verdict::Ok(pool.set_offline_here(guid_of(&pool, group * 2)?, true)?))?;
+    let (mut root, large) = (pool.store.view()?.root.clone(), 1 << 37);
+    root.ancestors = vec![[0; 4]; 32];
+    for entry in &mut root.members {
+        (entry.fixed_length, entry.since.0) = (Some(large << 12), large);
+        entry.lacks_from = entry.lacks_from.map(|_| Txg(large));
+    }
+    for space in root.spaces_mut() {
+        let totals = &mut space.top.totals;
+        (totals.used, totals.pending, totals.oldest_pending) = (large, large, Some(Generation(large)));
+        (space.regions, space.end.0) = (1 << 23, large);
+    }
+    root.set_checkpoint(Some(Checkpoint { members: root.offline(), txg: Txg(large), end: Address(large) }));
+    // The rest is for the list of losses, other features, and the pointers to the pool's other trees.
+    assert!(root.encode().len() < UNIT - 1400, "{}", root.encode().len());
+    Ok(())
 }

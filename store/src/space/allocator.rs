@@ -21,7 +21,7 @@ pub(crate) struct Allocator {
     groups: Vec<GroupAllocator>,
     /// It is made at the first write to a pool of several groups.
     spread: Option<Spread>,
-    /// The groups whose disks the host has found full, which are tried last.
+    /// The groups whose disks the host has found full. They are tried last, and in this order.
     shunned: Vec<usize>,
 }
 
@@ -93,7 +93,8 @@ impl Allocator {
         self.groups.iter().map(|group| Self::usable_bytes(group, room(group))).sum()
     }
 
-    fn sure_rooms(&self, priority: Priority) -> impl Iterator<Item = u64> {
+    /// The bytes that `priority` has room for in each group, and on its disks.
+    pub(crate) fn sure_rooms(&self, priority: Priority) -> impl Iterator<Item = u64> {
         self.groups
             .iter()
             .map(move |group| Self::usable_bytes(group, group.room_below(group.host_limit(), priority)))
@@ -127,16 +128,17 @@ impl Allocator {
         self.spread().into_iter().for_each(|spread| spread.begin_batch(units));
     }
 
-    /// Notes that the disk of the member at `path` is full. True if that is news, and another group is left to try.
-    pub(crate) fn shun(&mut self, path: &Path) -> bool {
+    /// Notes that the disk of the member at `path` is full. Returns the number of other groups, which is
+    /// how often a write may be tried again. Several writes may find one disk full at the same time.
+    pub(crate) fn shun(&mut self, path: &Path) -> usize {
         let member_set = self.groups[0].pages.vdev.member_set();
         let Some((entry, _)) = member_set.present().find(|(_, member)| member.path() == path) else {
-            return false;
+            return 0;
         };
         let number = member_set.groups.with_column(entry.column).number;
-        let is_news = !self.shunned.contains(&number);
-        self.shunned.extend(is_news.then_some(number));
-        is_news && self.shunned.len() < self.groups.len()
+        self.shunned.retain(|&other| other != number);
+        self.shunned.push(number);
+        self.groups.len() - 1
     }
 
     /// The group with the most room.
@@ -157,7 +159,7 @@ impl Allocator {
         let first = if copy == 0 { spread.next() } else { spread.current() + copy };
         let mut order: smallvec::SmallVec<[usize; 16]> =
             (first..first + count).map(|at| at % count).collect();
-        order.sort_by_key(|number| self.shunned.contains(number));
+        order.sort_by_key(|number| self.shunned.iter().position(|shunned| shunned == number));
         for number in order {
             match self.allocate_in(number, units, stream, priority) {
                 Err(Error::PoolFull) => {}

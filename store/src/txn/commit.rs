@@ -171,7 +171,6 @@ impl Txn {
         let (pending, room) = {
             let allocator = self.blocks.allocator();
             let totals = allocator.totals();
-
             // A bucket is never short of room, but is paid for by what it holds.
             let in_bucket =
                 self.store().vdev.bucket().map_or(u64::MAX, |_| (totals.used * 8).max(GIVE_BACK_BYTES / 64));

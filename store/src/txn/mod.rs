@@ -19,7 +19,7 @@ pub(crate) use commit::{Freed, Txn};
 pub(crate) use locks::{Claim, FileLock, LONG_WAIT, ServerId, WriteLock};
 pub(crate) use log::{LogCursor, Next};
 pub(crate) use pins::View;
-pub(crate) use ring::{RootStatus, copy_ring, fill_ring, has_history, survey};
+pub(crate) use ring::{RootStatus, copy_ring, fill_ring, has_history, own_root, survey};
 pub(crate) use users::{Registration, User, Users};
 
 use self::locks::Locks;

@@ -100,6 +100,11 @@ impl<'a> Ring<'a> {
     }
 }
 
+/// The newest root in a member's own ring.
+pub(crate) fn own_root(vdev: &Vdev, member: &Arc<Member>) -> Option<Root> {
+    Ring::read(vdev, member).newest().cloned()
+}
+
 /// Whether a device's own newest root says that it holds the pool.
 pub(crate) fn has_history(vdev: &Vdev, member: &Arc<Member>) -> bool {
     let ring = Ring::read(vdev, member);

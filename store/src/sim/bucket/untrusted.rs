@@ -102,3 +102,20 @@ fn a_removed_key_slot_leaves_the_bucket() -> Verdict<()> {
     assert!(!site.service.lock().holds(&wrapped));
     Ok(())
 }
+
+#[test]
+fn a_pool_in_a_bucket_refuses_what_only_members_can_do() -> Verdict<()> {
+    let (_site, _machine, mut pool) = begin(&mut Rng::with_seed(3), 1 << 20, true)?;
+    let new = "other".parse()?;
+    for outcome in [
+        pool.add_groups(&[(crate::Layout::Single, vec!["absent/extra".into()])], true),
+        pool.split(&new, &["link"]).map(drop),
+        pool.offline("link"),
+        pool.online("link"),
+        pool.rename_pool(&new),
+    ] {
+        let message = outcome.expect_err("it makes no sense").to_string();
+        assert!(message.contains("the pool is in a bucket, so"), "{message}");
+    }
+    Ok(())
+}
