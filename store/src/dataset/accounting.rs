@@ -114,7 +114,9 @@ pub(crate) fn check_size_keeps_reservations(txn: &Txn, size: Option<u64>) -> Res
     let vdev = &txn.store().vdev;
     let free = usable_bytes(capacity(vdev, &Root { size, ..txn.root.clone() }).1);
     let reserved = Catalog(&txn.catalog).dataset(ObjectId::ROOT)?.charge().reserved;
-    if vdev.limit(size) >= vdev.limit(txn.root.size) || free >= reserved {
+    let shrinks =
+        vdev.groups().iter().any(|group| vdev.limit(group, size) < vdev.limit(group, txn.root.size));
+    if !shrinks || free >= reserved {
         return Ok(());
     }
     let [free, reserved] = [free, reserved].map(format_size);

@@ -134,12 +134,13 @@ fn ballast_lets_a_write_succeed_on_a_host_that_others_have_filled() {
     let pool = Pool::create(scratch.path("h/pool"), &"tank".parse().unwrap(), &PoolOptions::default(), None);
     let vdev = pool.unwrap().store.vdev.clone();
     let limit = vdev.host_limit(&vdev.groups()[0]);
-    assert!(!vdev.set_ballast(64 << 20) && vdev.set_ballast(8 << 20) && vdev.set_ballast(4 << 20));
+    let holds = |bytes| vdev.set_ballast(bytes, &[]) > 0;
+    assert!(!holds(64 << 20) && holds(8 << 20) && holds(4 << 20));
     assert_eq!(vdev.host_limit(&vdev.groups()[0]), limit);
     assert_eq!(fs::read_dir(scratch.path("h")).unwrap().count(), 1);
 
     assert!(!scratch.succeeds("cat /dev/zero > h/junk"));
-    assert!(vdev.set_ballast(4 << 20) && !vdev.set_ballast(5 << 20));
+    assert!(holds(4 << 20) && !holds(5 << 20));
     let (device, bytes) = (vdev.members().next().unwrap(), vec![1; 1 << 20]);
     device.write(40 << 20, &bytes).unwrap();
     device.write_vectored(41 << 20, &bytes.chunks(4096).collect::<Vec<_>>()).unwrap();
