@@ -63,7 +63,7 @@ fn each_group_takes_writes_and_survives_its_own_losses() {
         raidz1-1 1
         $ cenote pool history tank | tail -1 | cut -d' ' -f2-
         cenote pool add tank raidz1 c d e
-        $ mkdir away; mv a d away; cenote cat tank:/data 2> /dev/null | cmp - data
+        $ mkdir away; mv a d away; cenote cp-out tank:/data - 2> /dev/null | cmp - data
         $ cenote pool status tank 2> /dev/null | grep -e layout -e LINE -e ' DEGRADED' -e UNAVAIL | tr -s ' '
          state: DEGRADED
         layout: mirror-0, and no member can be lost
@@ -82,7 +82,7 @@ fn each_group_takes_writes_and_survives_its_own_losses() {
         status: the group raidz1-1 is lost
         [1]
         $ mv away/* .; cenote pool replace tank d f > /dev/null && cenote pool attach tank a g > /dev/null
-        $ rm a b c; cenote cat tank:/data 2> /dev/null | cmp - data && cenote pool check tank 2> /dev/null
+        $ rm a b c; cenote cp-out tank:/data - 2> /dev/null | cmp - data && cenote pool check tank 2> /dev/null
         tank: no problems found
         ",
     );
@@ -94,7 +94,7 @@ fn a_full_pool_grows_and_size_means_one_thing() {
         "
         $ cenote pool create -o size=16M tank a && cenote cp-in data tank 2> /dev/null
         [1]
-        $ cenote pool add tank raidz1 b c d && cenote cp-in data tank && cenote cat tank:/data | cmp - data
+        $ cenote pool add tank raidz1 b c d && cenote cp-in data tank && cenote cp-out tank:/data - | cmp - data
         $ cenote pool list -Hp -o size tank; cenote pool get -Hp -o value size,filesize tank; cenote pool status -j | grep '\"size\"'
         50331648
         50331648
@@ -144,7 +144,7 @@ fn an_offline_member_is_left_alone_and_then_given_only_what_changed() {
         $ cenote pool online tank moved 2> /dev/null | grep -c 'resilvered [0-9.]*K to'
         1
         $ cenote pool wait -t resilver tank && cenote pool status --check tank > /dev/null
-        $ rm a; exec 2> /dev/null; cenote cat tank:/sum | cmp - sum && cenote cat tank:/data | cmp - data
+        $ rm a; exec 2> /dev/null; cenote cp-out tank:/sum - | cmp - sum && cenote cp-out tank:/data - | cmp - data
         ",
     );
 }
@@ -175,7 +175,7 @@ fn a_split_makes_a_pool_of_its_own() {
         $ cenote pool split tank again
         cannot split 'tank': single-0 is not a mirror, and only a pool of mirrors can be split
         [1]
-        $ cenote pool import side && cenote rm tank/v:/data && cenote cat side/v:/data | cmp - data
+        $ cenote pool import side && cenote rm tank/v:/data && cenote cp-out side/v:/data - | cmp - data
         $ cenote pool list -Ho name,health; cenote pool list -Ho guid | uniq | wc -l
         side\tONLINE
         tank\tONLINE
@@ -201,8 +201,8 @@ fn a_mounted_pool_grows_rotates_a_disk_and_splits() {
         cenote pool online tank d; cp data m/three
         cenote pool split tank side; cp data m/four; cenote unmount m
         cenote pool import side
-        for file in one two three; do cenote cat side/vault:/$file | cmp - data; done
-        cenote cat tank/vault:/four | cmp - data; cenote pool check tank side; cenote pool scrub tank side"
+        for file in one two three; do cenote cp-out side/vault:/$file - | cmp - data; done
+        cenote cp-out tank/vault:/four - | cmp - data; cenote pool check tank side; cenote pool scrub tank side"
     ));
     assert!(
         sandbox.number("cenote pool list -vHp -o name,alloc tank | awk '/single-1/ { print $2 }'") > 4 << 20

@@ -94,7 +94,7 @@ fn a_read_only_import_writes_nothing_although_there_is_a_log_to_replay() {
     sandbox.transcript(
         "
         $ stat -c %y tank.pool b > times; cksum tank.pool b > sums; cenote pool import -o readonly=on tank
-        $ cenote pool get -Ho value readonly tank; cenote cat tank/vault:/file | xargs
+        $ cenote pool get -Ho value readonly tank; cenote cp-out tank/vault:/file - | xargs
         on
         1 2 3
         $ cenote mount tank/vault m 2> /dev/null && xargs < m/file && ! touch m/new 2> /dev/null && cenote unmount m
