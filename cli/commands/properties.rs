@@ -188,10 +188,9 @@ impl Get {
             for property in properties {
                 let (value, source) = entry.get(property)?;
                 if self.sources.is_empty() || self.sources.iter().any(|kind| kind.matches(&source)) {
-                    let received = entry.received(property)?;
-                    table
-                        .row(&self.fields.row(entry.name(), property, &value, &received, &source))
-                        .map_err(host)?;
+                    let cells =
+                        self.fields.row(entry.name(), property, &value, &entry.received(property)?, &source);
+                    table.property_row(&property.to_string(), &cells).map_err(host)?;
                 }
             }
             Ok(())

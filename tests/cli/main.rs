@@ -16,8 +16,11 @@ mod files;
 mod fips;
 mod frozen;
 mod full_mounts;
+mod groups;
 mod host_output;
+
 mod host_trees;
+mod importing;
 mod key_locations;
 mod key_slots;
 mod keys;

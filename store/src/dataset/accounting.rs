@@ -109,10 +109,9 @@ pub(crate) fn recharge(
 /// The pool's capacity and what is free of it, in bytes of content. The
 /// reserve is in neither; the host's disk bounds both.
 pub(crate) fn capacity(vdev: &Vdev, root: &Root) -> (u64, u64) {
-    let (geometry, used) = (vdev.geometry(), root.space.top.totals.used);
-    let limit = vdev.limit(root.size).min(vdev.host_limit());
-    let size = limit.0.saturating_sub(geometry.reserve_units.into()).max(used);
-    (geometry.content_bytes(size), geometry.content_bytes(size - used))
+    let groups = vdev.groups();
+    let each = groups.iter().map(|group| vdev.capacity(group, root));
+    each.fold((0, 0), |(size, free), group| (size + group.0, free + group.1))
 }
 
 /// Refuses to lower the pool's size so far that its free space would not cover what is reserved.
@@ -120,7 +119,9 @@ pub(crate) fn check_size_keeps_reservations(txn: &Txn, size: Option<u64>) -> Res
     let vdev = &txn.store().vdev;
     let free = usable_bytes(capacity(vdev, &Root { size, ..txn.root.clone() }).1);
     let reserved = Catalog(&txn.catalog).dataset(ObjectId::ROOT)?.charge().reserved;
-    if vdev.limit(size) >= vdev.limit(txn.root.size) || free >= reserved {
+    let shrinks =
+        vdev.groups().iter().any(|group| vdev.limit(group, size) < vdev.limit(group, txn.root.size));
+    if !shrinks || free >= reserved {
         return Ok(());
     }
     let [free, reserved] = [free, reserved].map(format_size);
@@ -207,8 +208,7 @@ impl Free {
     pub(crate) fn of(store: &Store, root: &Root) -> Result<Self> {
         // What a reader that lags behind holds back is not free until it has finished.
         let is_held = store.oldest_pin()?.is_some_and(|pinned| pinned < root.generation);
-        let held =
-            if is_held { store.vdev.geometry().content_bytes(root.space.top.totals.pending) } else { 0 };
+        let held = if is_held { store.vdev.groups().content_bytes(root, |totals| totals.pending) } else { 0 };
         Ok(Self {
             bytes: capacity(&store.vdev, root).1.saturating_sub(held),
             listed_blocks: root.sharing.listed.blocks,
@@ -229,7 +229,7 @@ impl Free {
         // The log of a dataset that is not open has been left by a crash, and its replay needs room.
         let promised_bytes = log::promised(catalog, |id| !is_open(id))?;
         let Settings { record_bytes, reduction, .. } = Settings::of(catalog, lineage)?;
-        let in_records = |bytes| catalog.0.vdev().geometry().in_records_of(record_bytes, bytes);
+        let in_records = |bytes| catalog.0.vdev().groups().in_records_of(record_bytes, bytes);
         let in_pool = in_records(pool_free.saturating_sub(reserved_from_writes(lineage)));
         let in_pool =
             in_pool.saturating_sub(promised_bytes).saturating_sub(in_records(pool_free) / 64 + COMMIT_BYTES);

@@ -42,6 +42,20 @@ pub(crate) fn check_new_name(
     Ok(())
 }
 
+/// Checks that everything in the pool would have a valid name if the pool were called `new`.
+pub(crate) fn check_pool_name(catalog: Catalog<'_>, new: &DatasetName) -> Result<()> {
+    new.check_is_pool()?;
+    check_new_name(catalog, ObjectId::ROOT, &catalog.pool_name()?, new)
+}
+
+/// Renames the root dataset, and with it the pool.
+pub(crate) fn rename_pool(txn: &mut Txn, new: &DatasetName) -> Result<()> {
+    check_pool_name(Catalog(&txn.catalog), new)?;
+    let mut dataset = Catalog(&txn.catalog).dataset(ObjectId::ROOT)?;
+    dataset.name = new.as_str().into();
+    txn.catalog.put(Kind::Dataset.of(ObjectId::ROOT), &dataset)
+}
+
 pub(crate) fn rename_dataset(
     txn: &mut Txn,
     old: &DatasetName,

@@ -6,6 +6,12 @@ use super::wire::wire_struct;
 
 /// The write feature whose data is the list of losses.
 pub(crate) const LOSSES: &str = "losses";
+/// The write feature whose data is the list of members that are offline.
+pub(crate) const OFFLINE: &str = "offline";
+/// The write feature whose data says how far an unfinished resilver has come.
+pub(crate) const RESILVER: &str = "resilver";
+/// The feature of a pool that has several groups.
+pub(crate) const GROUPS: &str = "groups";
 
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
@@ -24,7 +30,7 @@ pub(crate) const DEFERRED_DESTROY: &str = "deferred_destroy";
 pub(crate) const REFERENCES: &str = "references";
 
 /// The features of this build that a reader must know.
-const READ_FEATURES: &[&str] = &[VOLUMES, FIPS];
+const READ_FEATURES: &[&str] = &[FIPS, GROUPS, VOLUMES];
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;
@@ -71,7 +77,7 @@ impl Features {
     /// Fails unless this build implements them all, for a root's list of the features
     /// that a writer must know.
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
-        self.check_beyond(&[LOSSES, RECEIVED_PROPERTIES, DEFERRED_DESTROY])
+        self.check_beyond(&[DEFERRED_DESTROY, LOSSES, OFFLINE, RECEIVED_PROPERTIES, RESILVER])
     }
 
     /// Fails unless this build implements them all, for the features that a stream requires.

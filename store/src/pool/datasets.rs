@@ -6,7 +6,9 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::history::spell;
 use crate::dataset::listing::Listing;
 use crate::dataset::property::{Native, value_of};
-use crate::dataset::{accounting, create, fips, local, received, refreservation, rename, settings, users, volume};
+use crate::dataset::{
+    accounting, create, fips, local, received, refreservation, rename, settings, users, volume,
+};
 use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{

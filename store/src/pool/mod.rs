@@ -9,12 +9,14 @@ mod dispatch;
 mod file;
 #[cfg(test)]
 mod fips_tests;
+mod growth;
 mod health;
 mod keys;
 mod lifecycle;
 mod members;
 mod membership;
 mod mounts;
+mod moving;
 mod operations;
 mod reader;
 mod recrypt;
@@ -23,6 +25,7 @@ mod routing;
 mod shares;
 mod slots;
 mod snapshots;
+mod split;
 #[cfg(test)]
 mod tests;
 mod unmount;
@@ -33,8 +36,11 @@ use std::sync::Arc;
 
 pub use changes::{Change, ChangeKind};
 pub use file::{File, FileWriter};
+#[cfg(test)]
+pub(crate) use growth::NewGroup;
+pub use health::Activity;
 pub use lifecycle::{HistoryEntry, PoolOptions, PoolStatus};
-pub use members::{Identity, Layout, MemberState, MemberStatus, Members};
+pub use members::{GroupStatus, Identity, Layout, MemberState, MemberStatus, Members};
 pub use membership::ResilverReport;
 pub use mounts::{Mount, Serving};
 #[cfg(test)]
@@ -79,8 +85,8 @@ impl Pool {
         let view = store.view()?;
         let name = Catalog(&store.pool_tree(view.root.catalog.clone())).pool_name();
         // A pool that has lost its tail has usually lost its catalog, so name the cause.
-        let name =
-            name.map_err(|error| store.vdev.check_length(view.root.space.end).err().unwrap_or(error))?;
+        let name = name.map_err(|error| store.vdev.check_length(&view.root).err().unwrap_or(error))?;
+        store.vdev.set_name(name.as_str());
         let threads = std::thread::available_parallelism().map_or(1, NonZero::get).min(MAX_DEFAULT_THREADS);
         Ok(Self {
             engine: Engine::new(store.clone()),

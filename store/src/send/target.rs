@@ -11,10 +11,10 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
 use crate::dataset::property::Native;
 use crate::dataset::{fips, inherited, log, partial, rebuild, received, volume};
-use crate::format::{Malformed, Mode};
 use crate::format::catalog::{Dataset, Partial};
 use crate::format::ids::{Guid, ObjectId};
 use crate::format::stream::{Base, Begin, Position};
+use crate::format::{Malformed, Mode};
 use crate::{DatasetName, DestroyOptions, Error, Name, Property, Result, SnapshotName};
 
 /// Where a snapshot goes.

@@ -9,6 +9,7 @@ mod crash;
 mod disk;
 mod files;
 mod following;
+mod groups;
 mod hostile;
 mod image;
 mod joining;
