@@ -13,9 +13,6 @@ checks=(features replicas refusals credentials hosts durability outage sealing s
 
 # shellcheck source=tests/common.sh
 source "$project/tests/common.sh"
-tools=${CENOTE_S3_TOOLS:-$project/target/s3}
-[[ -x $tools/bin/minio ]] || micromamba create --yes --quiet --prefix "$tools" --channel conda-forge minio-server rclone restic
-PATH=$tools/bin:$PATH
 
 before_unmounting() {
     # A pool's server waits for its bucket, so it must not outlive that.
@@ -23,35 +20,15 @@ before_unmounting() {
     { jobs -p | xargs -r kill -9; wait; } 2> /dev/null || true
 }
 make_workplace
+# shellcheck source=tests/s3.sh
+source "$project/tests/s3.sh"
 
-free_port() { python3 -c 'import socket; print(socket.create_server(("127.0.0.1", 0)).getsockname()[1])'; }
-# Waits for up to a minute.
-await() {
-    local tries
-    for ((tries = 0; tries < 600; tries++)); do "$@" > /dev/null 2>&1 && return; sleep 0.1; done
-    fail "this never came true: $*"
-}
 # The command must fail, and say this.
 refused_with() {
     ! "${@:2}" > refusal 2>&1 || fail "this should have failed: ${*:2}"
     grep -qe "$1" refusal || fail "expected '$1', and found: $(< refusal)"
 }
 
-unset "${!AWS_@}"
-address=127.0.0.1:$(free_port)
-export HOME=$workplace AWS_ACCESS_KEY_ID=dummy AWS_SECRET_ACCESS_KEY=dummydummy AWS_ENDPOINT_URL=http://$address
-# Nothing listens here, so no fault can lead to a cloud's metadata address.
-export AWS_EC2_METADATA_SERVICE_ENDPOINT=http://127.0.0.1:1
-s3() {
-    rclone --quiet --config /dev/null --s3-provider Other --s3-endpoint "http://$address" --s3-access-key-id dummy \
-        --s3-secret-access-key dummydummy --retries 1 --low-level-retries 1 "$@"
-}
-start_server() {
-    MINIO_ROOT_USER=dummy MINIO_ROOT_PASSWORD=dummydummy MINIO_UPDATE=off MINIO_BROWSER=off MINIO_CALLHOME_ENABLE=off \
-        minio server --quiet --address "$address" objects >> minio.log 2>&1 &
-    minio=$!
-    await s3 mkdir :s3:test
-}
 start_server
 if [[ ${checks[0]} == bench ]]; then
     cenote bench bucket s3://test "${checks[@]:1}"

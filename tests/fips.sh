@@ -4,7 +4,7 @@
 #   tests/fips.sh [CHECK...]
 #
 # CHECK is any of: lint test exchange bucket, which all run by default; or suite, for every test of the project.
-# It installs Go and CMake if they are missing, which takes root and Debian, and an S3 server from PyPI.
+# It installs Go and CMake if they are missing, which takes root and Debian, and MinIO from conda-forge.
 # CARGO names the cargo to use; TMPDIR is where the work is done.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
@@ -31,8 +31,8 @@ default() { "$builds/default/cenote" "$@"; }
 same "$(validated version -v | tail -n 1)" "FIPS 140-3 certificate: 5314"
 same "$(default version -v | tail -n 1)" "FIPS 140-3 certificate: none"
 
-server='' s3=''
-before_unmounting() { for process in $server $s3; do kill "$process" || true; done; }
+server='' minio=''
+before_unmounting() { for process in $server $minio; do kill "$process" || true; done; }
 CENOTE=$builds/default/cenote
 make_workplace
 umask 077
@@ -118,26 +118,16 @@ check_exchange() {
 }
 
 check_bucket() {
-    local environment=$project/target/python moto port pair writer reader
-    if ! moto=$(command -v moto_server); then
-        install_packages python3-venv
-        python3 -m venv "$environment"
-        "$environment/bin/pip" install --quiet --disable-pip-version-check 'moto[server]'
-        moto=$environment/bin/moto_server
-    fi
-    "$moto" -H 127.0.0.1 -p 0 &> s3.log &
-    s3=$!
-    timeout 120 bash -c 'until grep -q "Running on" s3.log; do sleep 0.2; done'
-    port=$(grep -oP 'http://127.0.0.1:\K\d+' s3.log | head -n 1)
-    unset "${!AWS_@}"
-    export AWS_ENDPOINT_URL=http://127.0.0.1:$port AWS_REGION=us-east-1 AWS_ACCESS_KEY_ID=test AWS_SECRET_ACCESS_KEY=test
-    curl --silent --fail --noproxy '*' -X PUT "$AWS_ENDPOINT_URL/pools" > /dev/null
+    local pair writer reader
+    # shellcheck source=tests/s3.sh
+    source "$project/tests/s3.sh"
+    start_server
     for pair in "validated default" "default validated"; do
         read -r writer reader <<< "$pair"
-        "$writer" pool create -o bucketkey=key -o "cachedir=$PWD/cache-1" far "s3://pools/$writer"
+        "$writer" pool create -o bucketkey=key -o "cachedir=$PWD/cache-1" far "s3://test/$writer"
         fill "$writer" far/data -o fips=on -o pbkdf2iters=100000
         "$writer" pool export far
-        "$reader" pool import -o bucketkey=key -o "cachedir=$PWD/cache-2" "s3://pools/$writer"
+        "$reader" pool import -o bucketkey=key -o "cachedir=$PWD/cache-2" "s3://test/$writer"
         same "$("$reader" list -Ho fips far/data)" on
         verify "$reader" far/data
         "$reader" pool scrub --decrypt far > /dev/null

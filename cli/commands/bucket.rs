@@ -47,8 +47,8 @@ pub fn options(settings: &[PoolSetting], force: bool) -> Result<BucketOptions> {
 pub fn record(pool: &Pool, settings: &[PoolSetting]) -> Result {
     registry::set_read_only(pool.name().as_str(), false)?;
     super::members::record(pool)?;
-    let stored = settings.iter().filter(|setting| matches!(setting, PoolSetting::SyncsToBucket(_)));
-    stored.last().map_or(Ok(()), |setting| setting.apply(pool))
+    let stored = settings.iter().rfind(|setting| matches!(setting, PoolSetting::SyncsToBucket(_)));
+    stored.map_or(Ok(()), |setting| setting.apply(pool))
 }
 
 pub fn import(url: &BucketUrl, settings: &[PoolSetting], force: bool) -> Result {

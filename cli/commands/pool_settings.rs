@@ -67,18 +67,16 @@ impl PoolSetting {
 
     /// Changes a pool that exists.
     pub fn apply(&self, pool: &Pool) -> Result {
-        Ok(match self {
-            Self::Size(size) => pool.set_size(*size)?,
-            Self::CacheSize(bytes) => pool.set_cache_size(*bytes)?,
-            Self::SyncsToBucket(is_on) => pool.set_syncs_to_bucket(*is_on)?,
+        match self {
+            Self::Size(size) => Ok(pool.set_size(*size)?),
+            Self::CacheSize(bytes) => Ok(pool.set_cache_size(*bytes)?),
+            Self::SyncsToBucket(is_on) => Ok(pool.set_syncs_to_bucket(*is_on)?),
             Self::ReadOnly(_) if !pool.is_in_bucket() => {
-                return Err(Failure::other("it can only be given to 'pool import'"));
+                Err(Failure::other("it can only be given to 'pool import'"))
             }
-            _ => {
-                return Err(Failure::other(
-                    "it can only be given to 'pool create' or 'pool import', for a pool in a bucket",
-                ));
-            }
-        })
+            _ => Err(Failure::other(
+                "it can only be given to 'pool create' or 'pool import', for a pool in a bucket",
+            )),
+        }
     }
 }

@@ -85,7 +85,7 @@ impl Bucket {
         if let Some(cache) = self.cache().filter(|cache| cache.serial() != Some(head.serial)) {
             let known = (cache.serial() == Some(old.head.serial))
                 .then(|| self.differences(&cache, &old.head, head).ok());
-            let changed = known.flatten().unwrap_or_else(|| Units::from_iter([0..IMAGE_UNITS]));
+            let changed = known.flatten().unwrap_or_else(|| std::iter::once(0..IMAGE_UNITS).collect());
             cache.set_serial(Serial(0)).and_then(|()| cache.flush())?;
             let tables = changed.iter().flat_map(|units| cache.tables(keys_over(&units, TABLE_UNITS)));
             for table in tables.collect::<BTreeSet<_>>() {

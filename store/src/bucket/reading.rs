@@ -121,10 +121,9 @@ impl Bucket {
             let is_own = keeper.is_writer || state.work.is_none();
             let agrees = state.role != Role::Follower || cache.serial() == Some(serial);
             let size = state.settings.cache_bytes;
-            if !(is_own
-                && agrees
-                && state.head.serial == serial
-                && cache.directory == super::cache_directory(&state))
+            let is_current = state.head.serial == serial && cache.directory == super::cache_directory(&state);
+            let may_fill = is_own && agrees && is_current;
+            if !may_fill
                 || !keeper.eviction.make_room(&cache, &self.recent, size, units.start, bytes.len() as u64)?
             {
                 return Ok(());

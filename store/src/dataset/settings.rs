@@ -140,7 +140,7 @@ pub(crate) fn own_value(
         Native::RefQuota => dataset.refquota,
         Native::Reservation => dataset.reservation,
         // What covers a volume depends on the pool's layout.
-        _ if refreservation::is_auto(catalog.0.vdev().geometry(), &dataset) => return Ok(Some(AUTO.into())),
+        _ if refreservation::is_auto(&catalog.0.vdev().groups(), &dataset) => return Ok(Some(AUTO.into())),
         _ => dataset.refreservation.map(|own| own.bytes),
     };
     Ok(bytes.map(|bytes| bytes.to_string()))

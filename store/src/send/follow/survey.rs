@@ -29,6 +29,9 @@ struct Candidate {
     is_placeholder: bool,
 }
 
+/// The sender's datasets that a candidate may be.
+type Rule<'a> = &'a dyn Fn(&Candidate) -> Vec<Position>;
+
 impl Survey {
     /// Beneath `top`, it takes in only the datasets from the id `since` on.
     pub(super) fn take(
@@ -67,7 +70,7 @@ impl Survey {
         let mut by_guid = HashMap::<Guid, Vec<Position>>::new();
         sender.all().for_each(|at| by_guid.entry(sender.guid(at)).or_default().push(at));
         // A pool that holds a replica of its own dataset has two with one guid, so the name decides first.
-        let rules: [&dyn Fn(&Candidate) -> Vec<Position>; 4] = [
+        let rules: [Rule<'_>; 4] = [
             &|it| Vec::from_iter(it.namesake.filter(|&at| sender.guid(at) == it.guid)),
             &|it| by_guid.get(&it.guid).cloned().unwrap_or_default(),
             &|it| {

@@ -204,7 +204,8 @@ impl<'a> Run<'a> {
                 identify(&self.follower, &self.legal).map_err(|error| format!("on the follower, {error}"))?;
             }
             12..16 if let Some(deposed) = &self.deposed => {
-                if deposed.snapshot(&[format!("{ROOT}@deposed").parse()?], false, &[]).is_ok() {
+                let taken = deposed.snapshot(&[format!("{ROOT}@deposed").parse()?], false, &[]);
+                if taken.is_ok() {
                     return Err("a host that has lost the pool has written it".into());
                 }
             }
