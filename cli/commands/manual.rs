@@ -155,7 +155,7 @@ mod tests {
             assert!(examples.contains(path), "{path} has no example");
             for stage in examples.lines().flat_map(|line| line.split(" # ").next().unwrap().split('|')) {
                 let words = stage.split_whitespace().skip_while(|&word| word != "cenote");
-                let words: Vec<_> = words.take_while(|&word| word != ">").collect();
+                let words: Vec<_> = words.take_while(|&word| word != ">" && word != "<").collect();
                 if let (false, Err(error)) = (words.is_empty(), Cli::try_parse_from(&words)) {
                     panic!("{stage}\n{error}");
                 }

@@ -154,7 +154,7 @@ fn streams_and_key_backups_are_refused_by_name() {
     sandbox.write("version", [&stream[..8], &[2], &stream[9..]].concat());
     sandbox.write("first", with_message(&stream, 0, &requires));
     sandbox.write("midway", with_message(&stream, 2, &requires));
-    sandbox.write("optional", with_message(&stream, 2, b"\x80anything"));
+    sandbox.write("optional", with_message(&stream, 2, b"\xffanything"));
     let mut backup = sandbox.read("backup");
     with_read_feature(&mut backup);
     reseal(&mut backup);

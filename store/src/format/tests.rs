@@ -61,9 +61,14 @@ fn fuzz(valid: &[u8], decode: impl Fn(&[u8]) -> bool) {
 
 /// Whatever decodes must be the one encoding of its value.
 fn fuzz_wire<T: Wire + PartialEq + Debug>(value: T) {
+    fuzz_extended(0, value);
+}
+
+/// Fuzzes a value whose last `added` fields may be left out. It may end before each of them, and nowhere else.
+fn fuzz_extended<T: Wire + PartialEq + Debug>(added: usize, value: T) {
     let valid = value.encode();
     assert_eq!(T::decode(&valid), Ok(value));
-    assert!((0..valid.len()).all(|length| T::decode(&valid[..length]).is_err()));
+    assert_eq!((0..valid.len()).filter(|&length| T::decode(&valid[..length]).is_ok()).count(), added);
     fuzz(&valid, |bytes| T::decode(bytes).inspect(|value| assert_eq!(value.encode(), bytes)).is_ok());
 }
 
@@ -330,40 +335,46 @@ fn catalog_records() {
     let (key, suite) = (KeyId([3; 16]), Cipher::Aes192Ccm.into());
     use super::volume::{RefReservation, VolumeSize};
     let volume = Some(VolumeSize { bytes: 1 << 30, block_bytes: 16 << 10 });
-    fuzz_wire(Dataset {
-        parent: Some(ObjectId::ROOT),
-        name: name.clone(),
-        guid,
-        created,
-        version: version.clone(),
-        encryption: Some(Encryption { key, suite, is_default: false, root: id }),
-        encryption_is_local: true,
-        lineage: guid,
-        origin: None,
-        previous: Some(id),
-        dead,
-        used_by_dataset: usage,
-        used_by_snapshots: usage,
-        used_by_children: usage,
-        reserved_by_children: 0,
-        quota: Some(1 << 40),
-        refquota: None,
-        reservation: None,
-        volume,
-        refreservation: Some(RefReservation { bytes: 1 << 31, snapshot_bytes: 8192 }),
-    });
-    fuzz_wire(Snapshot {
-        dataset: id,
-        name,
-        guid,
-        created,
-        version,
-        previous: None,
-        dead,
-        unique_bytes: 1,
-        is_hidden: true,
-        volume,
-    });
+    fuzz_extended(
+        2,
+        Dataset {
+            parent: Some(ObjectId::ROOT),
+            name: name.clone(),
+            guid,
+            created,
+            version: version.clone(),
+            encryption: Some(Encryption { key, suite, is_default: false, root: id }),
+            encryption_is_local: true,
+            lineage: guid,
+            origin: None,
+            previous: Some(id),
+            dead,
+            used_by_dataset: usage,
+            used_by_snapshots: usage,
+            used_by_children: usage,
+            reserved_by_children: 0,
+            quota: Some(1 << 40),
+            refquota: None,
+            reservation: None,
+            volume,
+            refreservation: Some(RefReservation { bytes: 1 << 31, snapshot_bytes: 8192 }),
+        },
+    );
+    fuzz_extended(
+        1,
+        Snapshot {
+            dataset: id,
+            name,
+            guid,
+            created,
+            version,
+            previous: None,
+            dead,
+            unique_bytes: 1,
+            is_hidden: true,
+            volume,
+        },
+    );
     use super::recrypt::{Goal, Rebuild, Recrypt, Rekey, Stage};
     let goal = Goal { encryption: None, rekey: Rekey::Join, is_local: true, location: Some("prompt".into()) };
     fuzz_wire(Recrypt { options: Some("-i ".into()), goal, stage: Stage::Zeroing { region: 7 } });

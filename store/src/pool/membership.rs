@@ -23,7 +23,7 @@ use crate::format::layout::MAX_MEMBERS;
 use crate::format::members::MemberEntry;
 use crate::scrub::{Resilver, Resilvered, heal_logs};
 use crate::space::Priority;
-use crate::txn::{Txn, has_history};
+use crate::txn::{RootStatus, Txn, has_history};
 use crate::{Error, Progress, Result, format_size};
 
 /// What a running resilver claims. No receive has this id.
@@ -86,12 +86,19 @@ impl Pool {
     /// While another handle is at it, this fails with [`Error::Resilvering`].
     pub fn resilver(&self, progress: &Progress) -> Result<ResilverReport> {
         if self.due_for_resilver()?.is_empty()
+            && !self.may_lack_root()?
             && self.store.vdev.member_set().sources().all(|(entry, _)| entry.replaces.is_none())
         {
             return Ok(ResilverReport::default());
         }
         let _claim = self.store.claim(RESILVER)?.ok_or(Error::Resilvering)?;
         self.perform_job(&Operation::Resilver, Some(progress))
+    }
+
+    /// Whether a crash may have left the newest root on only some members. If that root ended a resilver, the
+    /// others still take the member for stale, and the pool has less redundancy than it shows.
+    fn may_lack_root(&self) -> Result<bool> {
+        Ok(self.store.vdev.is_redundant() && self.store.view()?.root_status == RootStatus::Unconfirmed)
     }
 
     fn due_for_resilver(&self) -> Result<Vec<PathBuf>> {
@@ -122,6 +129,9 @@ impl Pool {
             let resilver = Resilver { engine: &self.engine, threads: self.threads, progress };
             let Resilvered { copied_bytes, lost_blocks } = resilver.run()?;
             (report.copied_bytes, report.lost_blocks) = (copied_bytes, lost_blocks);
+        } else if self.may_lack_root()? {
+            // Beginning a transaction writes that root to every member.
+            drop(self.begin(Priority::Destroy)?);
         }
         let member_set = self.store.vdev.member_set();
         for old in member_set.sources().filter_map(|(entry, _)| entry.replaces) {

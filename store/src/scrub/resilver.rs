@@ -250,16 +250,16 @@ fn distrust_returning(vdev: &Vdev, root: &mut Root) -> bool {
     let mut checkpoint = root.checkpoint();
     for entry in root.members.iter_mut().filter(|entry| !entry.is_current()) {
         let Some(member) = member_set.member(entry.member) else { continue };
-        // A crash has caught it between the erasing of its ring and the writing of the next root.
-        let Some(own) = own_root(vdev, member) else { continue };
-        let is_whole = member_set.check_member_length(entry, member, &own).is_ok();
-        let own_entry = own.entry(entry.member).filter(|_| is_whole);
-        let lacks_from = own_entry.map_or(Txg(0), |it| it.lacks_from.unwrap_or(own.txg));
+        // One with an empty ring was caught by a crash as it joined, and may have been copied at that moment.
+        let own =
+            own_root(vdev, member).filter(|own| member_set.check_member_length(entry, member, own).is_ok());
+        let own_lack = |own: &Root| Some(own.entry(entry.member)?.lacks_from.unwrap_or(own.txg));
+        let lacks_from = own.as_ref().and_then(own_lack).unwrap_or(Txg(0));
         entry.lacks_from = entry.lacks_from.min(Some(lacks_from));
         let Some(listed) = checkpoint.as_mut().filter(|it| it.members.contains(&entry.member)) else {
             continue;
         };
-        match own.checkpoint().filter(|it| is_whole && it.members.contains(&entry.member)) {
+        match own.and_then(|own| own.checkpoint()).filter(|it| it.members.contains(&entry.member)) {
             Some(own) => (listed.txg, listed.end) = (listed.txg.min(own.txg), listed.end.min(own.end)),
             None => listed.members.retain(|member| *member != entry.member),
         }

@@ -325,7 +325,8 @@ fn a_member_that_comes_back_older_or_cut_short_is_given_all_that_it_lacks() -> V
     for is_cut in [false, true] {
         let (mut site, pool) = Site::new(0, &[(Layout::MIRROR, 2)])?;
         site.write(&pool, "first", 100_000)?;
-        let (older, guid) = (site.shelf.disk(1).state().cache.clone(), guid_of(&pool, 1)?);
+        let guid = guid_of(&pool, 1)?;
+        let older = site.shelf.disk(1).state().cache.clone();
         site.write(&pool, "second", 300_000)?;
         pool.set_offline_here(guid, true)?;
         site.write(&pool, "third", 10_000)?;
