@@ -68,7 +68,7 @@ pub(crate) fn read_records(
     pointers: &[Pointer],
     output: &mut [u8],
 ) -> Vec<Result<()>> {
-    read_batch(vdev, seal, pointers, output, true)
+    read_batch(vdev, seal, pointers, output, Purpose::Read)
 }
 
 /// As [`read_records`], for records that may have been freed and reused by now. A mismatch then
@@ -79,7 +79,24 @@ pub(crate) fn read_unpinned_records(
     pointers: &[Pointer],
     output: &mut [u8],
 ) -> Vec<Result<()>> {
-    read_batch(vdev, seal, pointers, output, false)
+    read_batch(vdev, seal, pointers, output, Purpose::ReadUnpinned)
+}
+
+/// As [`read_records`], but it checks the checksum even of a record that opens. Whoever lacks the key has only that.
+pub(crate) fn verify_records(
+    vdev: &Vdev,
+    seal: &Seal,
+    pointers: &[Pointer],
+    output: &mut [u8],
+) -> Vec<Result<()>> {
+    read_batch(vdev, seal, pointers, output, Purpose::Verify)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Purpose {
+    Read,
+    ReadUnpinned,
+    Verify,
 }
 
 fn read_batch(
@@ -87,15 +104,15 @@ fn read_batch(
     seal: &Seal,
     pointers: &[Pointer],
     output: &mut [u8],
-    is_pinned: bool,
+    purpose: Purpose,
 ) -> Vec<Result<()>> {
     if pointers.iter().all(|pointer| pointer.portable.codec == Codec::None) {
-        return read_payloads(vdev, seal, pointers, output, is_pinned);
+        return read_payloads(vdev, seal, pointers, output, purpose);
     }
     STORED.with_borrow_mut(|stored| {
         let length = pointers.iter().map(|pointer| padded(stored_bytes(pointer))).sum();
         stored.resize(stored.len().max(length), 0);
-        let outcomes = read_payloads(vdev, seal, pointers, stored, is_pinned);
+        let outcomes = read_payloads(vdev, seal, pointers, stored, purpose);
         let inputs = slots(stored, pointers.iter().map(stored_bytes));
         let outputs = slots(output, pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize));
         let records = pointers.iter().zip(outcomes).zip(inputs.zip(outputs));
@@ -115,7 +132,7 @@ fn read_payloads(
     seal: &Seal,
     pointers: &[Pointer],
     buffer: &mut [u8],
-    is_pinned: bool,
+    purpose: Purpose,
 ) -> Vec<Result<()>> {
     let first_copies = pointers.iter().filter_map(|pointer| pointer.local.placement.copies().next());
     let extents: Vec<Extent> = first_copies.flatten().copied().collect();
@@ -124,35 +141,65 @@ fn read_payloads(
     let (mut outcomes, mut slots) = (Vec::new(), slots(buffer, pointers.iter().map(stored_bytes)));
     while let rest @ [_, ..] = &pointers[outcomes.len()..] {
         let group = &rest[..seal.group(rest.iter().map(stored_bytes))];
-        outcomes.extend(open_payloads(vdev, seal, group, slots.by_ref(), all_read, is_pinned));
+        outcomes.extend(open_payloads(vdev, seal, group, slots.by_ref(), all_read, purpose));
     }
     outcomes
 }
 
 /// Verifies and opens records in their `slots`, which hold their first copies if those were `all_read`.
+///
+/// A tag covers the same bytes as the checksum, so a sealed record that opens needs no other check.
+/// The checksum is for those that do not: it picks the good copy, and tells damage from forgery.
 fn open_payloads<'a>(
     vdev: &Vdev,
     seal: &Seal,
     pointers: &[Pointer],
     slots: impl Iterator<Item = &'a mut [u8]>,
     all_read: bool,
-    is_pinned: bool,
+    purpose: Purpose,
 ) -> Vec<Result<()>> {
-    let mut portables: Vec<_> = pointers.iter().map(|pointer| pointer.portable.clone()).collect();
-    let (mut outcomes, mut envelopes) = (Vec::new(), Vec::new());
-    for ((pointer, portable), slot) in pointers.iter().zip(&mut portables).zip(slots) {
-        let is_good = |bytes: &[u8]| matches_checksum(&pointer.local, bytes);
-        outcomes.push(match all_read && is_good(slot) {
-            true => Ok(()),
-            false if is_pinned => vdev.read_block(&pointer.local.placement, slot, &is_good),
-            false => Err(Fault::Checksum.into()),
-        });
-        envelopes.push(Envelope { portable, associated: &[], payload: &mut slot[..stored_bytes(pointer)] });
+    let mut outcomes: Vec<_> = pointers.iter().map(|_| Ok(())).collect();
+    let records = pointers.iter().zip(slots).zip(&mut outcomes);
+    let mut records: Vec<_> =
+        records.map(|((pointer, slot), outcome)| Record { pointer, slot, outcome }).collect();
+    let is_tag_enough = all_read && !seal.is_plain() && purpose != Purpose::Verify;
+    if is_tag_enough {
+        records = open(seal, records);
     }
-    for ((outcome, authentic), pointer) in outcomes.iter_mut().zip(seal.open(&mut envelopes)).zip(pointers) {
-        if outcome.is_ok() && !authentic {
-            *outcome = Err(vdev.damaged(Fault::Authentication, &pointer.local.placement));
-        }
+    records.retain_mut(|Record { pointer, slot, outcome }| {
+        let is_good = |bytes: &[u8]| matches_checksum(&pointer.local, bytes);
+        **outcome = match all_read && !is_tag_enough && is_good(slot) {
+            true => Ok(()),
+            false if purpose == Purpose::ReadUnpinned => Err(Fault::Checksum.into()),
+            false => vdev.read_block(&pointer.local.placement, slot, &is_good),
+        };
+        outcome.is_ok()
+    });
+    for Record { pointer, outcome, .. } in open(seal, records) {
+        *outcome = Err(vdev.damaged(Fault::Authentication, &pointer.local.placement));
     }
     outcomes
+}
+
+/// A record that is being read into `slot`.
+struct Record<'a> {
+    pointer: &'a Pointer,
+    slot: &'a mut [u8],
+    outcome: &'a mut Result<()>,
+}
+
+/// Opens records in place, and returns those that are not authentic.
+fn open<'a>(seal: &Seal, mut records: Vec<Record<'a>>) -> Vec<Record<'a>> {
+    let mut portables: Vec<_> = records.iter().map(|record| record.pointer.portable.clone()).collect();
+    let envelopes = records.iter_mut().zip(&mut portables).map(|(record, portable)| Envelope {
+        portable,
+        associated: &[],
+        payload: &mut record.slot[..stored_bytes(record.pointer)],
+    });
+    let authentic = seal.open(&mut envelopes.collect::<Vec<_>>());
+    records
+        .into_iter()
+        .zip(authentic)
+        .filter_map(|(record, authentic)| (!authentic).then_some(record))
+        .collect()
 }

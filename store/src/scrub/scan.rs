@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::inventory::{Inventory, Stored};
-use crate::block::{Pipeline, matches_checksum, read_erasable_block, read_records};
+use crate::block::{Pipeline, matches_checksum, read_erasable_block, verify_records};
 use crate::crypto::Seal;
 use crate::dataset::partial;
 use crate::device::{Buffer, Repair, Vdev};
@@ -121,7 +121,7 @@ impl Verifier {
             };
             match &batch.seal {
                 Some(seal) => {
-                    let opened = read_records(&self.vdev, seal, &batch.pointers, buffer);
+                    let opened = verify_records(&self.vdev, seal, &batch.pointers, buffer);
                     opened.into_iter().map(|outcome| outcome.map(|()| true)).collect()
                 }
                 None if is_redundant => batch.pointers.iter().map(|_| Ok(false)).collect(),

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use super::Blocks;
 use super::table::Table;
-use crate::block::{is_zero, read_records, slots};
+use crate::block::{is_zero, slots, verify_records};
 use crate::crypto::{Domain, Fingerprint, Seal};
 use crate::format::ids::{Address, Txg};
 use crate::format::padded;
@@ -158,7 +158,7 @@ impl Blocks {
         let lengths = || pointers.iter().map(|pointer| pointer.portable.logical_bytes as usize);
         READ_BACK.with_borrow_mut(|buffer| {
             buffer.resize(buffer.len().max(lengths().map(padded).sum()), 0);
-            let outcomes = read_records(self.vdev(), seal, pointers, buffer);
+            let outcomes = verify_records(self.vdev(), seal, pointers, buffer);
             let compared = outcomes.into_iter().zip(slots(buffer, lengths())).zip(records);
             compared
                 .map(|((outcome, slot), record)| outcome.is_ok() && slot[..record.len()] == *record)

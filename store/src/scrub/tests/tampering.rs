@@ -44,6 +44,11 @@ impl Fixture {
 
     /// Gives the first record of a one-node tree other bytes and, with `portable`, their nonce and tag too.
     fn replace_record(&self, bytes: Vec<u8>, portable: Option<&Pointer>) {
+        self.repoint_record(|local| self.overwrite(local, bytes), portable);
+    }
+
+    /// Changes the pointer to the first record of a one-node tree.
+    fn repoint_record(&self, change: impl FnOnce(&Local) -> Local, portable: Option<&Pointer>) {
         let Blocks { nodes, records } = self.blocks_of("tank/vault");
         let ([(_, root)], (_, record)) = (&nodes[..], &records[0]) else { panic!("the tree is one node") };
         let mut node = self.stored(root);
@@ -51,7 +56,7 @@ impl Fixture {
             let at = node.windows(old.len()).position(|window| window == old).unwrap();
             node[at..at + old.len()].copy_from_slice(&new);
         };
-        splice(record.local.encode(), self.overwrite(&record.local, bytes).encode());
+        splice(record.local.encode(), change(&record.local).encode());
         portable.inspect(|other| splice(record.portable.encode(), other.portable.encode()));
         assert!(StoredNode::decode(&node, &root.portable).is_ok());
         let local = self.overwrite(&root.local, node);
@@ -86,6 +91,18 @@ fn a_swapped_zeroed_or_earlier_record_is_an_error() {
         let forged = sound.copy().unlocked();
         forged.replace_record(bytes, portable);
         forged.assert_only_the_key_tells();
+    }
+}
+
+#[test]
+fn a_record_that_opens_is_read_and_every_scrub_finds_its_wrong_checksum() {
+    let sound = Fixture::new();
+    sound.put("tank/vault", &[FILE]);
+    for decrypt in [false, true] {
+        let forged = sound.copy().unlocked();
+        forged.repoint_record(|local| Local { checksum: Checksum::of(b"other"), ..local.clone() }, None);
+        assert!(forged.reads("tank/vault", FILE));
+        assert!(forged.scrub(decrypt).has_damage());
     }
 }
 
