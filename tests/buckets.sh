@@ -126,7 +126,7 @@ check_replicas() {
     cenote send -R -i @1 tank/tree@2 > increment
 
     # What has arrived is in the bucket, although one dataset has failed.
-    on a mkdir "$pool/tree/first:/stray"
+    on a mkdir "$pool/tree/one:/stray"
     refused_with "has been modified" on a receive --prune "$pool/tree" < increment
     on c pool import -o readonly=on "$url"
     has c "$pool/tree/two@2:/small" small
