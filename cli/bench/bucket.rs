@@ -136,23 +136,32 @@ impl Bench<'_> {
         })
     }
 
+    /// The proxy's copying would count against cenote, so a pool of its own gives the traffic.
     fn database(&self, report: &mut Report, bytes: u64, duration: Duration) -> io::Result<()> {
-        let local = Target::create(&self.home, "local", DATASET, self.common.threads)?;
-        let remote = self.pool(&self.bucket.through(&self.proxy.endpoint), LARGE_CACHE_BYTES)?;
-        let mount = |(target, name): (&Target, &str)| {
+        let mount = |target: &Target, name: &str| {
             target.command(["set", "recordsize=8K", DATASET]).run()?;
             Mounted::new(target, DATASET, self.home.join(name), "").map(Place::Mount)
         };
-        let places = [mount((&local, "local"))?, mount((&remote.target, "remote"))?];
-        self.proxy.take();
         // A pool that went on publishing would slow the other arm.
-        let settle = || {
-            remote.target.command(["pool", "sync", super::child::POOL]).run().and_then(|_| self.home.sync())
+        let settle = |pool: &PoolInBucket| {
+            pool.target.command(["pool", "sync", super::child::POOL]).run().and_then(|_| self.home.sync())
         };
-        let measured = oltp::measure(&places, bytes, (duration, self.common.runs), settle)?;
+        let measured = {
+            let local = Target::create(&self.home, "local", DATASET, self.common.threads)?;
+            let remote = self.pool(&self.bucket, LARGE_CACHE_BYTES)?;
+            let places = [mount(&local, "local")?, mount(&remote.target, "remote")?];
+            oltp::measure(&places, bytes, (duration, self.common.runs), || settle(&remote))?
+        };
+        let counted = self.pool(&self.bucket.through(&self.proxy.endpoint), LARGE_CACHE_BYTES)?;
+        let place = mount(&counted.target, "counted")?;
+        // The last run follows the last of these calls, so the traffic that is left is its own.
+        let restart = || settle(&counted).map(|()| _ = self.proxy.take());
+        oltp::measure(std::slice::from_ref(&place), bytes, (duration, 1), restart)?;
+        let traffic = settle(&counted).map(|()| self.proxy.take())?;
+
         let summaries: Vec<_> = measured.iter().map(|(summary, _)| summary.times(OPERATIONS)).collect();
         push(report, ["database", "local pool"], &summaries[0], Some(&summaries[0]), None);
-        push(report, ["database", "cenote"], &summaries[1], Some(&summaries[0]), Some(self.proxy.take()));
+        push(report, ["database", "cenote"], &summaries[1], Some(&summaries[0]), Some(traffic));
         Ok(())
     }
 
@@ -219,7 +228,7 @@ pub fn run(
         &format!(
             "data:   a file and a table of {}, and {files} small files, with encryption=on; copies out start with no cache\n\
              times:  seconds, the median of {} interleaved runs; for the database, of {OPERATIONS} operations\n\
-             other:  RATIO is over the step's first row. Traffic is that of one run; for the database, of its load and all runs\n{}",
+             other:  RATIO is over the step's first row. Traffic is that of one run\n{}",
             format_size(bytes),
             common.runs,
             if bench.has_peers {

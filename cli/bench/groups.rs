@@ -28,9 +28,9 @@ fn copy(common: &Common, work: impl FnOnce(&mut Copier<'_>) -> cenote_store::Res
     strictly(false, &common.progress, work)
 }
 
-fn store(pool: &Pool, source: &Path, path: &str, common: &Common) -> io::Result<()> {
+fn store(pool: &Pool, source: &Path, common: &Common) -> io::Result<()> {
     let mut writer = pool.write(pool.name())?;
-    copy(common, |copier| writer.copy_in(&[source.into()], path, copier))?;
+    copy(common, |copier| writer.copy_in(&[source.into()], STORED, copier))?;
     Ok(writer.commit()?)
 }
 
@@ -38,7 +38,7 @@ fn store(pool: &Pool, source: &Path, path: &str, common: &Common) -> io::Result<
 fn trial(files: &[PathBuf], source: &Path, homes: &[Scratch], common: &Common) -> io::Result<[Sample; 2]> {
     let pool = create(files, common)?;
     homes.iter().try_for_each(Scratch::sync)?;
-    let write = time(|| store(&pool, source, STORED, common))?;
+    let write = time(|| store(&pool, source, common))?;
     for file in files {
         rustix::fs::fadvise(std::fs::File::open(file)?, 0, None, rustix::fs::Advice::DontNeed)?;
     }
@@ -84,27 +84,23 @@ pub fn run_open(bytes: u64, common: &Common) -> io::Result<Report> {
     let mut steps = Steps::with_legend(common.style, legend);
     let source = home.join("source");
     data::write_file(&source, bytes.div_ceil(COPIES), &mut Rng::with_seed(0))?;
+    // A child's peak resident size starts from this process's, so children do the filling too.
+    let run = |(first, second): &(Target, PathBuf), arguments: &[&OsStr]| {
+        first.command([OsStr::new("--pool"), second.as_os_str()].iter().chain(arguments)).run()
+    };
     let mut pools = Vec::new();
     for (name, copies) in [("empty", 0), ("full", COPIES)] {
-        let (first, second) =
-            (Target::create_empty(&home, name, common.threads)?, home.join(&format!("{name}.second")));
-        let pool = Pool::open(&first.file)?;
-        pool.add_groups(&[(Layout::Single, vec![second.clone()])], false)?;
-        (0..copies).try_for_each(|copy| store(&pool, &source, &format!("/{copy}"), common))?;
-        pools.push((first, second));
+        let pool = (Target::create_empty(&home, name, common.threads)?, home.join(&format!("{name}.second")));
+        Pool::open(&pool.0.file)?.add_groups(&[(Layout::Single, vec![pool.1.clone()])], false)?;
+        for copy in 0..copies {
+            run(&pool, &["cp-in".as_ref(), source.as_ref(), format!("{POOL}:/{copy}").as_ref()])?;
+        }
+        pools.push(pool);
     }
     home.sync()?;
-    let summaries = interleave(&pools, common.runs, |(first, second)| {
+    let summaries = interleave(&pools, common.runs, |pool| {
         let repeat = |arguments: &[&str]| {
-            let once = || {
-                first
-                    .command(
-                        [OsStr::new("--pool"), second.as_os_str()]
-                            .into_iter()
-                            .chain(arguments.iter().map(OsStr::new)),
-                    )
-                    .run()
-            };
+            let once = || run(pool, &arguments.iter().map(OsStr::new).collect::<Vec<_>>());
             (1..REPEATS).try_fold(once()?, |sum, _| Ok::<_, io::Error>(sum.then(once()?)))
         };
         Ok([repeat(&["pool", "list"])?, repeat(&["set", "bench:mark=1", POOL])?])

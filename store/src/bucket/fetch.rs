@@ -22,8 +22,8 @@ use crate::format::{UNIT, bytes_in};
 const SMALL_UNITS: u64 = 64;
 /// What a long read fetches with each request.
 const LARGE_UNITS: u64 = 1024;
-/// The most that is read ahead. It keeps 1 GB/s flowing from a server that is 30 ms away.
-const AHEAD_UNITS: u64 = 8 * LARGE_UNITS;
+/// The most that is read ahead. Replies come in bursts, so this is twice what 800 MB/s takes over 30 ms.
+const AHEAD_UNITS: u64 = 12 * LARGE_UNITS;
 const BUDGET_UNITS: u64 = AHEAD_UNITS + 5 * LARGE_UNITS;
 /// A read goes on from an earlier one if it starts this near its end, since several threads share a long read.
 const NEAR_UNITS: u64 = 2 * LARGE_UNITS;
