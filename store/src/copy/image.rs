@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use super::import_batches::{self, Batches, Destination};
 use super::{Copier, Notice, ends_in_slash, export, host};
-use crate::device::Vdev;
+use crate::device::{Source, Vdev};
 use crate::format::inode::{Attributes, FileType, Inode};
 use crate::format::volume::{IMAGE_NAME, VolumeSize};
 use crate::fs::{DirEntry, Fs};
@@ -90,7 +90,7 @@ impl<'a> Image<'a> {
                 let bytes = file.seek(SeekFrom::End(0)).map_err(Error::host)?;
                 check(bytes)?;
                 batches.copy.progress.expect_bytes(bytes);
-                batches.add_range(&Arc::new(file), 0..bytes)
+                batches.add_range(&Arc::new(Source::new(file)), 0..bytes)
             }
             _ => Image::Stream(&mut file).queue(batches, limit),
         }

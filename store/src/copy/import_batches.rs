@@ -11,6 +11,7 @@ use rustix::io::Errno;
 
 use super::Copier;
 use crate::block::batch_bytes;
+use crate::device::Source;
 use crate::format::padded;
 use crate::fs::is_inline;
 use crate::session::{Fetch, Reply, Report, Request, Step, expect_reply};
@@ -114,11 +115,11 @@ impl Batches<'_, '_> {
             return Ok(self.add_stream(&mut file)?.map_err(Error::host));
         }
 
-        let (file, record) = (Arc::new(file), u64::from(self.record_bytes));
+        let (source, record) = (Arc::new(Source::new(file)), u64::from(self.record_bytes));
         let is_sparse = (stat.st_blocks as u64) < size / 512;
         let mut done = 0;
         while done < size {
-            let seek = |to| if is_sparse { sys::seek(&*file, to) } else { Err(Errno::NOTSUP) };
+            let seek = |to| if is_sparse { sys::seek(&source.file, to) } else { Err(Errno::NOTSUP) };
             let (start, end) = match seek(SeekFrom::Data(done)) {
                 Ok(data) => (
                     data / record * record,
@@ -130,20 +131,20 @@ impl Batches<'_, '_> {
             };
             self.copy.progress.add_bytes(start.min(size) - done);
             done = end.min(size);
-            self.add_range(&file, start..done)?;
+            self.add_range(&source, start..done)?;
         }
         Ok(Ok(size))
     }
 
     /// Queues a byte range of a file, starting at a record boundary, to be read with its batch.
-    pub(super) fn add_range(&mut self, file: &Arc<File>, mut range: Range<u64>) -> Result<()> {
+    pub(super) fn add_range(&mut self, source: &Arc<Source>, mut range: Range<u64>) -> Result<()> {
         let record = self.record_bytes as usize;
         while !range.is_empty() {
             let room = self.make_room()? / record * record;
             let (batch, length) = (&mut self.batch, (range.end - range.start).min(room as u64) as usize);
             let into = batch.filled..batch.filled + length;
             batch.fetches.push(Fetch {
-                file: file.clone(),
+                source: source.clone(),
                 offset: range.start,
                 into,
                 step: batch.steps.len(),

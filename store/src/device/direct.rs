@@ -1,4 +1,4 @@
-//! Direct I/O: reading and writing a member past the host's page cache.
+//! Direct I/O: reading and writing a file past the host's page cache.
 //!
 //! The page cache costs a copy and a fresh page for every 4 KiB, which is more than the cipher costs. Small I/O
 //! still goes through it, in this process and in others. Linux keeps the two kinds coherent as long as a direct
@@ -15,10 +15,13 @@ use rustix::io::ReadWriteFlags;
 use super::buffer::{Buffer, HUGE_PAGE_BYTES};
 use crate::format::UNIT;
 
+/// Transfers at least this long go past the host's cache where they can. Other writes of this length, over all
+/// columns, are sent on their way at once, to keep the disks busy. Both have their space allocated in one step.
+pub(super) const BULK_BYTES: usize = 256 << 10;
 /// The most buffers that are kept for durable writes, which are short and seldom overlap.
 const MAX_SPARE: usize = 2;
 
-/// A member's second descriptor, which has `O_DIRECT`.
+/// A file's second descriptor, which has `O_DIRECT`.
 pub(super) struct Direct {
     file: File,
     /// Shared by direct writes, and taken whole by a buffered one.
@@ -39,12 +42,13 @@ fn unless_refused(outcome: io::Result<()>) -> io::Result<bool> {
 }
 
 impl Direct {
-    /// `file` must be a descriptor of its own. It is `None` unless the host says that it does direct I/O in
-    /// units, as ext4 and XFS do from Linux 6.1 on. Some others take the flag, and are slower with it.
-    pub(super) fn new(file: File) -> Option<Self> {
-        let status = rustix::fs::statx(&file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
+    /// `reopen` must give a descriptor of its own for `file`. It is `None` unless the host says that it does direct
+    /// I/O in units, as ext4 and XFS do from Linux 6.1 on. Some others take the flag, and are slower with it.
+    pub(super) fn new(file: &File, reopen: impl FnOnce() -> Option<File>) -> Option<Self> {
+        let status = rustix::fs::statx(file, "", AtFlags::EMPTY_PATH, StatxFlags::DIOALIGN).ok()?;
         let alignments = [status.stx_dio_mem_align, status.stx_dio_offset_align];
         alignments.iter().all(|&bytes| (1..=UNIT).contains(&(bytes as usize))).then_some(())?;
+        let file = reopen()?;
         rustix::fs::fcntl_setfl(&file, OFlags::DIRECT).ok()?;
         Some(Self { file, writing: RwLock::default(), spare: Mutex::default() })
     }

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use super::Vdev;
+use super::direct::BULK_BYTES;
 use super::member_set::{Member, MemberSet};
 use super::parity::{Mask, Shape};
 use super::vdev::all_at_once;
@@ -16,10 +17,6 @@ use crate::format::members::MemberEntry;
 use crate::format::pointer::Extent;
 use crate::format::{UNIT, bytes_in};
 use crate::{Error, Fault, Result};
-
-/// Transfers at least this long go past the host's cache where they can. Other writes of this length, over all
-/// columns, are sent on their way at once, to keep the disks busy. Both have their space allocated in one step.
-const BULK_BYTES: usize = 256 << 10;
 
 thread_local! {
     static PARITY: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };

@@ -95,7 +95,7 @@ impl FileDevice {
     }
 
     fn direct(&self) -> Option<&Direct> {
-        self.direct.get_or_init(|| Direct::new(self.reopen()?)).as_ref()
+        self.direct.get_or_init(|| Direct::new(&self.file, || self.reopen())).as_ref()
     }
 
     /// Runs a write through the page cache.

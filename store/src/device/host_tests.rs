@@ -7,7 +7,8 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use super::{Buffer, Device, FileDevice, Lock, WRITER_LOCK};
+use super::source::is_cached;
+use super::{Buffer, Device, FileDevice, Lock, Source, WRITER_LOCK};
 use crate::format::UNIT;
 use crate::{Copier, Pool, PoolOptions, Progress};
 
@@ -197,6 +198,32 @@ fn direct_and_buffered_writes_are_seen_by_every_kind_of_read() {
         "unaligned memory is left to the page cache"
     );
     writer.flush().unwrap();
+}
+
+#[test]
+fn a_source_reads_the_same_whatever_is_cached_and_long_reads_cache_nothing() {
+    const PIECE: usize = 1 << 20;
+    let Some(scratch) = with_ext4() else { return };
+    let (path, mut model) = (scratch.path("m/source"), vec![0; 4 * PIECE + 100]);
+    fastrand::Rng::with_seed(3).fill(&mut model);
+    fs::write(&path, &model).unwrap();
+    assert!(scratch.succeeds("umount m && mount -o loop disk m"));
+    let (source, mut buffer) = (Source::new(File::open(&path).unwrap()), Buffer::new(2 * PIECE).unwrap());
+    let member = FileDevice::open(&path).unwrap();
+
+    source.read(0, &mut buffer[..PIECE]).unwrap();
+    assert!(buffer[..PIECE] == model[..PIECE]);
+    assert_eq!(is_cached(&source.file, PIECE as u64 / 2).unwrap(), !member.has_direct_io());
+
+    // This change is only in the page cache, within a piece whose end is not.
+    model[PIECE..][..UNIT].fill(7);
+    member.write(PIECE as u64, &[7; UNIT]).unwrap();
+    assert!(is_cached(&source.file, PIECE as u64 + 1).unwrap());
+    for (start, length) in [(PIECE, PIECE), (2 * PIECE + 1, PIECE), (3 * PIECE, PIECE + 100)] {
+        source.read(start as u64, &mut buffer[..length]).unwrap();
+        assert!(buffer[..length] == model[start..][..length], "{length} bytes at {start}");
+    }
+    assert_eq!(source.read(3 * PIECE as u64, &mut buffer).unwrap_err().kind(), ErrorKind::UnexpectedEof);
 }
 
 #[test]

@@ -23,6 +23,7 @@ mod mirrored;
 mod notes;
 mod parity;
 mod repair;
+mod source;
 #[cfg(test)]
 mod tests;
 mod vdev;
@@ -44,6 +45,7 @@ pub(crate) use member_set::{Member, read_label};
 pub(crate) use membership::Joining;
 pub use meter::IoMeter;
 pub(crate) use repair::Repair;
+pub(crate) use source::Source;
 pub(crate) use vdev::Vdev;
 
 use crate::Error;

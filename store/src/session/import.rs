@@ -5,10 +5,8 @@
 //! the help of the thread that submitted it, which may be stuck on a pipe.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::fs::File;
 use std::io;
 use std::ops::Range;
-use std::os::unix::fs::FileExt;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
@@ -17,7 +15,7 @@ use super::draft::NAME_BYTES;
 use super::import_steps::{Applier, Records, xattr_bytes};
 use super::request::{Report, Step};
 use crate::block::{Pipeline, batch_bytes};
-use crate::device::Buffer;
+use crate::device::{Buffer, Source};
 use crate::engine::{Admission, Gate, Handle, Joined, Need, Ticket};
 use crate::format::inode::{FileType, MAX_INLINE_BYTES};
 use crate::format::padded;
@@ -32,7 +30,7 @@ const COMMIT_STEPS: u64 = 750_000;
 
 /// A read from a host file, straight into a batch.
 pub(crate) struct Fetch {
-    pub file: Arc<File>,
+    pub source: Arc<Source>,
     pub offset: u64,
     pub into: Range<usize>,
     /// The position of its `Records` step.
@@ -42,8 +40,8 @@ pub(crate) struct Fetch {
 impl Fetch {
     /// Does a batch's reads, and adds a step for each that fails.
     pub(crate) fn all(fetches: Vec<Self>, buffer: &mut [u8], steps: &mut Vec<Step>) {
-        let failed = fetches.into_iter().filter_map(|Self { file, offset, into, step }| {
-            let error = file.read_exact_at(&mut buffer[into.clone()], offset).err()?;
+        let failed = fetches.into_iter().filter_map(|Self { source, offset, into, step }| {
+            let error = source.read(offset, &mut buffer[into.clone()]).err()?;
             buffer[into].fill(0);
             let has_shrunk = error.kind() == io::ErrorKind::UnexpectedEof;
             Some((
