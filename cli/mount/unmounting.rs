@@ -79,7 +79,7 @@ pub fn unmount(context: &Context, target: &Path) -> Result {
     if points.is_empty() {
         return Err(Failure::other("not currently mounted"));
     }
-    points.iter().try_for_each(|point| Ok(server_of(context, point).unmount(point)?))
+    points.iter().try_for_each(|point| Ok(server_of(context, point).unmount(point, false)?))
 }
 
 /// Ends a pool's shares, and unmounts all that it has mounted here, innermost first. It fails if the pool is still served after that.
@@ -89,7 +89,7 @@ pub fn unmount_all(pool: &Pool) -> Result {
         Servers::of(pool).mounts().filter(|(_, is_here)| *is_here).map(|(point, _)| point).collect();
     points.sort_by(|one, other| other.directory.cmp(&one.directory));
     for point in points {
-        Servers::of(pool).unmount(&point).about("unmount", point.directory.display())?;
+        Servers::of(pool).unmount(&point, false).about("unmount", point.directory.display())?;
     }
     let Some(process) = pool.server_process()? else { return Ok(()) };
     let reason = match Servers::of(pool).mounts().next() {

@@ -95,6 +95,8 @@ pub use dataset::create::{CreatePlan, DatasetOptions};
 pub use dataset::destroy::{DestroyOptions, Destroyed, SnapshotSelector};
 pub use dataset::keyring::{KeyLocation, KeyRequest};
 pub use dataset::listing::{Entry, PropertyValue, Selection, Source};
+#[doc(hidden)]
+pub use dataset::mounting::{CanMount, Site, StoredOptions};
 pub use dataset::property::{Property, Setting};
 #[doc(hidden)]
 pub use device::IoMeter;
@@ -115,7 +117,7 @@ pub use pool::{
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use pool::{Mount, Share, ShareStatus};
 #[doc(hidden)]
-pub use pool::{MountState, Servers, Serving};
+pub use pool::{MountState, Placement, ServerGuard, Servers, Serving};
 pub use progress::Progress;
 pub use recrypt::{RecryptOptions, RecryptPlan};
 pub use scrub::{CheckReport, Damaged, Health, Loss, ScrubOptions, ScrubReport, ScrubSummary};

@@ -108,7 +108,8 @@ impl Volume {
         let offsets = image.range(offset, bytes.len() as u64, Errno::NOSPC)?.step_by(PIECE_BYTES);
         offsets.zip(bytes.chunks(PIECE_BYTES)).try_for_each(|(offset, piece)| {
             self.change(|| self.handle.write(image.ino, offset, piece, Origin::Program, |_, _| Ok(())))
-        })
+        })?;
+        self.finish_change(image)
     }
 
     /// Makes a range read as zeros, and frees the blocks that lie wholly within it.
@@ -122,7 +123,13 @@ impl Volume {
             inode.touch();
             Ok(())
         };
-        self.change(|| self.handle.clear(image.ino, range.clone(), Origin::Program, touch))
+        self.change(|| self.handle.clear(image.ino, range.clone(), Origin::Program, touch))?;
+        self.finish_change(image)
+    }
+
+    fn finish_change(&self, image: Pinned) -> Result<()> {
+        drop(image);
+        if self.handle.syncs_always() { self.flush() } else { Ok(()) }
     }
 
     fn pin_for_change(&self) -> Result<Pinned> {

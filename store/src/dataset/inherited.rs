@@ -18,13 +18,56 @@ pub(crate) fn resolve(
     native: Native,
 ) -> Result<(String, Option<usize>)> {
     let definition = native.definition();
-    let Access::Inherited(parse, default) = definition.access else {
-        unreachable!("{} is not inherited", definition.name)
+    let (parse, default, lineage) = match definition.access {
+        Access::Inherited(parse, default) => (parse, default, lineage),
+        Access::Local(parse, default) => (parse, default, &lineage[..1]),
+        _ => unreachable!("{} has no default", definition.name),
     };
+    let has_mountpoint = || catalog.inherited_property(lineage, Native::Mountpoint.definition().name);
     match catalog.inherited_property(lineage, definition.name)? {
         Some((levels, value)) => Ok((parse(&value).ok_or(Malformed("property"))?, Some(levels))),
+        // These are on as in ZFS, but not in a dataset that is only ever mounted by hand.
+        None if matches!(native, Native::SetUid | Native::Devices) && has_mountpoint()?.is_some() => {
+            Ok(("on".into(), None))
+        }
         None => Ok((default.into(), None)),
     }
+}
+
+/// When a read changes a file's access time.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub(crate) enum Atime {
+    Never,
+    /// If the file has changed since that time, or the time is a day old.
+    Relative,
+    Always,
+}
+
+impl Atime {
+    pub(crate) fn of(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<Self> {
+        let is_on = |native| resolve(catalog, lineage, native).map(|(value, _)| value == "on");
+        Ok(match is_on(Native::Atime)? {
+            false => Self::Never,
+            true if is_on(Native::Relatime)? => Self::Relative,
+            true => Self::Always,
+        })
+    }
+}
+
+/// The `sync` property: when changes are made durable ahead of their commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SyncMode {
+    Standard,
+    Always,
+    Disabled,
+}
+
+/// The `snapdir` property: how a mount shows its dataset's snapshots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum SnapDir {
+    Hidden,
+    Visible,
+    Disabled,
 }
 
 /// How new blocks are made smaller.
@@ -43,12 +86,15 @@ impl Reduction {
     }
 }
 
-/// The properties that govern writing.
+/// The properties that govern an open dataset.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Settings {
     pub reduction: Reduction,
     pub record_bytes: u32,
     pub is_read_only: bool,
+    pub sync: SyncMode,
+    pub atime: Atime,
+    pub snapdir: SnapDir,
     pub volume: Option<VolumeSize>,
     /// Whether it is a volume whose `refreservation` covers its size.
     pub is_reserved: bool,
@@ -70,6 +116,17 @@ impl Settings {
             volume,
             is_reserved: volume.zip(refreservation).is_some_and(|(size, own)| own.bytes >= size.bytes),
             is_read_only: value(Native::ReadOnly)? == "on",
+            sync: match value(Native::Sync)?.as_str() {
+                "always" => SyncMode::Always,
+                "disabled" => SyncMode::Disabled,
+                _ => SyncMode::Standard,
+            },
+            atime: Atime::of(catalog, lineage)?,
+            snapdir: match value(Native::SnapDir)?.as_str() {
+                "visible" => SnapDir::Visible,
+                "disabled" => SnapDir::Disabled,
+                _ => SnapDir::Hidden,
+            },
         })
     }
 }

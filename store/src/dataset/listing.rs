@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::catalog::{Catalog, names};
 use super::fips;
 use super::inherited;
 use super::keyring::{self, Unlocked};
-use super::property::{Native, Property, Which};
+use super::mounting::Site;
+use super::property::{Access, LEGACY, NONE, Native, Property, Which};
 use super::{accounting, deferred, partial, rebuild, received, snapshots};
 use crate::format::Mode;
 use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Standing, Version};
@@ -88,6 +89,8 @@ pub(crate) struct Listing<'a> {
     pub mounts: &'a dyn Fn() -> std::rc::Rc<[Mounted]>,
     pub unlocked: &'a Unlocked,
     pub free: accounting::Free,
+    /// What every `mountpoint` is put beneath.
+    pub alternate_root: Option<&'a Path>,
 }
 
 /// A dataset or snapshot that a server has mounted, or shares.
@@ -346,15 +349,15 @@ impl Entry<'_> {
             (Native::CreateTxg, _) => Number(txg),
             (Native::Guid, _) => Number(guid.number()),
             (_, Object::Bookmark(_)) => PropertyValue::Absent,
+            (Native::Mountpoint, _) => return self.mountpoint(ObjectId(txg)),
             _ if !native.applies(self.is_volume()) => PropertyValue::Absent,
             (Native::Encryption, _) => return self.encryption(),
             (Native::Cipher | Native::EncryptionRoot | Native::KeyStatus, _) => {
                 return self.key_property(native);
             }
-            (Native::Mountpoint, _) => (self.listing.mounts)()
-                .iter()
-                .find(|mount| mount.id == ObjectId(txg) && mount.is_here)
-                .map_or(PropertyValue::Absent, |mount| text(mount.directory.display())),
+            (Native::Mounted, Object::Dataset) => {
+                text(if self.mounted_on(*id).is_some() { "yes" } else { "no" })
+            }
             (_, Object::Dataset) => return self.dataset_property(native),
             (Native::VolSize, Object::Snapshot(_, snapshot)) => {
                 snapshot.volume.map_or(PropertyValue::Absent, |size| Bytes(size.bytes))
@@ -378,6 +381,28 @@ impl Entry<'_> {
             _ => PropertyValue::Absent,
         };
         Ok((value, Source::None))
+    }
+
+    fn mounted_on(&self, id: ObjectId) -> Option<PathBuf> {
+        let mounts = (self.listing.mounts)();
+        mounts.iter().find(|mount| mount.id == id && mount.is_here).map(|mount| mount.directory.clone())
+    }
+
+    /// Where it belongs or, if nothing says so, where it is mounted.
+    fn mountpoint(&self, id: ObjectId) -> Result<(PropertyValue, Source)> {
+        let (site, levels) = match self.object {
+            Object::Dataset if !self.is_volume() => {
+                Site::of(self.listing.catalog, self.lineage, self.listing.alternate_root)?
+            }
+            _ => (Site::Unset, None),
+        };
+        let value = match site {
+            Site::Unset => self.mounted_on(id).map_or(PropertyValue::Absent, |it| text(it.display())),
+            Site::Nowhere => text(NONE),
+            Site::Legacy => text(LEGACY),
+            Site::At(directory) => text(directory.display()),
+        };
+        Ok((value, levels.map_or(Ok(Source::None), |levels| self.source(levels))?))
     }
 
     /// What a version references, less what it has kept of the snapshot before it.
@@ -431,7 +456,7 @@ impl Entry<'_> {
             Native::VolBlockSize => {
                 dataset.volume.map_or(PropertyValue::Absent, |size| Bytes(size.block_bytes.into()))
             }
-            Native::Compression | Native::Dedup | Native::ReadOnly | Native::RecordSize => {
+            _ if matches!(native.definition().access, Access::Inherited(..) | Access::Local(..)) => {
                 let (value, levels) = inherited::resolve(catalog, self.lineage, native)?;
                 let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
                 return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));

@@ -20,6 +20,7 @@ pub(crate) mod listing;
 pub(crate) mod local;
 pub(crate) mod log;
 pub(crate) mod losses;
+pub(crate) mod mounting;
 pub(crate) mod partial;
 pub(crate) mod property;
 pub(crate) mod provenance;

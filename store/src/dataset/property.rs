@@ -18,6 +18,12 @@ pub(super) const FILE_SCHEME: &str = "file://";
 /// The `refreservation` that covers a whole volume.
 pub(crate) const AUTO: &str = "auto";
 
+/// The `mountpoint` of a file system that has no place.
+pub(super) const NONE: &str = "none";
+
+/// The `mountpoint` of a file system that is left to `mount(8)`.
+pub(super) const LEGACY: &str = "legacy";
+
 /// Turns a value as typed into its stored form, or `None` if it is invalid.
 type Parser = fn(&str) -> Option<String>;
 
@@ -27,6 +33,8 @@ pub(crate) enum Access {
     ReadOnly,
     /// Inherited by descendants, with a default.
     Inherited(Parser, &'static str),
+    /// Of one dataset alone, with a default.
+    Local(Parser, &'static str),
     /// A size in the dataset's record.
     Limit,
     /// Part of a dataset's encryption, which is chosen at creation.
@@ -55,7 +63,7 @@ macro_rules! properties {
             pub(crate) const ALL: &[Self] = &[$(Self::$variant,)*];
 
             pub(crate) fn definition(self) -> Definition {
-                use Access::{Inherited, Key, Limit, ReadOnly, Volume};
+                use Access::{Inherited, Key, Limit, Local, ReadOnly, Volume};
                 match self {
                     $(Self::$variant => Definition { name: $name, heading: $heading, is_numeric: $numeric, access: $access, values: $values },)*
                 }
@@ -72,16 +80,26 @@ properties! {
     Available: "available", "AVAIL", true, ReadOnly, "space for more files";
     Referenced: "referenced", "REFER", true, ReadOnly, "space that its files take, shared or not";
     CompressRatio: "compressratio", "RATIO", true, ReadOnly, "size before compression over size after";
+    Mounted: "mounted", "MOUNTED", false, ReadOnly, "whether it is mounted: yes or no";
     Origin: "origin", "ORIGIN", false, ReadOnly, "the snapshot that it is a clone of";
     Quota: "quota", "QUOTA", true, Limit, "a size or none";
     Reservation: "reservation", "RESERV", true, Limit, "a size or none";
     VolSize: "volsize", "VOLSIZE", true, Volume(volume_size), "a size above 0, up to 1E";
     VolBlockSize: "volblocksize", "VOLBLOCK", true, Volume(record_size), "a power of two from 4K to 1M";
     RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
-    Mountpoint: "mountpoint", "MOUNTPOINT", false, ReadOnly, "where it is mounted";
+    Mountpoint: "mountpoint", "MOUNTPOINT", false, Inherited(mountpoint, "-"), "an absolute path, none or legacy";
     Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
     Dedup: "dedup", "DEDUP", false, Inherited(on_off, "off"), "on or off";
     ReadOnly: "readonly", "RDONLY", false, Inherited(on_off, "off"), "on or off";
+    Atime: "atime", "ATIME", false, Inherited(on_off, "off"), "on or off";
+    Relatime: "relatime", "RELATIME", false, Inherited(on_off, "on"), "on or off";
+    Devices: "devices", "DEVICES", false, Inherited(on_off, "off"), "on or off";
+    Exec: "exec", "EXEC", false, Inherited(on_off, "on"), "on or off";
+    SetUid: "setuid", "SETUID", false, Inherited(on_off, "off"), "on or off";
+    AllowOther: "allow_other", "ALLOW_OTHER", false, Inherited(|it| one_of(it, &["auto", "on", "off"]), "auto"), "auto, on or off";
+    SnapDir: "snapdir", "SNAPDIR", false, Inherited(|it| one_of(it, &["hidden", "visible", "disabled"]), "hidden"), "hidden, visible or disabled";
+    CanMount: "canmount", "CANMOUNT", false, Local(|it| one_of(it, &["on", "off", "noauto"]), "on"), "on, off or noauto";
+    Sync: "sync", "SYNC", false, Inherited(|it| one_of(it, &["standard", "always", "disabled"]), "standard"), "standard, always or disabled";
     CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
     RefQuota: "refquota", "REFQUOTA", true, Limit, "a size or none";
     RefReservation: "refreservation", "REFRESERV", true, Volume(limit_or_auto), "a size, none or auto";
@@ -112,6 +130,18 @@ properties! {
 
 fn on_off(value: &str) -> Option<String> {
     Some(value.to_ascii_lowercase()).filter(|value| value == "on" || value == "off")
+}
+
+fn one_of(value: &str, words: &[&str]) -> Option<String> {
+    Some(value.to_ascii_lowercase()).filter(|value| words.contains(&value.as_str()))
+}
+
+/// A path is stored without needless slashes. One with `..` could lead out of an alternate root.
+fn mountpoint(value: &str) -> Option<String> {
+    let Some(path) = value.strip_prefix('/') else { return one_of(value, &[NONE, LEGACY]) };
+    let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
+    let is_sound = |part: &&str| *part != ".." && part.len() <= 255 && !part.contains(char::is_control);
+    (parts.iter().all(is_sound) && value.len() < 4096).then(|| format!("/{}", parts.join("/")))
 }
 
 fn compression(value: &str) -> Option<String> {
@@ -191,14 +221,24 @@ impl Native {
         matches!(self, Self::Encryption | Self::Fips)
     }
 
+    /// Whether it says where or how a dataset is mounted. Setting one takes the `mount_properties` feature.
+    pub(crate) fn concerns_mounts(self) -> bool {
+        use Native::*;
+        matches!(
+            self,
+            Mountpoint | CanMount | Exec | SetUid | Devices | AllowOther | SnapDir | Atime | Relatime | Sync
+        )
+    }
+
     /// Whether a volume has it, or else a file system.
     pub(crate) fn applies(self, is_volume: bool) -> bool {
         match self {
             Self::VolSize | Self::VolBlockSize | Self::RefReservation | Self::UsedByRefReservation => {
                 is_volume
             }
-            Self::Quota | Self::RefQuota | Self::RecordSize => !is_volume,
-            _ => true,
+            Self::Quota | Self::RefQuota | Self::RecordSize | Self::Mounted => !is_volume,
+            Self::Sync => true,
+            _ => !(is_volume && self.concerns_mounts()),
         }
     }
 }
@@ -242,6 +282,12 @@ impl Property {
         matches!(self.0, Which::Native(native) if native.definition().is_numeric)
     }
 
+    /// Whether a change to it may move a mount, or change that mount's options.
+    #[doc(hidden)]
+    pub fn concerns_mounts(&self) -> bool {
+        matches!(self.0, Which::Native(native) if native.concerns_mounts() || native == Native::ReadOnly)
+    }
+
     /// A table of every property, for help texts.
     #[doc(hidden)]
     pub fn help() -> String {
@@ -252,7 +298,7 @@ impl Property {
                 Access::Inherited(..) => "inherited",
                 Access::Key(_) if native.names_suite() => "recrypt",
                 Access::Key(_) if *native != Native::KeyLocation => "change-key",
-                Access::Limit | Access::Key(_) => "local",
+                Access::Limit | Access::Local(..) | Access::Key(_) => "local",
                 Access::Volume(_) if *native == Native::VolBlockSize => "create -V",
                 Access::Volume(_) => "volume",
             };
@@ -328,7 +374,10 @@ impl Setting {
                 let parse: Parser = match access {
                     Access::ReadOnly => return Err(property.invalid("is read-only")),
                     Access::Limit => limit,
-                    Access::Inherited(parse, _) | Access::Key(parse) | Access::Volume(parse) => parse,
+                    Access::Inherited(parse, _)
+                    | Access::Local(parse, _)
+                    | Access::Key(parse)
+                    | Access::Volume(parse) => parse,
                 };
                 parse(value).ok_or_else(|| {
                     property.invalid(format!("must be {values}, not '{}'", value.escape_debug()))
@@ -336,6 +385,12 @@ impl Setting {
             }
         };
         Ok(Self { property, value })
+    }
+
+    /// Its property, and its value in the stored form.
+    #[doc(hidden)]
+    pub fn parts(&self) -> (&Property, &str) {
+        (&self.property, &self.value)
     }
 
     pub(crate) fn native(&self) -> Option<Native> {

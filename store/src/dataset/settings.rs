@@ -4,6 +4,7 @@ use super::catalog::{Catalog, names};
 use super::property::{AUTO, Access, Native, Property, Setting, Which};
 use super::{accounting, refreservation};
 use crate::format::catalog::Kind;
+use crate::format::feature::MOUNT_PROPERTIES;
 use crate::format::ids::ObjectId;
 use crate::txn::Txn;
 use crate::{Result, format_size};
@@ -21,6 +22,9 @@ pub(crate) fn check_distinct(settings: &[Setting]) -> Result<()> {
 
 /// Stores a property's text on a dataset or snapshot.
 pub(crate) fn store(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Result<()> {
+    if setting.native().is_some_and(Native::concerns_mounts) {
+        txn.root.write_features.add(MOUNT_PROPERTIES);
+    }
     names(Kind::Property, object)
         .set(&mut txn.catalog, setting.property.name().as_bytes(), &setting.value)
         .map(drop)
@@ -108,7 +112,9 @@ pub(crate) fn check_inheritable(property: &Property) -> Result<()> {
             Access::Limit => {
                 return Err(property.invalid(format!("cannot be inherited; set {property}=none instead")));
             }
-            Access::Key(_) | Access::Volume(_) => return Err(property.invalid("cannot be inherited")),
+            Access::Local(..) | Access::Key(_) | Access::Volume(_) => {
+                return Err(property.invalid("cannot be inherited"));
+            }
         }
     }
     Ok(())

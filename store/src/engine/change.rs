@@ -1,6 +1,7 @@
 //! Running one change or one lookup on an open dataset, and making room for it.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use super::Engine;
@@ -12,7 +13,7 @@ use super::state::State;
 use super::transaction::Joined;
 use crate::dataset::accounting;
 use crate::dataset::catalog::Catalog;
-use crate::dataset::inherited::Settings;
+use crate::dataset::inherited::{Settings, SyncMode};
 use crate::format::pointer::Pointer;
 use crate::tree::{Limits, start_changing, without_reads};
 use crate::{Error, Result};
@@ -53,6 +54,7 @@ impl Engine {
             );
             (state.settings, state.epoch, state.has_snapshot) =
                 (settings, epoch, lineage[0].1.previous.is_some());
+            head.syncs_always.store(settings.sync == SyncMode::Always, Relaxed);
             let reserved_by_others = accounting::reserved_from_writes(&lineage);
             self.account.set_terms(
                 head.id,
@@ -267,6 +269,17 @@ impl Handle {
             txn.recycle(state).inspect_err(|_| state.is_half_changed = true).map(|()| outcome)
         });
         outcome
+    }
+
+    /// The dataset's properties, as the last command has left them.
+    pub(crate) fn settings(&self) -> Result<Settings> {
+        let state = self.head.state()?;
+        if state.epoch == self.engine.account.epoch() {
+            return Ok(state.settings);
+        }
+        drop(state);
+        self.engine.update_terms(&self.head)?;
+        Ok(self.head.state()?.settings)
     }
 
     /// Fails unless the dataset takes changes.

@@ -81,6 +81,8 @@ pub(crate) struct Head {
     pub(super) has_stored: Condvar,
     /// Set by an `fsync`, after which the disk is idle for a moment.
     pub(super) may_trickle: AtomicBool,
+    /// Whether `sync` was `always` at the last change. Every request looks at this, and takes no lock for it.
+    pub(super) syncs_always: AtomicBool,
     state: RwLock<State>,
     /// How many threads are waiting for `state`.
     waiters: AtomicU64,
@@ -144,6 +146,7 @@ impl Head {
             storing: Mutex::new(Storing { next: Key::MIN, batches: Vec::new() }),
             has_stored: Condvar::new(),
             may_trickle: false.into(),
+            syncs_always: false.into(),
             inodes: Mutex::new(inodes),
             kernel: Mutex::default(),
             write_guard: Mutex::default(),

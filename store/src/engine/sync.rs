@@ -1,11 +1,13 @@
 //! `fsync`: making a dataset's changes durable through its intent log, or else by a commit.
 
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Instant;
 
 use super::commit::Cut;
 use super::handle::Handle;
 use super::head::Log;
 use crate::Result;
+use crate::dataset::inherited::SyncMode;
 
 /// A log starts at this size, and grows by this factor each time that it is outgrown.
 const FIRST_LOG_BYTES: u64 = 4 << 20;
@@ -23,9 +25,19 @@ impl Log {
 }
 
 impl Handle {
-    /// Makes every change so far durable. Callers that arrive together share a write and a flush.
+    /// Whether each change is to be durable before it returns. The caller must have checked that the dataset is writable.
+    pub(crate) fn syncs_always(&self) -> bool {
+        self.head.syncs_always.load(Relaxed)
+    }
+
+    /// Follows a program's change, and makes that durable if `sync` is `always`.
+    pub(crate) fn sync_if_always(&self) -> Result<()> {
+        if self.syncs_always() { self.sync() } else { Ok(()) }
+    }
+
+    /// Makes every change so far durable, unless `sync` is `disabled`. Callers that arrive together share a write and a flush.
     pub(crate) fn sync(&self) -> Result<()> {
-        if !self.head.is_writable() {
+        if !self.head.is_writable() || self.settings().is_ok_and(|it| it.sync == SyncMode::Disabled) {
             return self.head.check();
         }
         self.sync_locally()?;

@@ -13,6 +13,9 @@ pub(crate) const RESILVER: &str = "resilver";
 /// The feature of a pool that has several groups.
 pub(crate) const GROUPS: &str = "groups";
 
+/// The write feature of a pool in which `mountpoint`, or another property that concerns mounts, has been set.
+pub(crate) const MOUNT_PROPERTIES: &str = "mount_properties";
+
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
 
@@ -77,7 +80,14 @@ impl Features {
     /// Fails unless this build implements them all, for a root's list of the features
     /// that a writer must know.
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
-        self.check_beyond(&[DEFERRED_DESTROY, LOSSES, OFFLINE, RECEIVED_PROPERTIES, RESILVER])
+        self.check_beyond(&[
+            DEFERRED_DESTROY,
+            LOSSES,
+            MOUNT_PROPERTIES,
+            OFFLINE,
+            RECEIVED_PROPERTIES,
+            RESILVER,
+        ])
     }
 
     /// Fails unless this build implements them all, for the features that a stream requires.

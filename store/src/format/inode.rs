@@ -67,7 +67,7 @@ wire_enum! {
 
 wire_struct! {
     /// A time relative to the Unix epoch.
-    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+    #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
     pub(crate) struct Timestamp {
         pub seconds: i64,
         pub nanos: u32,

@@ -8,6 +8,7 @@ mod census;
 mod contents;
 mod data;
 mod file_type;
+mod flags;
 mod image;
 mod namespace;
 mod orphans;
@@ -17,12 +18,14 @@ mod staged;
 mod trail;
 
 use std::ops::Range;
+use std::sync::OnceLock;
 
 pub(crate) use contents::parts;
 
 use parking_lot::Mutex;
 
 pub(crate) use acl::{ACCESS_ACL, DEFAULT_ACL, acl_in_step, is_acl, mode_without_acl};
+pub(crate) use flags::PROTECTIVE_FLAGS;
 pub(crate) use path::{DirEntry, Follow, check_depth};
 pub(crate) use removal::Removal;
 pub(crate) use staged::{Batch, Preread, Staged, is_inline};
@@ -50,6 +53,8 @@ pub(crate) struct Fs {
     next_ino: Option<Ino>,
     census: Census,
     trail: Mutex<Trail>,
+    /// Whether any file has had flags, once that has been looked up.
+    uses_flags: OnceLock<bool>,
 }
 
 impl Attributes {
@@ -114,12 +119,19 @@ impl Fs {
             next_ino: None,
             census: Census::START,
             trail: Mutex::default(),
+            uses_flags: OnceLock::new(),
         }
     }
 
     /// A copy to try changes on, which must never be stored.
     pub(crate) fn fork(&self) -> Self {
-        Self { tree: self.tree.fork(), hasher: self.hasher.clone(), trail: Mutex::default(), ..*self }
+        Self {
+            tree: self.tree.fork(),
+            hasher: self.hasher.clone(),
+            trail: Mutex::default(),
+            uses_flags: self.uses_flags.clone(),
+            ..*self
+        }
     }
 
     /// Gives an empty tree its root directory, which belongs to `owner`, a user and group, or else to this process's.
@@ -226,9 +238,11 @@ impl Fs {
         Names::new(Kind::Xattr.of(ino), self.hasher.clone())
     }
 
+    /// A file's extended attributes, without the one that holds its flags.
     pub(crate) fn xattrs(&self, ino: Ino) -> Result<Vec<Xattr>> {
         self.xattr_names(ino)
             .all(&self.tree)
+            .filter(|xattr| !xattr.as_ref().is_ok_and(|xattr| *xattr.name == *flags::FLAGS_XATTR))
             .map(|xattr| xattr.map(|xattr| (xattr.name, xattr.value)))
             .collect()
     }

@@ -24,6 +24,16 @@ impl Adapter {
         numbers: [INodeNo; N],
         change: impl FnOnce(&Vfs) -> Result<T>,
     ) -> Result<T> {
+        let outcome = self.pinned(numbers, change)?;
+        self.vfs.handle.sync_if_always().map(|()| outcome)
+    }
+
+    /// The same, for a request that has nothing to make durable.
+    pub(super) fn pinned<T, const N: usize>(
+        &self,
+        numbers: [INodeNo; N],
+        change: impl FnOnce(&Vfs) -> Result<T>,
+    ) -> Result<T> {
         let inos = numbers.map(|number| node(number).writable().unwrap_or(Ino::ROOT));
         self.vfs.handle.pin_inodes(&inos).and_then(|_pinned| change(&self.vfs))
     }
@@ -46,9 +56,10 @@ impl Adapter {
         new: &Creation<'_>,
         reply: ReplyCreate,
     ) {
-        let created = self.change([parent], |vfs| {
+        let created = self.pinned([parent], |vfs| {
             let stat = vfs.create(node(parent), name.map(OsStr::as_bytes), new)?;
-            Ok((self.files.open(stat.node.ino(), 0), stat))
+            vfs.handle.sync_if_always().inspect_err(|_| vfs.forget(stat.node, 1))?;
+            Ok((self.files.open(stat.node.ino(), 0, false), stat))
         });
         match created {
             Ok(((handle, flags), stat)) => {
@@ -77,6 +88,9 @@ impl Adapter {
         mut add: impl FnMut(u64, &OsStr, &Stat) -> bool,
     ) -> Result<()> {
         let mut has_any = false;
+        if offset == 0 {
+            self.vfs.note_access(node(directory));
+        }
         let listed = self.vfs.list(node(directory), offset, hands_out, |offset, name, stat| {
             has_any = true;
             self.withhold(stat.node);

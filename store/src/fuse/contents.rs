@@ -7,6 +7,7 @@ use fuser::{Config, Filesystem, Session, SessionACL};
 
 use super::adapter::Adapter;
 use super::open_files::OpenFiles;
+use super::options::MountOptions;
 use super::volume_file::VolumeFile;
 use crate::engine::Handle;
 use crate::vfs::Vfs;
@@ -30,11 +31,11 @@ fn greet<F: Filesystem>(file_system: F, device: OwnedFd, threads: usize) -> Resu
 }
 
 impl Contents {
-    pub(crate) fn new(handle: Handle, is_read_only: bool) -> Result<Self> {
+    pub(crate) fn new(handle: Handle, options: &MountOptions) -> Result<Self> {
         let is_volume = handle.head.state()?.settings.volume.is_some();
         Ok(match is_volume {
-            true => Self::Volume(Arc::new(Volume::new(handle, is_read_only)?)),
-            false => Self::Files(OpenFiles::new(Vfs::new(handle, is_read_only)?)),
+            true => Self::Volume(Arc::new(Volume::new(handle, options.is_read_only)?)),
+            false => Self::Files(OpenFiles::new(Vfs::new(handle, options.is_read_only, options.atime)?)),
         })
     }
 

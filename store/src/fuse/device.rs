@@ -11,12 +11,13 @@ use std::process::{Command, Stdio};
 
 use rustix::fs::{AtFlags, CWD, StatxFlags};
 use rustix::io::Errno;
-use rustix::mount::UnmountFlags;
+use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use rustix::process::{getgid, getuid};
 
-use super::options::MountOptions;
+use super::options::KernelOptions;
 use super::table::MountPoint;
+use crate::dataset::mounting::StoredOptions;
 use crate::{Error, Name, Result};
 
 const DEVICE: &str = "/dev/fuse";
@@ -28,7 +29,7 @@ fn unavailable(kind: io::ErrorKind, reason: impl std::fmt::Display) -> Error {
 }
 
 /// Mounts `name` on a canonical directory, or a volume on a file. Programs that use it wait until the returned device is served.
-pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Result<(OwnedFd, MountPoint)> {
+pub(crate) fn mount(name: &Name, directory: &Path, options: &KernelOptions) -> Result<(OwnedFd, MountPoint)> {
     let opened = File::options().read(true).write(true).open(DEVICE).map_err(|error| match error.kind() {
         io::ErrorKind::NotFound => unavailable(
             error.kind(),
@@ -70,7 +71,7 @@ pub(crate) fn mount(name: &Name, directory: &Path, options: &MountOptions) -> Re
     Ok((device, point))
 }
 
-fn mount_by_helper(name: &Name, directory: &Path, options: &MountOptions) -> Result<OwnedFd> {
+fn mount_by_helper(name: &Name, directory: &Path, options: &KernelOptions) -> Result<OwnedFd> {
     let (ours, theirs) = UnixStream::pair().map_err(Error::host)?;
     // A name holds no comma or backslash, so it cannot add an option.
     let list = format!("fsname={name},subtype=cenote,{},{}", options.for_helper(), options.for_fuse());
@@ -125,6 +126,24 @@ impl MountPoint {
             _ if output.status.success() => Ok(()),
             complaint if complaint.ends_with("busy") => Err(self.busy()),
             complaint => Err(Error::host(io::Error::other(complaint))),
+        }
+    }
+
+    /// Changes those of `exec`, `suid`, `dev` and `atime` that differ between `old` and `new`, while the mount is in use.
+    /// False if it has to be mounted again for that, as for every user but root.
+    #[doc(hidden)]
+    pub fn change_options(&self, old: StoredOptions, new: StoredOptions) -> Result<bool> {
+        let (old, new) =
+            (KernelOptions(old), KernelOptions(StoredOptions { is_read_only: old.is_read_only, ..new }));
+        let (changed, present) = (old.flags() ^ new.flags(), self.flags()?);
+        let flags = (present - changed) | (new.flags() & changed);
+        if flags == present {
+            return Ok(true);
+        }
+        match rustix::mount::mount_remount(&self.directory, flags | MountFlags::BIND, "") {
+            // The server keeps access times whatever the kernel shows, and only root's mounts honour set-ID bits or devices.
+            Err(Errno::PERM) => Ok(!(flags ^ present).contains(MountFlags::NOEXEC)),
+            changed => Ok(changed.map(|()| true)?),
         }
     }
 

@@ -8,6 +8,7 @@ mod adapter;
 mod contents;
 mod convert;
 mod device;
+mod ioctl;
 mod open_files;
 mod options;
 mod requests;

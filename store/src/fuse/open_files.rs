@@ -58,11 +58,15 @@ struct Writer {
     /// The file's generation when it was opened. Writes to an earlier generation are dropped.
     generation: u64,
     is_cached: bool,
+    /// Whether the file was append-only when it was opened.
+    only_appends: bool,
 }
 
 /// A file that has such handles.
 struct File {
     writers: u32,
+    /// How many of those may only append.
+    appenders: u32,
     written: Written,
     /// The bytes that have arrived since the last write was given leave.
     burst_bytes: u64,
@@ -139,20 +143,23 @@ impl OpenFiles {
     }
 
     /// Notes a handle that is open for writing, and says how the kernel is to treat it.
-    pub(super) fn open(&self, ino: Ino, size: u64) -> (FileHandle, FopenFlags) {
+    pub(super) fn open(&self, ino: Ino, size: u64, only_appends: bool) -> (FileHandle, FopenFlags) {
         let generation = self.vfs.handle.head.inodes.lock().generation(ino);
         let mut state = self.state.lock();
         if state.caching == Caching::Asking && self.vfs.handle.start_caching(*CACHE_BYTES) {
             state.caching = Caching::Free;
         }
-        let is_cached = state.caching == Caching::Free || !self.can_bypass.load(SeqCst);
+        // The cache would hide where in a file a write begins, and when it is made.
+        let must_bypass = only_appends || self.vfs.handle.syncs_always();
+        let is_cached = !must_bypass && (state.caching == Caching::Free || !self.can_bypass.load(SeqCst));
         state.last_handle += 1;
         state.cached_writers += usize::from(is_cached);
         let handle = FileHandle(state.last_handle);
-        state.writers.insert(handle, Writer { ino, generation, is_cached });
+        state.writers.insert(handle, Writer { ino, generation, is_cached, only_appends });
         let has_lost = state.losses.contains_key(&ino);
         let file = state.files.entry(ino).or_insert(File {
             writers: 0,
+            appenders: 0,
             written: Written::new(size),
             burst_bytes: 0,
             leave: None,
@@ -160,6 +167,7 @@ impl OpenFiles {
             is_counted: false,
         });
         file.writers += 1;
+        file.appenders += u32::from(only_appends);
         if has_lost {
             file.written = Written::new(size);
         }
@@ -175,9 +183,12 @@ impl OpenFiles {
 
     pub(super) fn release(&self, handle: FileHandle) {
         let mut state = self.state.lock();
-        let Some(Writer { ino, is_cached, .. }) = state.writers.remove(&handle) else { return };
+        let Some(Writer { ino, is_cached, only_appends, .. }) = state.writers.remove(&handle) else { return };
         state.cached_writers -= usize::from(is_cached);
-        state.files.entry(ino).and_modify(|file| file.writers -= 1);
+        state.files.entry(ino).and_modify(|file| {
+            file.writers -= 1;
+            file.appenders -= u32::from(only_appends);
+        });
         if state.files.get(&ino).is_some_and(|file| file.writers == 0) {
             state.files.remove(&ino);
         }
@@ -324,7 +335,14 @@ impl OpenFiles {
         }
         let write = |origin| self.vfs.write(Node(ino.0), offset, bytes, origin, None);
         let mut state = self.state.lock();
-        state.files.entry(ino).and_modify(|file| file.leave = None);
+        if let Some(file) = state.files.get_mut(&ino) {
+            file.leave = None;
+            // It can only be a store to a mapping of an append-only file, which the kernel has no way to refuse.
+            if file.appenders == file.writers {
+                self.aside(move |this| _ = this.evict(ino));
+                return Err(Errno::EPERM);
+            }
+        }
         let is_free = state.caching == Caching::Free;
         drop(state);
         let written = match write(if is_free { Origin::Cache } else { Origin::CacheFlush }) {

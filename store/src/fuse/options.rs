@@ -1,42 +1,50 @@
-//! What `mount -o` takes.
+//! What `mount -o` takes, and how that combines with a dataset's properties.
 
 use std::str::FromStr;
 
 use rustix::mount::MountFlags;
 
+use crate::dataset::inherited::Atime;
+use crate::dataset::mounting::StoredOptions;
 use crate::engine::Budget;
 use crate::{Error, Result, parse_size};
 
 const MIN_MEMORY_BYTES: u64 = 16 << 20;
 
 /// How a dataset is mounted. It parses from a list such as `ro,allow_other,memory=1G`.
+/// What the list leaves open, the dataset's properties decide.
 ///
 /// | Option | Effect |
 /// |---|---|
 /// | `ro`, `rw` | refuse changes, or not |
 /// | `allow_other` | let other users in, as permissions allow |
-/// | `exec`, `noexec` | let programs run, as is the default, or not |
-/// | `suid`, `nosuid`, `dev`, `nodev` | honour set-ID bits and device nodes, or not, as is the default |
+/// | `exec`, `noexec` | let programs run, or not |
+/// | `suid`, `nosuid`, `dev`, `nodev` | honour set-ID bits and device nodes, or not |
+/// | `noatime`, `relatime`, `strictatime` | have reads change access times never, when they are out of date, or always |
 /// | `memory=SIZE` | the most that the pool's server uses for changes and caches; `256M` by default. Of several mounts, the largest counts |
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub struct MountOptions {
     pub(crate) is_read_only: bool,
+    pub(crate) atime: Option<Atime>,
     memory_bytes: u64,
     allows_others: bool,
-    allows_programs: bool,
-    allows_set_id: bool,
-    allows_devices: bool,
+    allows_programs: Option<bool>,
+    allows_set_id: Option<bool>,
+    allows_devices: Option<bool>,
+    is_automatic: bool,
 }
 
 impl Default for MountOptions {
     fn default() -> Self {
         Self {
             is_read_only: false,
+            atime: None,
             memory_bytes: Budget::DEFAULT.0 as u64,
             allows_others: false,
-            allows_programs: true,
-            allows_set_id: false,
-            allows_devices: false,
+            allows_programs: None,
+            allows_set_id: None,
+            allows_devices: None,
+            is_automatic: false,
         }
     }
 }
@@ -50,11 +58,14 @@ impl FromStr for MountOptions {
             match option {
                 "ro" | "rw" => options.is_read_only = option == "ro",
                 "allow_other" => options.allows_others = true,
-                "exec" | "noexec" => options.allows_programs = option == "exec",
-                "suid" | "nosuid" => options.allows_set_id = option == "suid",
-                "dev" | "nodev" => options.allows_devices = option == "dev",
+                "exec" | "noexec" => options.allows_programs = Some(option == "exec"),
+                "suid" | "nosuid" => options.allows_set_id = Some(option == "suid"),
+                "dev" | "nodev" => options.allows_devices = Some(option == "dev"),
+                "noatime" => options.atime = Some(Atime::Never),
+                "atime" | "relatime" => options.atime = Some(Atime::Relative),
+                "strictatime" => options.atime = Some(Atime::Always),
                 // These are always in force.
-                "" | "defaults" | "noatime" | "default_permissions" => {}
+                "" | "defaults" | "default_permissions" => {}
                 _ => {
                     let invalid = |reason: &str| Error::InvalidProperty {
                         property: option.into(),
@@ -74,27 +85,55 @@ impl FromStr for MountOptions {
 }
 
 impl MountOptions {
+    /// The same, for a mount at the dataset's `mountpoint` or through `mount(8)`. Root's are open to other users.
+    #[doc(hidden)]
+    pub fn automatic(self) -> Self {
+        Self { is_automatic: true, ..self }
+    }
+
     pub(crate) fn budget(&self) -> Budget {
         Budget(self.memory_bytes.max(MIN_MEMORY_BYTES).try_into().unwrap_or(usize::MAX))
     }
 
-    pub(crate) fn read_only(self, is_read_only: bool) -> Self {
-        Self { is_read_only, ..self }
+    /// What the kernel is to be told, for a dataset with these properties.
+    pub(crate) fn over(&self, stored: StoredOptions, is_read_only: bool) -> KernelOptions {
+        let is_root = rustix::process::geteuid().is_root();
+        KernelOptions(StoredOptions {
+            allows_programs: self.allows_programs.unwrap_or(stored.allows_programs),
+            allows_set_id: self.allows_set_id.unwrap_or(stored.allows_set_id && is_root),
+            allows_devices: self.allows_devices.unwrap_or(stored.allows_devices && is_root),
+            atime: self.atime.unwrap_or(stored.atime),
+            allows_others: Some(
+                self.allows_others || stored.allows_others.unwrap_or(is_root && self.is_automatic),
+            ),
+            is_read_only,
+        })
     }
+}
 
+/// The options of one mount, with none left open.
+pub(crate) struct KernelOptions(pub(super) StoredOptions);
+
+impl KernelOptions {
     /// The options that any file system has: each one's flag, and its spelling when it is on and when it is off.
     fn general(&self) -> [(bool, MountFlags, &'static str, &'static str); 5] {
         [
-            (true, MountFlags::NOATIME, "noatime", "atime"),
-            (self.is_read_only, MountFlags::RDONLY, "ro", "rw"),
-            (!self.allows_programs, MountFlags::NOEXEC, "noexec", "exec"),
-            (!self.allows_set_id, MountFlags::NOSUID, "nosuid", "suid"),
-            (!self.allows_devices, MountFlags::NODEV, "nodev", "dev"),
+            (self.0.atime == Atime::Never, MountFlags::NOATIME, "noatime", "atime"),
+            (self.0.is_read_only, MountFlags::RDONLY, "ro", "rw"),
+            (!self.0.allows_programs, MountFlags::NOEXEC, "noexec", "exec"),
+            (!self.0.allows_set_id, MountFlags::NOSUID, "nosuid", "suid"),
+            (!self.0.allows_devices, MountFlags::NODEV, "nodev", "dev"),
         ]
     }
 
     pub(super) fn flags(&self) -> MountFlags {
-        self.general().into_iter().filter_map(|(is_on, flag, ..)| is_on.then_some(flag)).collect()
+        let atime =
+            if self.0.atime == Atime::Always { MountFlags::STRICTATIME } else { MountFlags::RELATIME };
+        self.general()
+            .into_iter()
+            .filter_map(|(is_on, flag, ..)| is_on.then_some(flag))
+            .chain([atime])
+            .collect()
     }
 
     /// Those as `fusermount3` takes them.
@@ -104,6 +143,10 @@ impl MountOptions {
 
     /// The options of FUSE itself.
     pub(super) fn for_fuse(&self) -> &'static str {
-        if self.allows_others { "default_permissions,allow_other" } else { "default_permissions" }
+        if self.0.allows_others == Some(true) {
+            "default_permissions,allow_other"
+        } else {
+            "default_permissions"
+        }
     }
 }

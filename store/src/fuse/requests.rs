@@ -10,9 +10,10 @@ use std::time::SystemTime;
 
 use fuser::{
     BsdFileFlags, CopyFileRangeFlags, Errno, FallocateFlags, FileHandle, Filesystem, FopenFlags, Generation,
-    INodeNo, InitFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags, ReplyAttr,
-    ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry, ReplyLseek,
-    ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags, XattrFlags,
+    INodeNo, InitFlags, IoctlFlags, KernelConfig, LockOwner, OpenAccMode, OpenFlags, Owner, RenameFlags,
+    ReplyAttr, ReplyCreate, ReplyData, ReplyDirectory, ReplyDirectoryPlus, ReplyEmpty, ReplyEntry,
+    ReplyIoctl, ReplyLseek, ReplyOpen, ReplyStatfs, ReplyWrite, ReplyXattr, Request, TimeOrNow, WriteFlags,
+    XattrFlags,
 };
 
 use super::adapter::Adapter;
@@ -35,6 +36,11 @@ static EVICTION_WAITS: LazyLock<bool> = LazyLock::new(|| {
     release.split(|c: char| !c.is_ascii_digit()).map_while(|number| number.parse::<u32>().ok()).ge([6, 16])
 });
 
+/// Whether reads through a handle count as accesses. The kernel also reads to fill in a page that is partly written.
+fn sets_atime(flags: OpenFlags) -> bool {
+    flags.acc_mode() != OpenAccMode::O_WRONLY && flags.0 & libc::O_NOATIME == 0
+}
+
 /// Locks are left to the kernel, which is the only one to know of the mount.
 impl Filesystem for Adapter {
     fn init(&mut self, _: &Request, config: &mut KernelConfig) -> io::Result<()> {
@@ -54,6 +60,8 @@ impl Filesystem for Adapter {
         config
             .add_capabilities(InitFlags::FUSE_POSIX_ACL | InitFlags::FUSE_DONT_MASK)
             .map_err(|_| io::Error::other("the kernel's FUSE has no access control lists"))?;
+        // With this, the kernel looks up the node of a file handle that it has forgotten.
+        let _ = config.add_capabilities(InitFlags::FUSE_EXPORT_SUPPORT);
         // Each of these only makes the mount faster.
         let _ = config.add_capabilities(wanted & config.capabilities());
         let _ = config.set_max_write(MAX_REQUEST_BYTES);
@@ -104,7 +112,7 @@ impl Filesystem for Adapter {
         accessed: Option<TimeOrNow>,
         modified: Option<TimeOrNow>,
         changed: Option<SystemTime>,
-        _: Option<FileHandle>,
+        handle: Option<FileHandle>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
         _: Option<SystemTime>,
@@ -119,7 +127,10 @@ impl Filesystem for Adapter {
             (mode, uid, gid, size) == (None, None, None, None) && (accessed, modified) == (None, None);
         let (node, caller) = (node(ino), caller(request));
         let unprivileged = (drops_privileges || (is_empty && changed.is_none())).then_some(&caller);
-        let changes = Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged };
+        // A program that sets times names no handle, and the kernel does when it passes on those of a write.
+        let is_implied = is_empty
+            || (handle.is_some() && (mode, uid, gid, size, accessed) == (None, None, None, None, None));
+        let changes = Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged, is_implied };
         let changed = self.change([ino], |vfs| vfs.set_attributes(node, &changes));
         size.filter(|_| changed.is_ok()).inspect(|&size| self.files.note_size(node.ino(), size));
         reply_attributes(reply, changed.map(|stat| self.files.hand_out(stat)));
@@ -129,6 +140,7 @@ impl Filesystem for Adapter {
     }
 
     fn readlink(&self, _: &Request, ino: INodeNo, reply: ReplyData) {
+        self.vfs.note_access(node(ino));
         match self.vfs.read_link(node(ino)) {
             Ok(target) => reply.data(&target),
             Err(error) => reply.error(errno(error)),
@@ -234,33 +246,40 @@ impl Filesystem for Adapter {
         new_parent: INodeNo,
         new_name: &OsStr,
         flags: RenameFlags,
-        _: Option<Owner>,
+        whiteout: Option<Owner>,
         reply: ReplyEmpty,
     ) {
-        let how = match flags {
+        let how = match flags - RenameFlags::RENAME_WHITEOUT {
             RenameFlags::RENAME_NOREPLACE => Rename::Refuse,
             RenameFlags::RENAME_EXCHANGE => Rename::Exchange,
-            _ if flags.is_empty() => Rename::Replace,
+            flags if flags.is_empty() => Rename::Replace,
             _ => return reply.error(Errno::EINVAL),
         };
         let (from, to) = ((node(parent), name.as_bytes()), (node(new_parent), new_name.as_bytes()));
-        reply_empty(reply, self.change([parent, new_parent], |vfs| vfs.rename(from, to, how)));
+        let whiteout = whiteout.map(|owner| creation(FileType::CharDevice, 0, 0, owner));
+        reply_empty(
+            reply,
+            self.change([parent, new_parent], |vfs| vfs.rename(from, to, how, whiteout.as_ref())),
+        );
     }
 
     fn open(&self, _: &Request, ino: INodeNo, flags: OpenFlags, _: bool, reply: ReplyOpen) {
         let node = node(ino);
+        // Only a read that reaches the server can change an access time.
+        let drops_cache = sets_atime(flags) && self.vfs.awaits_access(node);
         let opened = match flags.acc_mode() {
             OpenAccMode::O_RDONLY => {
                 self.check_known(node).map(|()| (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE))
             }
-            _ => self.change([ino], |vfs| {
+            _ => self.pinned([ino], |vfs| {
                 let size = node
                     .writable()
                     .and_then(|_| vfs.check_writable())
                     .and_then(|()| vfs.stat(node))?
                     .inode
                     .size;
-                let opened = self.files.open(node.ino(), size);
+                let only_appends = vfs.check_may_open(node, flags.0 & libc::O_APPEND != 0)?;
+                let opened = self.files.open(node.ino(), size, only_appends);
                 if size == 0 || self.files.is_asking(node) {
                     self.files.expire_attributes(node.ino());
                 }
@@ -268,6 +287,7 @@ impl Filesystem for Adapter {
             }),
         };
         match opened {
+            Ok((handle, flags)) if drops_cache => reply.opened(handle, flags - FopenFlags::FOPEN_KEEP_CACHE),
             Ok((handle, flags)) => reply.opened(handle, flags),
             Err(error) => reply.error(errno(error)),
         }
@@ -302,10 +322,13 @@ impl Filesystem for Adapter {
         _: FileHandle,
         offset: u64,
         size: u32,
-        _: OpenFlags,
+        flags: OpenFlags,
         _: Option<LockOwner>,
         reply: ReplyData,
     ) {
+        if sets_atime(flags) {
+            self.vfs.note_access(node(ino));
+        }
         reply_data(reply, |deliver| {
             self.check_known(node(ino)).and_then(|()| self.vfs.read(node(ino), offset, size.into(), deliver))
         });
@@ -339,7 +362,7 @@ impl Filesystem for Adapter {
                 if drops_set_id {
                     self.files.expire_attributes(node.ino());
                 }
-                Ok(())
+                self.vfs.handle.sync_if_always().map_err(errno)
             })
         };
         match written {
@@ -446,6 +469,23 @@ impl Filesystem for Adapter {
         });
         match listed {
             Ok(()) => reply.ok(),
+            Err(error) => reply.error(errno(error)),
+        }
+    }
+
+    fn ioctl(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        _: IoctlFlags,
+        command: u32,
+        input: &[u8],
+        output_bytes: u32,
+        reply: ReplyIoctl,
+    ) {
+        match self.control(ino, command, input, output_bytes, &caller(request)) {
+            Ok(output) => reply.ioctl(0, &output),
             Err(error) => reply.error(errno(error)),
         }
     }

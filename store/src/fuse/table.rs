@@ -4,6 +4,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags};
+use rustix::mount::MountFlags;
 use rustix::process::{Gid, Uid};
 
 use crate::{Error, Result};
@@ -38,6 +39,8 @@ struct Line<'a> {
     device: &'a [u8],
     root: &'a [u8],
     directory: &'a [u8],
+    /// The options of this one mount of the file system.
+    flags: &'a [u8],
     file_system: &'a [u8],
     source: &'a [u8],
     options: &'a [u8],
@@ -47,8 +50,9 @@ impl<'a> Line<'a> {
     fn parse(line: &'a [u8]) -> Option<Self> {
         let mut fields = line.split(|&byte| byte == b' ');
         let (device, root, directory) = (fields.nth(2)?, fields.next()?, fields.next()?);
+        let flags = fields.next()?;
         let (options, source, file_system) = (fields.next_back()?, fields.next_back()?, fields.next_back()?);
-        Some(Self { device, root, directory, file_system, source, options })
+        Some(Self { device, root, directory, flags, file_system, source, options })
     }
 }
 
@@ -89,6 +93,25 @@ impl MountPoint {
             Some((Uid::from_raw(id("user_id=")?), Gid::from_raw(id("group_id=")?)))
         });
         owners.ok()?.pop()
+    }
+
+    /// The flags that it has now.
+    pub(super) fn flags(&self) -> Result<MountFlags> {
+        let flag = |word: &[u8]| match word {
+            b"ro" => MountFlags::RDONLY,
+            b"noexec" => MountFlags::NOEXEC,
+            b"nosuid" => MountFlags::NOSUID,
+            b"nodev" => MountFlags::NODEV,
+            b"noatime" => MountFlags::NOATIME | MountFlags::RELATIME,
+            b"relatime" => MountFlags::RELATIME,
+            _ => MountFlags::empty(),
+        };
+        let own = |line: Line<'_>| {
+            (unescape(line.directory) == self.directory)
+                .then(|| line.flags.split(|&byte| byte == b',').map(flag).collect())
+        };
+        let flags: MountFlags = mounts(own)?.pop().ok_or(Error::NotFound)?;
+        Ok(if flags.contains(MountFlags::RELATIME) { flags } else { flags | MountFlags::STRICTATIME })
     }
 
     /// The innermost directory beneath it that something else is mounted on.

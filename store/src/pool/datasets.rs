@@ -222,8 +222,14 @@ impl Pool {
         let mounts = std::cell::LazyCell::new(|| std::rc::Rc::<[_]>::from(self.mounted()));
         self.inspect(|catalog, view| {
             let free = accounting::Free::of(&self.store, &view.root)?;
-            Listing { catalog, mounts: &|| mounts.clone(), unlocked: &self.unlocked, free }
-                .visit(names, selection, &mut visit)
+            Listing {
+                catalog,
+                mounts: &|| mounts.clone(),
+                unlocked: &self.unlocked,
+                free,
+                alternate_root: self.alternate_root(),
+            }
+            .visit(names, selection, &mut visit)
         })
     }
 }

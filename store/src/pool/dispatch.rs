@@ -89,6 +89,7 @@ impl Pool {
                 name: name.clone(),
                 root_status,
                 client_ids: Some(client_ids),
+                alternate_root: None,
             };
             let mut files = std::mem::take(&mut context.files).into_iter();
             paths.iter().zip(files.by_ref()).for_each(|(path, file)| pool.welcome_back(path.as_ref(), file));

@@ -18,6 +18,7 @@ mod membership;
 mod mounts;
 mod moving;
 mod operations;
+mod placements;
 mod reader;
 mod recrypt;
 mod replication;
@@ -45,6 +46,7 @@ pub use membership::ResilverReport;
 pub use mounts::{Mount, Serving};
 #[cfg(test)]
 pub(crate) use operations::Purpose;
+pub use placements::{Placement, ServerGuard};
 pub use reader::{Block, DirEntry, Metadata, Reader};
 pub use replication::Outgoing;
 pub use shares::{Share, ShareStatus};
@@ -78,6 +80,7 @@ pub struct Pool {
     root_status: RootStatus,
     /// If a server has made it for a client's call: that client's user and group.
     client_ids: Option<(u32, u32)>,
+    alternate_root: Option<std::path::PathBuf>,
 }
 
 impl Pool {
@@ -96,6 +99,7 @@ impl Pool {
             name,
             root_status: view.root_status,
             client_ids: None,
+            alternate_root: None,
         })
     }
 

@@ -14,6 +14,7 @@ use crate::crypto::MasterKey;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::listing::Mounted;
 use crate::dataset::log;
+use crate::dataset::mounting::{CanMount, StoredOptions};
 use crate::engine::{Access, Budget, Cut, Unsealed};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::server::{Client, Patience, Reply, Request, Server, Use};
@@ -182,6 +183,13 @@ impl Pool {
         directory: &Path,
         options: &MountOptions,
     ) -> Result<MountPoint> {
+        let (stored, can_mount) = self.inspect(|catalog, _| {
+            let lineage = catalog.lineage(dataset.id)?;
+            Ok((StoredOptions::of(catalog, &lineage)?, CanMount::of(catalog, &lineage)?))
+        })?;
+        if can_mount == CanMount::Off && snapshot.is_none() {
+            return Err(Error::refused(name, "'canmount' property is set to 'off'"));
+        }
         let opened =
             client.ask(&Request::Open { dataset: dataset.into(), snapshot, options: options.clone() });
         let opened = opened.map_err(|error| match client.mounts().unwrap_or_default().iter().find(|mount| mount.id == dataset.id) {
@@ -191,7 +199,7 @@ impl Pool {
             _ => error,
         });
         let is_read_only = expect_reply!(opened?, Reply::Opened { is_read_only } => is_read_only)?;
-        let (device, point) = fuse::mount(name, directory, &options.clone().read_only(is_read_only))?;
+        let (device, point) = fuse::mount(name, directory, &options.over(stored, is_read_only))?;
         let (name, group) = (name.to_string(), rustix::process::getegid().as_raw());
         let request = Request::Attach { name, directory: directory.into(), device: point.device, group };
         client.ask_with_files(&request, &[device.as_fd()]).inspect_err(|_| drop(point.detach(true)))?;
@@ -202,20 +210,13 @@ impl Pool {
     fn find_or_start_server(&self) -> Result<(Client, Option<Arc<OwnServer>>)> {
         let is_writable = self.store.vdev.is_writable();
         loop {
-            for id in self.store.servers()?.into_iter().filter(|id| id.is_read_only() != is_writable) {
-                match Client::to_server(&self.store, id, Patience::Endless) {
-                    Ok(Some(client)) => {
-                        let own = OWN_SERVERS
-                            .lock()
-                            .iter()
-                            .find(|(own, _)| *own == id)
-                            .and_then(|(_, server)| server.upgrade());
-                        return Ok((client, own));
-                    }
-                    // A pool that is only read can have a server for each user.
-                    Err(error) if is_writable => return Err(error),
-                    Ok(None) | Err(_) => {}
-                }
+            if let Some(client) = self.find_server()? {
+                let own = OWN_SERVERS
+                    .lock()
+                    .iter()
+                    .find(|(own, _)| *own == client.server)
+                    .and_then(|(_, server)| server.upgrade());
+                return Ok((client, own));
             }
             let mut own = OWN_SERVERS.lock();
             // Another thread may have started one through this handle, whose lock would not keep this one out.

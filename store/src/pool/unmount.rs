@@ -29,6 +29,12 @@ pub struct Servers {
     servers: Vec<(Client, Vec<Mounted>)>,
 }
 
+impl From<&Mounted> for MountPoint {
+    fn from(mount: &Mounted) -> Self {
+        Self { name: mount.name.clone(), directory: mount.directory.clone(), device: mount.device }
+    }
+}
+
 impl MountPoint {
     /// Whether its server has died. One that is stopped never answers, and is taken to be alive.
     fn is_dead(&self) -> bool {
@@ -83,16 +89,7 @@ impl Servers {
     /// What these servers have mounted, each with whether it is on a directory here.
     pub fn mounts(&self) -> impl Iterator<Item = (MountPoint, bool)> {
         let mounts = self.servers.iter().flat_map(|(_, mounts)| mounts);
-        mounts.filter(|mount| mount.share.is_none()).map(|mount| {
-            (
-                MountPoint {
-                    name: mount.name.clone(),
-                    directory: mount.directory.clone(),
-                    device: mount.device,
-                },
-                mount.is_here,
-            )
-        })
+        mounts.filter(|mount| mount.share.is_none()).map(|mount| (mount.into(), mount.is_here))
     }
 
     /// Whether one of them serves a mount.
@@ -106,7 +103,8 @@ impl Servers {
     }
 
     /// Unmounts, and waits until every write is durable. What a dead server has left is in its log, and needs nothing done.
-    pub fn unmount(self, point: &MountPoint) -> Result<()> {
+    /// If `is_forced`, programs that are using the mount are no obstacle, and it lingers until they have finished.
+    pub fn unmount(self, point: &MountPoint, is_forced: bool) -> Result<()> {
         let own = self.servers.into_iter().find_map(|(client, mounts)| {
             Some((client, mounts.into_iter().find(|mount| mount.device == point.device)?))
         });
@@ -121,7 +119,7 @@ impl Servers {
 
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;
-        point.detach(false)?;
+        point.detach(is_forced)?;
         let loss = client.conclude(&Request::Unmounted, "it is unmounted, and its writes")?;
         loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
     }

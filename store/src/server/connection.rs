@@ -233,7 +233,7 @@ impl Connection<'_> {
         options: &MountOptions,
     ) -> Result<Reply> {
         let handle = self.open_dataset(dataset, snapshot, options.is_read_only, User::Mount)?;
-        let contents = Contents::new(handle, options.is_read_only)?;
+        let contents = Contents::new(handle, options)?;
         let is_read_only = contents.is_read_only();
         self.opened = Some((contents, options.budget()));
         Ok(Reply::Opened { is_read_only })

@@ -132,6 +132,7 @@ impl Draft {
             return Ok(ino);
         } else if !self.shadows.contains_key(&ino) {
             let file = self.handle.read(|state| file_of(&state.files.fs, ino))?;
+            self.fs.check_unprotected(ino)?;
             let new = |_: &State| Inode {
                 size: file.size,
                 ..Inode::new(FileType::File, file.attributes, file.record_bytes)
@@ -187,7 +188,9 @@ impl Draft {
         let txn = self.handle.engine.join()?;
         self.handle.change_in(&txn, |state| {
             let mut trial = state.files.fs.fork();
-            self.shadows.keys().try_for_each(|&ino| file_of(&trial, ino).map(drop))?;
+            self.shadows
+                .keys()
+                .try_for_each(|&ino| file_of(&trial, ino).and_then(|_| trial.check_unprotected(ino)))?;
             self.changes.iter().try_for_each(|change| change.make(&mut trial).map(drop))?;
             drop(trial);
             state.all_or_nothing(|state| {

@@ -22,7 +22,7 @@ use crate::device::Buffer;
 use crate::engine::{Access, Engine, Handle, Need, Unsealed};
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, FileType, Inode};
-use crate::fs::{ACCESS_ACL, DEFAULT_ACL, DirEntry, Follow, Fs, Xattr, check_xattr};
+use crate::fs::{ACCESS_ACL, DEFAULT_ACL, DirEntry, Follow, Fs, PROTECTIVE_FLAGS, Xattr, check_xattr};
 use crate::txn::User;
 use crate::{Error, Result};
 
@@ -291,7 +291,9 @@ impl Session {
                     state.files.fs.occupant(dirent, FileType::Directory)?.map(|entry| entry.ino)
                 }
             };
-            if let Some(ino) = existing.filter(|_| no_clobber) {
+            if let Some(ino) = existing
+                && (no_clobber || state.files.fs.flags(ino)?.intersects(PROTECTIVE_FLAGS))
+            {
                 return Ok(Reply::Directory { ino, takes_attributes: false });
             }
             state.admit(Need::bytes(

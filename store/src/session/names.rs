@@ -46,6 +46,12 @@ impl NameChange {
         };
         let mut effects = Effects::default();
         match self {
+            Self::Link { dirent, .. } | Self::Unlink { dirent, .. } => fs.check_may_change_name(dirent)?,
+            Self::Rename { from, to } => {
+                [from, to].into_iter().try_for_each(|it| fs.check_may_change_name(it))?
+            }
+        }
+        match self {
             Self::Link { dirent, ino } => {
                 let inode = fs.try_inode(*ino)?.ok_or(Error::NotFound)?;
                 fs.named_inode(dirent.directory)?;

@@ -29,7 +29,7 @@ impl Kernel for NoCache {
 pub(crate) fn mount(pool: &Pool, name: &DatasetName) -> Result<Vfs> {
     open_reader(pool, &name.clone().into())?;
     let dataset = pool.inspect(|catalog, _| pool.unsealed(catalog, catalog.find(name)?))?;
-    let vfs = Vfs::new(pool.engine.open_dataset(dataset, Access::Write, User::Mount)?, false)?;
+    let vfs = Vfs::new(pool.engine.open_dataset(dataset, Access::Write, User::Mount)?, false, None)?;
     vfs.handle.head.set_kernel(Some(Arc::new(NoCache)));
     Ok(vfs)
 }

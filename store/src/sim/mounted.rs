@@ -135,6 +135,7 @@ impl<'a> Run<'a> {
                     (root, name.as_bytes()),
                     (root, other.as_bytes()),
                     if swaps { Rename::Exchange } else { Rename::Replace },
+                    None,
                 )?;
                 let replaced = files.names.remove(name).and_then(|moved| files.names.insert(other, moved));
                 files.names.extend(replaced.filter(|_| swaps).map(|node| (name, node)));

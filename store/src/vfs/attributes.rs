@@ -41,6 +41,8 @@ pub(crate) struct Changes<'a> {
     pub changed: Option<Timestamp>,
     /// Who makes the change, if it is to clear the set-ID bits.
     pub unprivileged: Option<&'a Caller>,
+    /// Whether the kernel makes it as part of a write, so that the file's flags do not forbid it.
+    pub is_implied: bool,
 }
 
 /// What must be so of an extended attribute for it to be set.
@@ -101,8 +103,8 @@ impl Changes<'_> {
 
 impl Vfs {
     pub(crate) fn stat(&self, node: Node) -> Result<Stat> {
-        if node == Node::SNAPSHOTS {
-            self.stat_snapshots()
+        if node.is_hidden() {
+            self.stat_hidden(node)
         } else {
             self.with_files(node, |files| Stat::of(files, node))
         }
@@ -110,6 +112,9 @@ impl Vfs {
 
     pub(crate) fn set_attributes(&self, node: Node, changes: &Changes<'_>) -> Result<Stat> {
         let ino = node.writable()?;
+        if !changes.is_implied {
+            self.handle.read(|state| state.files.fs.check_unprotected(ino))?;
+        }
         match changes.size {
             Some(size) => self.resize(ino, size, changes)?,
             None => {
@@ -130,7 +135,7 @@ impl Vfs {
 
     pub(crate) fn xattr(&self, node: Node, name: &[u8]) -> Result<Box<[u8]>> {
         check_namespace(name)?;
-        if node == Node::SNAPSHOTS {
+        if node.is_hidden() {
             return Err(Errno::NODATA.into());
         }
         self.with_files(node, |files| match files.fs.xattr(node.ino(), name)?.ok_or(Errno::NODATA)? {
@@ -143,7 +148,7 @@ impl Vfs {
 
     /// The names, each ended by a zero byte.
     pub(crate) fn xattr_names(&self, node: Node, is_privileged: bool) -> Result<Vec<u8>> {
-        if node == Node::SNAPSHOTS {
+        if node.is_hidden() {
             return Ok(Vec::new());
         }
         let xattrs = self.with_files(node, |files| files.fs.xattrs(node.ino()))?;
@@ -164,6 +169,7 @@ impl Vfs {
         let (ino, xattr) = (node.writable()?, (name.into(), value.unwrap_or_default().into()));
         check_namespace(name).and_then(|()| check_xattr(&xattr))?;
         self.change(|state| {
+            state.files.fs.check_unprotected(ino)?;
             value.map_or(Ok(()), |value| state.admit(Need::bytes(2 * (name.len() + value.len()) as u64)))?;
             let mut inode = Inode { changed: Timestamp::for_files(), ..inode_of(&state.files.fs, ino)? };
             match (existence, state.files.fs.xattr(ino, name)?) {

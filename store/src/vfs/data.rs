@@ -42,7 +42,10 @@ impl Vfs {
     ) -> Result<()> {
         let ino = node.writable()?;
         self.handle.write(ino, offset, bytes, origin, |fs, inode| match origin {
-            Origin::Program => super::attributes::drop_privileges(fs, ino, inode, unprivileged),
+            Origin::Program => {
+                fs.check_may_write(ino, offset)?;
+                super::attributes::drop_privileges(fs, ino, inode, unprivileged)
+            }
             _ => Ok(()),
         })
     }
@@ -63,18 +66,14 @@ impl Vfs {
 
     /// Makes a range read as zeros, and gives up its space.
     pub(crate) fn zero(&self, node: Node, offset: u64, length: u64, keeps_size: bool) -> Result<()> {
-        let end = end_of(offset, length)?;
+        let (ino, end) = (node.writable()?, end_of(offset, length)?);
+        self.handle.read(|state| state.files.fs.check_unprotected(ino))?;
         // A range up to the largest size would be taken for a truncation.
-        self.handle.clear(
-            node.writable()?,
-            offset..end.min(MAX_FILE_BYTES - 1),
-            Origin::Program,
-            |_, inode| {
-                inode.size = inode.size.max(if keeps_size { 0 } else { end });
-                inode.touch();
-                Ok(())
-            },
-        )
+        self.handle.clear(ino, offset..end.min(MAX_FILE_BYTES - 1), Origin::Program, |_, inode| {
+            inode.size = inode.size.max(if keeps_size { 0 } else { end });
+            inode.touch();
+            Ok(())
+        })
     }
 
     /// Checks that a range could be written now. Every write takes new space, so none can be set aside.
@@ -82,6 +81,7 @@ impl Vfs {
         let (ino, end) = (node.writable()?, end_of(offset, length)?);
         self.change(|state| {
             let mut inode = file_of(&state.files.fs, ino)?;
+            state.files.fs.check_mutable(ino)?;
             let bytes = length.min(end.saturating_sub(inode.allocated_bytes));
             state.admit(Need { is_estimate: true, ..Need::bytes(bytes) })?;
             if keeps_size || end <= inode.size {
@@ -103,6 +103,7 @@ impl Vfs {
     ) -> Result<u64> {
         let (handle, target) = (&self.handle, to.writable()?);
         self.check_writable()?;
+        handle.read(|state| state.files.fs.check_unprotected(target))?;
         let shareable = |from: &Inode, to: &Inode| -> Result<u64> {
             let record = u64::from(from.record_bytes);
             let length = length

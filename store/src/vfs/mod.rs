@@ -1,7 +1,9 @@
 //! A mounted dataset or snapshot as a POSIX file system: its calls, by node, on top of the engine.
 
+mod access_times;
 mod attributes;
 mod data;
+mod flags;
 mod names;
 mod nodes;
 mod snapshots;
@@ -16,6 +18,8 @@ pub(crate) use nodes::{Node, Stat};
 
 use self::snapshots::Snapshots;
 use crate::Result;
+use crate::dataset::catalog::Catalog;
+use crate::dataset::inherited::Atime;
 use crate::engine::{Handle, State};
 
 pub(crate) struct Vfs {
@@ -23,14 +27,22 @@ pub(crate) struct Vfs {
     snapshots: Mutex<Snapshots>,
     /// Whether it was mounted read-only. The `readonly` property is apart from this.
     is_read_only: bool,
+    /// What a mount option has put in the place of the `atime` and `relatime` properties.
+    atime: Option<Atime>,
+    /// The first generation of its inodes. It comes from the dataset's guid, so that a file handle fits no other dataset.
+    first_generation: u32,
 }
 
 impl Vfs {
-    pub(crate) fn new(handle: Handle, is_read_only: bool) -> Result<Self> {
+    pub(crate) fn new(handle: Handle, is_read_only: bool, atime: Option<Atime>) -> Result<Self> {
         // If there is no room for that yet, the log stays, and the mount shows what it holds.
         handle.recover()?;
         let is_read_only = is_read_only || handle.check_writable().is_err();
-        Ok(Self { handle, snapshots: Mutex::default(), is_read_only })
+        let (store, id) = (&handle.engine.store, handle.head.state()?.dataset.id);
+        let view = store.view()?;
+        let guid = Catalog(&store.pool_tree(view.root.catalog.clone())).dataset(id)?.guid;
+        let first_generation = guid.number() as u32;
+        Ok(Self { handle, snapshots: Mutex::default(), is_read_only, atime, first_generation })
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

@@ -3,6 +3,7 @@
 use rustix::io::Errno;
 
 use super::{Node, Stat, Vfs, snapshots};
+use crate::dataset::inherited::SnapDir;
 use crate::engine::{Need, State, inode_of};
 use crate::format::UNIT;
 use crate::format::ids::Ino;
@@ -14,6 +15,8 @@ use crate::{Error, Result};
 const SET_GROUP_ID: u32 = 0o2000;
 /// The offsets of `.` and `..` come before those of entries.
 const DOTS: u64 = 2;
+/// The offset of a listed `.zfs`, or of the one entry in it, which comes after those of entries.
+const LAST: u64 = i64::MAX as u64;
 
 /// A file to make.
 pub(crate) struct Creation<'a> {
@@ -50,6 +53,24 @@ fn check_vacant(fs: &Fs, dirent: &DirEntry) -> Result<()> {
     fs.lookup(dirent.directory, &dirent.name)?.map_or(Ok(()), |_| Err(Error::Exists))
 }
 
+fn parent_of(directory: &Stat) -> Result<Node> {
+    match directory.inode.first_link {
+        Some(link) => Node::new(directory.node.view(), link.directory),
+        None => Ok(Vfs::hidden_parent(directory.node)),
+    }
+}
+
+/// The attributes of a new file in a directory, which passes on its group if it has the set-group-ID bit.
+fn attributes_within(fs: &Fs, parent: Ino, new: &Creation<'_>) -> Result<Attributes> {
+    let (above, mut attributes) =
+        (fs.named_inode(parent)?.attributes, Attributes::of(new.mode, new.uid, new.gid));
+    if above.mode & SET_GROUP_ID != 0 {
+        attributes.gid = above.gid;
+        attributes.mode |= if new.file_type == FileType::Directory { SET_GROUP_ID } else { 0 };
+    }
+    Ok(attributes)
+}
+
 impl Vfs {
     fn hand_out_inode(&self, state: &State, ino: Ino) -> Result<Stat> {
         Ok(self.hand_out(Stat::of(&state.files, Node::new(0, ino)?)?))
@@ -57,23 +78,34 @@ impl Vfs {
 
     pub(crate) fn lookup(&self, directory: Node, name: &[u8]) -> Result<Stat> {
         check_length(name, MAX_NAME_BYTES)?;
-        if directory == Node::SNAPSHOTS {
-            return self.stat(self.find_snapshot(name)?);
+        if name == b"." {
+            return self.find_again(directory);
+        } else if name == b".." {
+            return self.find_again(parent_of(&self.stat(directory)?)?);
+        } else if directory.lists_snapshots() {
+            return Ok(self.hand_out(self.stat(self.find_snapshot(directory, name)?)?));
+        } else if directory.is_hidden() {
+            return self.find_hidden(directory, name);
         }
         let found = self.with_files(directory, |files| {
             let Some(entry) = files.fs.lookup(directory.ino(), name)? else { return Ok(None) };
             let stat = Stat::of(files, Node::new(directory.view(), entry.ino)?)?;
             Ok(Some(self.hand_out(stat)))
         })?;
-        match found {
-            None if directory == Node::ROOT
-                && name == snapshots::DIRECTORY
-                && !self.handle.head.is_snapshot =>
-            {
-                self.stat_snapshots()
-            }
-            found => found.ok_or(Error::NotFound),
+        found.map_or_else(|| self.find_hidden(directory, name), Ok)
+    }
+
+    /// Looks up the node in a file handle, which the kernel may have had from an earlier mount.
+    fn find_again(&self, node: Node) -> Result<Stat> {
+        self.meet(node)?;
+        if node.is_hidden() {
+            return self.stat_hidden(node);
         }
+        self.with_files(node, |files| {
+            // A file that has no name may be half made, or half removed.
+            files.fs.named_inode(node.ino())?;
+            Ok(self.hand_out(Stat::of(files, node)?))
+        })
     }
 
     /// Visits a directory's entries after `offset`, each with its own offset, until `visit` returns
@@ -88,12 +120,7 @@ impl Vfs {
         mut visit: impl FnMut(u64, &[u8], &Stat) -> bool,
     ) -> Result<()> {
         let own = self.stat(directory)?;
-        let parent = match own.inode.first_link {
-            Some(link) => Node::new(directory.view(), link.directory)?,
-            None if directory.is_live() || directory == Node::SNAPSHOTS => Node::ROOT,
-            None => Node::SNAPSHOTS,
-        };
-        let dots = [(1, &b"."[..], directory), (DOTS, b"..", parent)];
+        let dots = [(1, &b"."[..], directory), (DOTS, b"..", parent_of(&own)?)];
         if !dots
             .into_iter()
             .all(|(at, name, node)| at <= offset || visit(at, name, &Stat { node, ..own.clone() }))
@@ -101,15 +128,21 @@ impl Vfs {
             return Ok(());
         }
         let first = offset.saturating_sub(DOTS);
-        if directory == Node::SNAPSHOTS {
-            return self.list_snapshots(first, |id, name, node| {
-                let stat = if hands_out { self.stat(node)? } else { Stat { node, ..own.clone() } };
+        if offset == LAST {
+            return Ok(());
+        } else if directory.lists_snapshots() {
+            return self.list_snapshots(directory, first, |id, name, node| {
+                let stat =
+                    if hands_out { self.hand_out(self.stat(node)?) } else { Stat { node, ..own.clone() } };
                 Ok(visit(id + DOTS + 1, name, &stat))
             });
+        } else if directory.is_hidden() {
+            visit(LAST, snapshots::ZFS_SNAPSHOTS, &self.stat_hidden(Node::ZFS_SNAPSHOTS)?);
+            return Ok(());
         }
         // A node that is not cached makes the lookup start again, and it must go on after the last entry that it gave.
         let mut first = first;
-        self.with_files(directory, |files| {
+        let is_at_end = self.with_files(directory, |files| {
             for entry in files.fs.entries(directory.ino(), first) {
                 let entry = entry?;
                 let node = Node::new(directory.view(), entry.value.ino)?;
@@ -123,12 +156,20 @@ impl Vfs {
                 };
                 if !visit(entry.index + DOTS + 1, &entry.name, &stat) {
                     self.forget(node, hands_out.into());
-                    break;
+                    return Ok(false);
                 }
                 first = entry.index + 1;
             }
-            Ok(())
-        })
+            Ok(true)
+        })?;
+        if is_at_end
+            && directory == Node::ROOT
+            && self.snapdir()? == SnapDir::Visible
+            && self.with_files(directory, |files| files.fs.lookup(Ino::ROOT, snapshots::ZFS))?.is_none()
+        {
+            visit(LAST, snapshots::ZFS, &self.stat_hidden(Node::ZFS)?);
+        }
+        Ok(())
     }
 
     pub(crate) fn read_link(&self, node: Node) -> Result<Box<[u8]>> {
@@ -143,12 +184,8 @@ impl Vfs {
             state.admit(Need::bytes((UNIT + 2 * new.target.len()) as u64))?;
             let (fs, record_bytes) = (&state.files.fs, state.settings.record_bytes);
             dirent.as_ref().map_or(Ok(()), |dirent| check_vacant(fs, dirent))?;
-            let (above, mut attributes) =
-                (fs.named_inode(parent)?.attributes, Attributes::of(new.mode, new.uid, new.gid));
-            if above.mode & SET_GROUP_ID != 0 {
-                attributes.gid = above.gid;
-                attributes.mode |= if new.file_type == FileType::Directory { SET_GROUP_ID } else { 0 };
-            }
+            fs.check_mutable(parent)?;
+            let attributes = attributes_within(fs, parent, new)?;
             let mut inode = Inode {
                 size: new.target.len() as u64,
                 ..Inode::new(new.file_type, attributes, record_bytes)
@@ -180,6 +217,8 @@ impl Vfs {
         self.change(|state| {
             state.admit(Need::bytes(UNIT as u64))?;
             check_vacant(&state.files.fs, &dirent)?;
+            state.files.fs.check_mutable(dirent.directory)?;
+            state.files.fs.check_unprotected(ino)?;
             let inode = inode_of(&state.files.fs, ino)?;
             if inode.file_type == FileType::Directory {
                 return Err(Errno::PERM.into());
@@ -190,9 +229,16 @@ impl Vfs {
         })
     }
 
-    /// Runs a change that may take a file's last name.
-    fn displace(&self, mut change: impl FnMut(&mut Fs) -> Result<Option<Ino>>) -> Result<()> {
+    /// Runs a change that may take a file's last name. With `adds_inode`, it needs room for another file.
+    fn displace(
+        &self,
+        adds_inode: bool,
+        mut change: impl FnMut(&mut Fs) -> Result<Option<Ino>>,
+    ) -> Result<()> {
         self.change(|state| {
+            if adds_inode {
+                state.admit(Need::bytes(UNIT as u64))?;
+            }
             let orphan =
                 state.edit(|fs| change(fs)?.map(|ino| fs.add_orphan(ino).map(|()| ino)).transpose())?;
             orphan.into_iter().for_each(|ino| self.handle.head.inodes.lock().orphan(ino));
@@ -203,7 +249,8 @@ impl Vfs {
     /// Removes the name of an empty directory, or of anything else.
     pub(crate) fn remove(&self, directory: Node, name: &[u8], is_directory: bool) -> Result<()> {
         let dirent = dirent(directory, name)?;
-        self.displace(|fs| {
+        self.displace(false, |fs| {
+            fs.check_may_change_name(&dirent)?;
             let entry =
                 fs.occupant(&dirent, if is_directory { FileType::Directory } else { FileType::File })?;
             fs.check_empty(entry.ok_or(Error::NotFound)?)?;
@@ -211,12 +258,36 @@ impl Vfs {
         })
     }
 
-    pub(crate) fn rename(&self, from: (Node, &[u8]), to: (Node, &[u8]), how: Rename) -> Result<()> {
+    /// Moves a name. overlayfs has a `whiteout` made under the old name in the same step.
+    pub(crate) fn rename(
+        &self,
+        from: (Node, &[u8]),
+        to: (Node, &[u8]),
+        how: Rename,
+        whiteout: Option<&Creation<'_>>,
+    ) -> Result<()> {
         let (from, to) = (dirent(from.0, from.1)?, dirent(to.0, to.1)?);
-        self.displace(|fs| match how {
-            Rename::Replace => fs.rename(&from, &to),
-            Rename::Refuse => check_vacant(fs, &to).and_then(|()| fs.rename(&from, &to)),
-            Rename::Exchange => fs.exchange(&from, &to).map(|()| None),
+        self.displace(whiteout.is_some(), |fs| {
+            [&from, &to].into_iter().try_for_each(|dirent| fs.check_may_change_name(dirent))?;
+            let inode_of = |new: &Creation<'_>| {
+                attributes_within(fs, from.directory, new)
+                    .map(|it| Inode::new(new.file_type, it, UNIT as u32))
+            };
+            let whiteout = whiteout.map(inode_of).transpose()?;
+            let orphan = match how {
+                Rename::Replace => fs.rename(&from, &to),
+                Rename::Refuse => check_vacant(fs, &to).and_then(|()| fs.rename(&from, &to)),
+                Rename::Exchange => fs.exchange(&from, &to).map(|()| None),
+            }?;
+            // The old name stays if both names are of one file.
+            if let Some(inode) = whiteout
+                && fs.lookup(from.directory, &from.name)?.is_none()
+            {
+                let ino = fs.allocate_ino()?;
+                fs.link(&from, ino, inode)?;
+                fs.sync()?;
+            }
+            Ok(orphan)
         })
     }
 }

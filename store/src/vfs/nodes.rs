@@ -14,7 +14,7 @@ const INO_BITS: u32 = 40;
 /// The records in memory that a `stat` counts, at most.
 const COUNTED_RECORDS: usize = 1024;
 
-/// An inode number, and above it the number of the snapshot that it is in, or 0.
+/// An inode number, and above it the view of a snapshot that it is in, or 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Node(pub u64);
 
@@ -22,7 +22,10 @@ impl Node {
     pub(crate) const ROOT: Self = Self(Ino::ROOT.0);
     /// The `.snapshots` directory.
     pub(super) const SNAPSHOTS: Self = Self(1 << 62);
-    /// How many snapshots can be told apart.
+    /// The `.zfs` directory, and `snapshot` in it.
+    pub(super) const ZFS: Self = Self(Self::SNAPSHOTS.0 + 1);
+    pub(super) const ZFS_SNAPSHOTS: Self = Self(Self::SNAPSHOTS.0 + 2);
+    /// How many views can be told apart.
     pub(super) const VIEWS: u64 = Self::SNAPSHOTS.0 >> INO_BITS;
 
     pub(super) fn new(view: u64, ino: Ino) -> Result<Self> {
@@ -40,6 +43,16 @@ impl Node {
     /// Whether it is one of the mounted files, and not in or at `.snapshots`.
     pub(crate) fn is_live(self) -> bool {
         self.view() == 0
+    }
+
+    /// Whether it is one of the directories that lead to the snapshots, which have no inode.
+    pub(super) fn is_hidden(self) -> bool {
+        self.view() >= Self::VIEWS
+    }
+
+    /// Whether it is a directory of snapshots.
+    pub(super) fn lists_snapshots(self) -> bool {
+        self == Self::SNAPSHOTS || self == Self::ZFS_SNAPSHOTS
     }
 
     /// Its inode, for changing.
@@ -78,9 +91,11 @@ impl Vfs {
     /// Counts one more reference by the kernel. The caller has the dataset locked, so the inode cannot go meanwhile.
     pub(super) fn hand_out(&self, stat: Stat) -> Stat {
         if !stat.node.is_live() {
-            return stat;
+            return Stat { generation: self.snapshots.lock().generation(stat.node), ..stat };
         }
-        Stat { generation: self.handle.head.inodes.lock().hold(stat.node.ino()), ..stat }
+        // The kernel has chosen the root's generation itself.
+        let first = if stat.node == Node::ROOT { 0 } else { self.first_generation };
+        Stat { generation: u64::from(first) + self.handle.head.inodes.lock().hold(stat.node.ino()), ..stat }
     }
 
     /// Takes back references that `lookup`, `create`, `link` and `list` have handed out.

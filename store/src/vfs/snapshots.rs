@@ -1,4 +1,6 @@
-//! The hidden `.snapshots` directory.
+//! The hidden directories `.snapshots` and `.zfs/snapshot`.
+//!
+//! The kernel lets a directory have one path, so each snapshot has a *view*, with nodes of its own, beneath each.
 //!
 //! Browsing must not keep a snapshot from being destroyed, nor its space from coming back. So
 //! snapshots are read through a pinned state of the pool that is let go of after a second.
@@ -12,7 +14,7 @@ use rustix::io::Errno;
 
 use super::{Node, Stat, Vfs};
 use crate::dataset::catalog::Catalog;
-use crate::dataset::inherited::Reduction;
+use crate::dataset::inherited::{Reduction, SnapDir};
 use crate::dataset::ledger::open_fs;
 use crate::engine::{Source, Unsealed};
 use crate::format::catalog::Snapshot;
@@ -23,15 +25,17 @@ use crate::tree::Tree;
 use crate::txn::View;
 use crate::{Error, Result};
 
-pub(super) const DIRECTORY: &[u8] = b".snapshots";
+pub(super) const ZFS: &[u8] = b".zfs";
+pub(super) const ZFS_SNAPSHOTS: &[u8] = b"snapshot";
+/// Each snapshot has a slot, from 1 up to this. Its two views are twice that, and one more.
+const SLOTS: u64 = Node::VIEWS / 2 - 1;
 const LIFETIME: Duration = Duration::from_secs(1);
 const MAX_OPEN: usize = 8;
 
 #[derive(Default)]
 pub(super) struct Snapshots {
-    /// Those that have been met, by name and guid, since `recrypt` gives them new ids. A node's view is a position here, from 1.
-    met: Vec<(ObjectId, String, Guid)>,
-    views: HashMap<Guid, u64>,
+    /// Those that have been met, by slot. Each has its name and guid, since `recrypt` gives them new ids.
+    met: HashMap<u64, (ObjectId, String, Guid)>,
     recent: Option<Arc<Recent>>,
 }
 
@@ -51,14 +55,19 @@ impl Snapshots {
         self.recent.is_some()
     }
 
-    fn root_of(&mut self, id: ObjectId, snapshot: Snapshot) -> Result<Node> {
-        if !self.views.contains_key(&snapshot.guid) && self.met.len() as u64 + 1 >= Node::VIEWS {
-            return Err(Errno::OVERFLOW.into());
-        }
-        let view = *self.views.entry(snapshot.guid).or_insert(self.met.len() as u64 + 1);
-        self.met.resize_with(self.met.len().max(view as usize), Default::default);
-        self.met[view as usize - 1] = (id, snapshot.name, snapshot.guid);
-        Node::new(view, Ino::ROOT)
+    /// A snapshot's root beneath a directory of snapshots. Its slot follows from its guid, so that a file handle outlives the mount.
+    fn root_of(&mut self, directory: Node, id: ObjectId, snapshot: Snapshot) -> Result<Node> {
+        let first = snapshot.guid.number() % SLOTS;
+        let mut slots = (first..first + SLOTS).map(|number| number % SLOTS + 1);
+        let slot = slots.find(|slot| self.met.get(slot).is_none_or(|(.., guid)| *guid == snapshot.guid));
+        let slot = slot.ok_or(Errno::OVERFLOW)?;
+        self.met.insert(slot, (id, snapshot.name, snapshot.guid));
+        Node::new(2 * slot + u64::from(directory == Node::ZFS_SNAPSHOTS), Ino::ROOT)
+    }
+
+    /// What tells a node from that of another snapshot, which may have had the slot in an earlier mount.
+    pub(super) fn generation(&self, node: Node) -> u64 {
+        self.met.get(&(node.view() / 2)).map_or(0, |(.., guid)| guid.number() >> 32)
     }
 }
 
@@ -83,7 +92,7 @@ impl Vfs {
     /// The id and the record of the snapshot that a node is in.
     fn find_met(&self, recent: &Recent, node: Node) -> Result<(ObjectId, Snapshot)> {
         let (id, name, guid) =
-            self.snapshots.lock().met.get(node.view() as usize - 1).cloned().ok_or(Errno::NODATA)?;
+            self.snapshots.lock().met.get(&(node.view() / 2)).cloned().ok_or(Errno::STALE)?;
         let catalog = Catalog(&recent.catalog);
         for id in [Some(id), catalog.snapshot_called(recent.dataset.id, &name)?].into_iter().flatten() {
             if let Some(snapshot) =
@@ -128,28 +137,62 @@ impl Vfs {
         self.with_source(node, |source| self.handle.read_files(source, read))
     }
 
-    pub(super) fn stat_snapshots(&self) -> Result<Stat> {
+    /// How the mount shows its dataset's snapshots. The mount of a snapshot shows none.
+    pub(super) fn snapdir(&self) -> Result<SnapDir> {
+        if self.handle.head.is_snapshot { Ok(SnapDir::Disabled) } else { Ok(self.handle.settings()?.snapdir) }
+    }
+
+    /// The hidden directory that a name stands for, if no file has that name.
+    pub(super) fn find_hidden(&self, directory: Node, name: &[u8]) -> Result<Stat> {
+        let node = match (directory, name) {
+            (Node::ROOT, b".snapshots") => Node::SNAPSHOTS,
+            (Node::ROOT, ZFS) => Node::ZFS,
+            (Node::ZFS, ZFS_SNAPSHOTS) => Node::ZFS_SNAPSHOTS,
+            _ => return Err(Error::NotFound),
+        };
+        if self.snapdir()? == SnapDir::Disabled { Err(Error::NotFound) } else { self.stat_hidden(node) }
+    }
+
+    /// Makes a node that comes from a file handle usable, although no path has led to it yet.
+    pub(super) fn meet(&self, node: Node) -> Result<()> {
+        if node.is_live() {
+            return Ok(());
+        } else if self.snapdir()? == SnapDir::Disabled {
+            return Err(Errno::STALE.into());
+        }
+        let is_met = || node.is_hidden() || self.snapshots.lock().met.contains_key(&(node.view() / 2));
+        if is_met() { Ok(()) } else { self.list_snapshots(Node::SNAPSHOTS, 0, |_, _, _| Ok(!is_met())) }
+    }
+
+    /// The directory that holds a hidden directory, or a snapshot's root.
+    pub(super) fn hidden_parent(node: Node) -> Node {
+        match node {
+            Node::ZFS_SNAPSHOTS => Node::ZFS,
+            _ if node.is_hidden() || node.is_live() => Node::ROOT,
+            _ if node.view() % 2 == 1 => Node::ZFS_SNAPSHOTS,
+            _ => Node::SNAPSHOTS,
+        }
+    }
+
+    pub(super) fn stat_hidden(&self, node: Node) -> Result<Stat> {
         let root = self.handle.read(|state| state.files.fs.inode(Ino::ROOT))?;
         let attributes = Attributes { mode: 0o555, ..root.attributes };
         // One link tells `find` that the number of subdirectories is not known.
-        Ok(Stat {
-            node: Node::SNAPSHOTS,
-            generation: 0,
-            inode: Inode { attributes, links: 1, size: 0, ..root },
-        })
+        Ok(Stat { node, generation: 0, inode: Inode { attributes, links: 1, size: 0, ..root } })
     }
 
     /// The root directory of the snapshot called `name`.
-    pub(super) fn find_snapshot(&self, name: &[u8]) -> Result<Node> {
+    pub(super) fn find_snapshot(&self, directory: Node, name: &[u8]) -> Result<Node> {
         let (recent, name) = (self.recent(true)?, str::from_utf8(name).map_err(|_| Error::NotFound)?);
         let id = Catalog(&recent.catalog).snapshot_called(recent.dataset.id, name)?.ok_or(Error::NotFound)?;
         let snapshot = Catalog(&recent.catalog).snapshot(id)?;
-        self.snapshots.lock().root_of(id, snapshot)
+        self.snapshots.lock().root_of(directory, id, snapshot)
     }
 
     /// Visits the snapshots whose ids are `first` or more, oldest first, until `visit` returns false.
     pub(super) fn list_snapshots(
         &self,
+        directory: Node,
         first: u64,
         mut visit: impl FnMut(u64, &[u8], Node) -> Result<bool>,
     ) -> Result<()> {
@@ -161,7 +204,7 @@ impl Vfs {
             if snapshot.is_hidden {
                 continue;
             }
-            let root = self.snapshots.lock().root_of(id, snapshot.clone())?;
+            let root = self.snapshots.lock().root_of(directory, id, snapshot.clone())?;
             if !visit(id.0, snapshot.name.as_bytes(), root)? {
                 break;
             }
