@@ -48,8 +48,14 @@ pub struct Context {
     pools: RefCell<BTreeMap<String, Rc<Pool>>>,
     faulted: RefCell<BTreeMap<String, Members>>,
     exit: Cell<Exit>,
+    /// The exit status, which is `exit` unless failures are reworded.
+    status: Cell<u8>,
+    wording: Wording,
     counts_io: Cell<bool>,
 }
+
+/// Gives the text that is printed for a failure, and the exit status that it earns.
+type Wording = Box<dyn Fn(&Failure) -> (String, u8)>;
 
 impl Context {
     pub fn new(globals: Globals) -> Self {
@@ -67,8 +73,18 @@ impl Context {
             pools: RefCell::default(),
             faulted: RefCell::default(),
             exit: Cell::new(Exit::Success),
+            status: Cell::new(0),
+            wording: Box::new(|failure| (failure.to_string(), failure.exit() as u8)),
             counts_io: Cell::new(true),
         }
+    }
+
+    pub fn reword_failures(&mut self, wording: impl Fn(&Failure) -> (String, u8) + 'static) {
+        self.wording = Box::new(wording);
+    }
+
+    pub fn status(&self) -> u8 {
+        self.status.get()
     }
 
     pub fn exit(&self) -> Exit {
@@ -77,7 +93,12 @@ impl Context {
 
     /// Makes the exit status at least this grave.
     pub fn raise(&self, exit: Exit) {
+        self.raise_with(exit, exit as u8);
+    }
+
+    fn raise_with(&self, exit: Exit, status: u8) {
         self.exit.set(self.exit.get().max(exit));
+        self.status.set(self.status.get().max(status));
     }
 
     /// Whether the user, or the reader of the output, has asked for the command to end.
@@ -86,10 +107,11 @@ impl Context {
     }
 
     pub fn report(&self, failure: Failure) {
+        let (words, status) = (self.wording)(&failure);
         if failure.exit() < Exit::Interrupted {
-            text::say(&failure);
+            text::say(words);
         }
-        self.raise(failure.exit());
+        self.raise_with(failure.exit(), status);
     }
 
     /// Reports a failure, if there is one, and lets the command go on.

@@ -31,7 +31,8 @@ impl From<Exit> for ExitCode {
 /// An error as the user meets it: `cannot <verb> '<name>': <cause>`.
 #[derive(Debug)]
 pub struct Failure {
-    action: Option<String>,
+    /// The verb and the name.
+    action: Option<(String, String)>,
     /// The dataset, snapshot or bucket that the cause is true of, unless the action names it.
     culprit: Option<String>,
     cause: String,
@@ -54,7 +55,7 @@ impl Failure {
         if self.action.is_none() {
             let name = name.to_string();
             self.culprit.take_if(|culprit| *culprit == name);
-            self.action = Some(format!("cannot {verb} '{name}'"));
+            self.action = Some((verb.into(), name));
         }
         self
     }
@@ -67,11 +68,29 @@ impl Failure {
     pub fn exit(&self) -> Exit {
         self.exit
     }
+
+    pub fn parts(&self) -> Parts<'_> {
+        let (verb, name) = self.action.as_ref().map_or(("", ""), |(verb, name)| (verb, name));
+        Parts { verb, name, culprit: self.culprit.as_deref().unwrap_or(name), cause: &self.cause }
+    }
+}
+
+/// What a [`Failure`]'s first line is made of, for wording it in another way.
+#[derive(Clone, Copy)]
+pub struct Parts<'a> {
+    pub verb: &'a str,
+    pub name: &'a str,
+    /// What the cause is true of.
+    pub culprit: &'a str,
+    pub cause: &'a str,
 }
 
 impl Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: ", escape(self.action.as_deref().unwrap_or("error")))?;
+        match &self.action {
+            Some((verb, name)) => write!(f, "cannot {} '{}': ", escape(verb), escape(name)),
+            None => f.write_str("error: "),
+        }?;
         self.culprit.iter().try_for_each(|culprit| write!(f, "'{}': ", escape(culprit)))?;
         f.write_str(&escape(&self.cause))?;
         self.hint.iter().try_for_each(|hint| write!(f, "\n{}", escape(hint)))

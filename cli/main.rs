@@ -3,6 +3,7 @@
 mod bench;
 mod commands;
 mod context;
+mod dialect;
 mod discovery;
 mod failure;
 mod help_flag;
@@ -17,8 +18,10 @@ mod signals;
 mod table;
 mod terminal;
 mod text;
+mod zfs;
 
 use std::io;
+use std::path::PathBuf;
 use std::process::ExitCode;
 
 use clap::Parser;
@@ -60,10 +63,13 @@ fn close_stdout(printed: io::Result<()>) -> Result {
     printed.and_then(|()| output::close(output::stdout()?)).about("write to", "standard output")
 }
 
+fn parse() -> Result<Cli, clap::Error> {
+    // A request for help fails too, and is answered by the definition that has the examples.
+    Cli::try_parse().map_err(|error| commands::manual::definition().try_get_matches().err().unwrap_or(error))
+}
+
 /// Prints help, the version, or what is wrong with the command line.
 fn answer(error: clap::Error) -> Exit {
-    // A request for help fails too, and is answered by the definition that has the examples.
-    let error = commands::manual::definition().try_get_matches().err().unwrap_or(error);
     let printed = error.print();
     if error.use_stderr() {
         return Exit::Usage;
@@ -79,14 +85,19 @@ fn answer(error: clap::Error) -> Exit {
 
 fn main() -> ExitCode {
     keys::forbid_core_dumps();
-    let Cli { command, globals } = match Cli::try_parse() {
+    let called = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    let stands_in_for = called.file_name().and_then(zfs::Program::called);
+    let Cli { command, globals } = match stands_in_for.map_or_else(parse, zfs::Program::parse) {
         Ok(cli) => cli,
         Err(error) => return answer(error).into(),
     };
     raise_open_file_limit();
     signals::survive_file_size_limit();
     cenote_store::on_bucket_retry(|cause| text::say(text::escape(cause)));
-    let context = Context::new(globals);
+    let mut context = Context::new(globals);
+    if let Some(program) = stands_in_for {
+        context.reword_failures(move |failure| program.reword(failure));
+    }
     context.check(command.run(&context));
     commands::members::finish(&context);
     commands::bucket::finish(&context);
@@ -94,5 +105,5 @@ fn main() -> ExitCode {
     if context.exit() == Exit::Success {
         context.check(close_stdout(Ok(())));
     }
-    context.exit().into()
+    context.status().into()
 }

@@ -13,7 +13,7 @@ mod list;
 mod ls;
 pub mod manual;
 pub mod members;
-mod pool;
+pub mod pool;
 mod pool_activity;
 mod pool_groups;
 mod pool_import;
