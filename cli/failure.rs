@@ -32,7 +32,7 @@ impl From<Exit> for ExitCode {
 #[derive(Debug)]
 pub struct Failure {
     /// The verb and the name.
-    action: Option<(String, String)>,
+    action: Option<(Box<str>, Box<str>)>,
     /// The dataset, snapshot or bucket that the cause is true of, unless the action names it.
     culprit: Option<String>,
     cause: String,
@@ -55,7 +55,7 @@ impl Failure {
         if self.action.is_none() {
             let name = name.to_string();
             self.culprit.take_if(|culprit| *culprit == name);
-            self.action = Some((verb.into(), name));
+            self.action = Some((verb.into(), name.into()));
         }
         self
     }
