@@ -1,7 +1,7 @@
 //! The effective values of a dataset's inherited properties.
 
 use super::catalog::Catalog;
-use super::property::{Access, Native};
+use super::property::Native;
 use crate::Result;
 use crate::block::{Compression, Encoding};
 use crate::crypto::Seal;
@@ -18,14 +18,11 @@ pub(crate) fn resolve(
     native: Native,
 ) -> Result<(String, Option<usize>)> {
     let definition = native.definition();
-    let (parse, default, lineage) = match definition.access {
-        Access::Inherited(parse, default) => (parse, default, lineage),
-        Access::Local(parse, default) => (parse, default, &lineage[..1]),
-        _ => unreachable!("{} has no default", definition.name),
-    };
+    let Some(default) = definition.default() else { unreachable!("{} has no default", definition.name) };
+    let lineage = if native.is_inherited() { lineage } else { &lineage[..1] };
     let has_mountpoint = || catalog.inherited_property(lineage, Native::Mountpoint.definition().name);
     match catalog.inherited_property(lineage, definition.name)? {
-        Some((levels, value)) => Ok((parse(&value).ok_or(Malformed("property"))?, Some(levels))),
+        Some((levels, value)) => Ok((definition.parse(&value).or(Err(Malformed("property")))?, Some(levels))),
         // These are on as in ZFS, but not in a dataset that is only ever mounted by hand.
         None if matches!(native, Native::SetUid | Native::Devices) && has_mountpoint()?.is_some() => {
             Ok(("on".into(), None))

@@ -105,14 +105,16 @@ fn set_limit(txn: &mut Txn, id: ObjectId, native: Native, bytes: Option<u64>) ->
 }
 
 pub(crate) fn check_inheritable(property: &Property) -> Result<()> {
-    if let Which::Native(native) = property.0 {
+    if let Which::WrittenSince(_) = property.0 {
+        return Err(property.invalid("is read-only"));
+    } else if let Which::Native(native) = property.0 {
         match native.definition().access {
-            Access::Inherited(..) => {}
+            _ if native.is_inherited() => {}
             Access::ReadOnly => return Err(property.invalid("is read-only")),
             Access::Limit => {
                 return Err(property.invalid(format!("cannot be inherited; set {property}=none instead")));
             }
-            Access::Local(..) | Access::Key(_) | Access::Volume(_) => {
+            _ => {
                 return Err(property.invalid("cannot be inherited"));
             }
         }

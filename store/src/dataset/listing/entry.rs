@@ -1,22 +1,20 @@
-//! Listing datasets, snapshots and bookmarks, and reading their properties.
+//! Reading the properties of one dataset, snapshot or bookmark.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::fmt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use super::catalog::{Catalog, names};
-use super::fips;
-use super::inherited;
-use super::keyring::{self, Unlocked};
-use super::mounting::Site;
-use super::property::{Access, LEGACY, NONE, Native, Property, Which};
-use super::{accounting, deferred, partial, rebuild, received, snapshots};
+use super::context::Listing;
+use super::written::State;
+use crate::dataset::catalog::names;
+use crate::dataset::mounting::Site;
+use crate::dataset::property::{LEGACY, NONE, Native, Property, Which, base_of_written};
+use crate::dataset::{deferred, fips, inherited, keyring, partial, rebuild, received, snapshots};
 use crate::format::Mode;
-use crate::format::catalog::{Bookmark, Dataset, DeadList, Encryption, Kind, Snapshot, Standing, Version};
-use crate::format::ids::{KeyId, ObjectId};
+use crate::format::catalog::{Bookmark, Dataset, Encryption, Kind, Snapshot, Standing};
+use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::slot::SlotHeader;
-
 use crate::{DatasetName, Error, Name, Result};
 
 /// The value of a property.
@@ -67,67 +65,7 @@ impl fmt::Display for Source {
     }
 }
 
-/// What a listing takes in, beneath the names that it is given.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Selection {
-    /// How many levels to descend. A snapshot is one level below its dataset.
-    pub depth: usize,
-    /// Whether to list datasets, which are file systems and volumes.
-    pub datasets: bool,
-    /// Whether to list snapshots.
-    pub snapshots: bool,
-    /// Whether to list bookmarks.
-    pub bookmarks: bool,
-}
-
-/// What every entry of a listing is read from.
-#[derive(Clone, Copy)]
-pub(crate) struct Listing<'a> {
-    pub catalog: Catalog<'a>,
-    /// What is mounted. It is asked for only when a property depends on it.
-    pub mounts: &'a dyn Fn() -> std::rc::Rc<[Mounted]>,
-    pub unlocked: &'a Unlocked,
-    pub free: accounting::Free,
-    /// What every `mountpoint` is put beneath.
-    pub alternate_root: Option<&'a Path>,
-}
-
-/// A dataset or snapshot that a server has mounted, or shares.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Mounted {
-    pub id: ObjectId,
-    /// The name that it was mounted under.
-    pub name: String,
-    /// Where it was mounted, in the namespace of whoever mounted it.
-    #[serde(with = "crate::serial")]
-    pub directory: PathBuf,
-    /// The `st_dev` of its files.
-    pub device: u64,
-    /// The key that the server holds for it.
-    pub key: Option<KeyId>,
-    /// Whether the caller's namespace has it on a directory, which is then `directory`.
-    pub is_here: bool,
-    /// Set for a share, which has neither directory nor device.
-    pub share: Option<Listening>,
-}
-
-impl Mounted {
-    /// One that is nowhere yet.
-    pub(crate) fn new(id: ObjectId, name: String) -> Self {
-        Self { id, name, directory: PathBuf::new(), device: 0, key: None, is_here: false, share: None }
-    }
-}
-
-/// Where a volume is shared.
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
-pub(crate) struct Listening {
-    pub uri: String,
-    /// How many connections it has.
-    pub clients: usize,
-}
-
-enum Object {
+pub(super) enum Object {
     Dataset,
     Snapshot(ObjectId, Box<Snapshot>),
     Bookmark(Bookmark),
@@ -135,97 +73,10 @@ enum Object {
 
 /// One dataset, snapshot or bookmark in a listing.
 pub struct Entry<'a> {
-    listing: Listing<'a>,
-    lineage: &'a [(ObjectId, Dataset)],
-    name: Name,
-    object: Object,
-}
-
-/// What is to be listed of one dataset.
-#[derive(Default)]
-struct Wanted {
-    itself: bool,
-    all_snapshots: bool,
-    all_bookmarks: bool,
-    snapshots: BTreeSet<ObjectId>,
-    bookmarks: Vec<String>,
-}
-
-impl Listing<'_> {
-    /// Visits datasets bytewise by name, each followed by its snapshots and then its bookmarks, oldest first.
-    pub(crate) fn visit(
-        self,
-        names: &[Name],
-        selection: &Selection,
-        visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let mut wanted: BTreeMap<(DatasetName, ObjectId), Wanted> = BTreeMap::new();
-        for name in names {
-            let own = || Ok::<_, Error>((name.dataset().clone(), self.catalog.find(name.dataset())?));
-            match name {
-                Name::Snapshot(snapshot) => {
-                    let id = self.catalog.find_snapshot(snapshot)?;
-                    wanted.entry(own()?).or_default().snapshots.insert(id);
-                }
-                Name::Bookmark(bookmark) => {
-                    self.catalog.find_bookmark(bookmark)?;
-                    wanted.entry(own()?).or_default().bookmarks.push(bookmark.short().into());
-                }
-                Name::Dataset(top) => {
-                    for found in self.catalog.subtree(own()?.1, top, selection.depth)? {
-                        let has_room_below =
-                            found.0.components().count() - top.components().count() < selection.depth;
-                        let wanted = wanted.entry(found).or_default();
-                        wanted.itself |= selection.datasets;
-                        wanted.all_snapshots |= selection.snapshots && has_room_below;
-                        wanted.all_bookmarks |= selection.bookmarks && has_room_below;
-                    }
-                }
-            }
-        }
-        wanted.iter().try_for_each(|((name, id), wanted)| self.visit_dataset(name, *id, wanted, visit))
-    }
-
-    fn visit_dataset(
-        self,
-        name: &DatasetName,
-        id: ObjectId,
-        wanted: &Wanted,
-        visit: &mut dyn FnMut(&Entry<'_>) -> Result<()>,
-    ) -> Result<()> {
-        let lineage = self.catalog.lineage(id)?;
-        let mut visit = |name, object| visit(&Entry { listing: self, lineage: &lineage, name, object });
-        if wanted.itself {
-            visit(name.clone().into(), Object::Dataset)?;
-        }
-        let snapshots: Box<dyn Iterator<Item = Result<ObjectId>>> = match wanted.all_snapshots {
-            true => Box::new(self.catalog.snapshots(id, None)),
-            false => Box::new(wanted.snapshots.iter().copied().map(Ok)),
-        };
-        for id in snapshots {
-            let id = id?;
-            let snapshot = self.catalog.snapshot(id)?;
-            if snapshot.is_hidden {
-                continue;
-            }
-            visit(name.snapshot(&snapshot.name)?.into(), Object::Snapshot(id, Box::new(snapshot)))?;
-        }
-        if wanted.all_bookmarks || !wanted.bookmarks.is_empty() {
-            let mut bookmarks =
-                names::<Bookmark>(Kind::Bookmark, id).all(self.catalog.0).collect::<Result<Vec<_>>>()?;
-            bookmarks.sort_by(|a, b| (a.value.txg, &a.name).cmp(&(b.value.txg, &b.name)));
-            for bookmark in bookmarks {
-                let short = String::from_utf8_lossy(&bookmark.name).into_owned();
-                if wanted.all_bookmarks || wanted.bookmarks.contains(&short) {
-                    visit(
-                        Name::Bookmark(format!("{name}#{short}").parse()?),
-                        Object::Bookmark(bookmark.value),
-                    )?;
-                }
-            }
-        }
-        Ok(())
-    }
+    pub(super) listing: Listing<'a>,
+    pub(super) lineage: &'a [(ObjectId, Dataset)],
+    pub(super) name: Name,
+    pub(super) object: Object,
 }
 
 fn text(value: impl ToString) -> PropertyValue {
@@ -250,10 +101,26 @@ impl Entry<'_> {
     }
 
     /// The properties that apply to it: cenote's, and then the user's in order.
+    ///
+    /// Those that are there for ZFS's sake, such as `xattr`, are left out unless they are set.
     pub fn properties(&self) -> Result<Vec<Property>> {
+        self.properties_where(|native, source| match self.object {
+            Object::Dataset => !native.is_for_zfs() || !matches!(source, Source::None | Source::Default),
+            _ => !native.is_for_zfs() && !native.is_shown_by_snapshots(),
+        })
+    }
+
+    /// As [`Self::properties`], with none left out.
+    #[doc(hidden)]
+    pub fn all_properties(&self) -> Result<Vec<Property>> {
+        self.properties_where(|_, _| true)
+    }
+
+    fn properties_where(&self, is_wanted: impl Fn(Native, &Source) -> bool) -> Result<Vec<Property>> {
         let mut properties = Vec::new();
         for &native in Native::ALL.iter().filter(|native| **native != Native::Name) {
-            if self.native(native)? != ABSENT {
+            let found = self.native(native)?;
+            if found != ABSENT && is_wanted(native, &found.1) {
                 properties.push(native.into());
             }
         }
@@ -311,7 +178,8 @@ impl Entry<'_> {
         let catalog = self.listing.catalog;
         let name = match (&property.0, &self.object) {
             (Which::Native(native), _) => return self.native(*native),
-            (Which::User(_), Object::Bookmark(_)) => return Ok(ABSENT),
+            (_, Object::Bookmark(_)) => return Ok(ABSENT),
+            (Which::WrittenSince(name), _) => return Ok((self.written_since(name)?, Source::None)),
             (Which::User(name), _) => name,
         };
         if let Object::Snapshot(id, _) = self.object
@@ -358,7 +226,14 @@ impl Entry<'_> {
             (Native::Mounted, Object::Dataset) => {
                 text(if self.mounted_on(*id).is_some() { "yes" } else { "no" })
             }
+            (Native::ObjsetId, _) => Number(txg),
+            (Native::Referenced, _) => Bytes(self.state().version.referenced.allocated),
+            (Native::LogicalReferenced, _) => Bytes(self.state().version.referenced.logical),
+            (Native::RefCompressRatio, _) => ratio(self.state().version.referenced),
+            (Native::Written, _) => Bytes(self.state().written(self.listing.catalog)?),
             (_, Object::Dataset) => return self.dataset_property(native),
+            _ if native.is_shown_by_snapshots() => return self.setting(native),
+            (Native::Clones, Object::Snapshot(id, _)) => self.clones(*id)?,
             (Native::VolSize, Object::Snapshot(_, snapshot)) => {
                 snapshot.volume.map_or(PropertyValue::Absent, |size| Bytes(size.bytes))
             }
@@ -371,13 +246,7 @@ impl Entry<'_> {
                 text(if deferred::is_marked(self.listing.catalog, *id)? { "on" } else { "off" })
             }
             (Native::Used, Object::Snapshot(_, snapshot)) => Bytes(snapshot.unique_bytes),
-            (Native::Referenced, Object::Snapshot(_, snapshot)) => {
-                Bytes(snapshot.version.referenced.allocated)
-            }
             (Native::CompressRatio, Object::Snapshot(_, snapshot)) => ratio(snapshot.version.referenced),
-            (Native::Written, Object::Snapshot(_, snapshot)) => {
-                self.written(&snapshot.version, snapshot.previous, &snapshot.dead)?
-            }
             _ => PropertyValue::Absent,
         };
         Ok((value, Source::None))
@@ -405,16 +274,45 @@ impl Entry<'_> {
         Ok((value, levels.map_or(Ok(Source::None), |levels| self.source(levels))?))
     }
 
-    /// What a version references, less what it has kept of the snapshot before it.
-    fn written(
-        &self,
-        version: &Version,
-        previous: Option<ObjectId>,
-        dead: &DeadList,
-    ) -> Result<PropertyValue> {
-        let previous = previous.map(|id| self.listing.catalog.snapshot(id)).transpose()?;
-        let kept = previous.map(|snapshot| snapshot.version.referenced - dead.total).unwrap_or_default();
-        Ok(PropertyValue::Bytes((version.referenced - kept).allocated))
+    /// The files of a snapshot, or else those of the dataset.
+    fn state(&self) -> State<'_> {
+        match &self.object {
+            Object::Snapshot(id, snapshot) => State::of_snapshot(*id, snapshot),
+            _ => State::of_dataset(self.lineage[0].0, &self.lineage[0].1),
+        }
+    }
+
+    /// The value of a `written@` or `written#` property. It has none unless that names something in its past.
+    fn written_since(&self, property: &str) -> Result<PropertyValue> {
+        let Some(base) = base_of_written(property, self.name.dataset()) else {
+            return Ok(PropertyValue::Absent);
+        };
+        let bytes = self.state().written_since(self.listing.catalog, &base)?;
+        Ok(bytes.map_or(PropertyValue::Absent, PropertyValue::Bytes))
+    }
+
+    fn clones(&self, snapshot: ObjectId) -> Result<PropertyValue> {
+        let (catalog, mut names) = (self.listing.catalog, Vec::new());
+        for clone in catalog.clones(snapshot) {
+            // A clone that is being destroyed, or that `recrypt` is building, hangs from no pool.
+            let clone = clone?;
+            if catalog.ancestry(clone)?.last() == Some(&ObjectId::ROOT) {
+                names.push(catalog.name_of(clone)?.to_string());
+            }
+        }
+        names.sort();
+        Ok(text(names.join(",")))
+    }
+
+    /// A property that is kept as text, and has a default.
+    fn setting(&self, native: Native) -> Result<(PropertyValue, Source)> {
+        let (value, levels) = inherited::resolve(self.listing.catalog, self.lineage, native)?;
+        let value = match value.parse() {
+            Ok(bytes) if native == Native::RecordSize => PropertyValue::Bytes(bytes),
+            Ok(number) => PropertyValue::Number(number),
+            Err(_) => PropertyValue::Text(value),
+        };
+        Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?))
     }
 
     fn dataset_property(&self, native: Native) -> Result<(PropertyValue, Source)> {
@@ -425,7 +323,6 @@ impl Entry<'_> {
         };
         let value = match native {
             Native::Used => Bytes(dataset.used_bytes()),
-            Native::Referenced => Bytes(dataset.version.referenced.allocated),
             Native::UsedByDataset => Bytes(dataset.used_by_dataset.allocated),
             Native::UsedBySnapshots => Bytes(dataset.used_by_snapshots.allocated),
             Native::UsedByChildren => {
@@ -433,7 +330,7 @@ impl Entry<'_> {
             }
             Native::LogicalUsed => Bytes(dataset.used().logical),
             Native::CompressRatio => ratio(dataset.used()),
-            Native::Written => self.written(&dataset.version, dataset.previous, &dataset.dead)?,
+            Native::FilesystemCount | Native::SnapshotCount => return Ok((text("none"), Source::Default)),
             Native::Available => Bytes(self.listing.free.available(catalog, self.lineage, |id| {
                 (self.listing.mounts)().iter().any(|mount| mount.id == id)
             })?),
@@ -456,11 +353,7 @@ impl Entry<'_> {
             Native::VolBlockSize => {
                 dataset.volume.map_or(PropertyValue::Absent, |size| Bytes(size.block_bytes.into()))
             }
-            _ if matches!(native.definition().access, Access::Inherited(..) | Access::Local(..)) => {
-                let (value, levels) = inherited::resolve(catalog, self.lineage, native)?;
-                let value = value.parse().map_or(PropertyValue::Text(value), Bytes);
-                return Ok((value, levels.map_or(Ok(Source::Default), |levels| self.source(levels))?));
-            }
+            _ if native.definition().default().is_some() => return self.setting(native),
             Native::Fips => return self.fips(),
             _ => return self.key_property(native),
         };
