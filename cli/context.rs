@@ -131,6 +131,11 @@ impl Context {
         self.pools.borrow().values().cloned().collect()
     }
 
+    /// Closes those pools, so that each is opened afresh when it is next asked for.
+    pub fn close_pools(&self) {
+        self.pools.borrow_mut().clear();
+    }
+
     /// Opens a pool from its members, with the global options applied.
     pub fn open_files(&self, files: &[PathBuf], is_read_only: bool) -> Result<Pool> {
         let mut pool = if is_read_only { Pool::open_read_only(files) } else { Pool::open_over(files) }?;

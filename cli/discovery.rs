@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cenote_store::{MemberState, Pool};
 
 use crate::failure::{About, Failure, Result};
-use crate::text;
+use crate::{dialect, text};
 
 /// The files at hand of one pool.
 #[derive(Clone)]
@@ -171,7 +171,8 @@ pub fn warn(pool: &Pool) {
         [(MemberState::Missing, "missing"), (MemberState::Stale, "stale"), (MemberState::Offline, "offline")]
             .into_iter()
             .filter_map(list);
-    if members.is_degraded() {
+    // The scripts of OpenZFS take a word on standard error for a failure.
+    if members.is_degraded() && !dialect::is_zfs() {
         let lists = lists.collect::<Vec<_>>().join(" and ");
         text::warn(format_args!("pool '{name}' is DEGRADED, with {lists}; see 'cenote pool status'"));
     }

@@ -14,6 +14,7 @@ mod mount;
 mod output;
 mod progress;
 mod registry;
+mod scans;
 mod signals;
 mod table;
 mod terminal;
@@ -89,7 +90,13 @@ fn main() -> ExitCode {
     let stands_in_for = called.file_name().and_then(zfs::Program::called);
     let Cli { command, globals } = match stands_in_for.map_or_else(parse, zfs::Program::parse) {
         Ok(cli) => cli,
-        Err(error) => return answer(error).into(),
+        Err(error) => match stands_in_for.and_then(|program| program.reword_usage(&error)) {
+            Some(words) => {
+                text::say(words.trim_end());
+                return Exit::Usage.into();
+            }
+            None => return answer(error).into(),
+        },
     };
     raise_open_file_limit();
     signals::survive_file_size_limit();

@@ -164,11 +164,16 @@ impl Table {
         Ok(())
     }
 
+    /// Prints the rows so far. More may follow.
+    pub fn flush(&mut self) -> io::Result<()> {
+        self.write_batch()?;
+        self.out.flush()
+    }
+
     pub fn finish(mut self) -> io::Result<()> {
         if self.style.json {
             writeln!(self.out, "{}]", if self.is_empty { '[' } else { '\n' })?;
         }
-        self.write_batch()?;
-        self.out.flush()
+        self.flush()
     }
 }

@@ -37,6 +37,7 @@ pub fn options(settings: &[PoolSetting], force: bool) -> Result<BucketOptions> {
             PoolSetting::Credentials(credentials) => options.credentials = credentials,
             PoolSetting::ReadOnly(is_on) => options.read_only = is_on,
             PoolSetting::Size(_) | PoolSetting::SyncsToBucket(_) => {}
+            PoolSetting::Fact(fact, value) => fact.check(&value, false)?,
         }
     }
     options.cache_directory = Some(options.cache_directory.take().map_or_else(registry::caches, Ok)?);

@@ -3,6 +3,7 @@
 use cenote_store::{Members, Pool};
 
 use crate::context::Context;
+use crate::dialect;
 use crate::failure::{Exit, Result};
 
 /// Visits the named pools, or all, whichever of them fail.
@@ -23,7 +24,9 @@ pub fn for_each_pool_or_faulted(
         Ok(pool) => visit(name, Ok(&pool)),
         Err(failure) => {
             let members = context.faulted(name).ok_or(failure)?;
-            context.raise(Exit::Failure);
+            if !dialect::is_zfs() {
+                context.raise(Exit::Failure);
+            }
             visit(name, Err(&members))
         }
     });

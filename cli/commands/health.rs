@@ -1,40 +1,33 @@
-//! `cenote pool scrub`, `check` and `status`: whether a pool is sound, and what is damaged if not.
+//! `cenote pool status`: whether a pool is sound, and what is damaged if not.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, SystemTime};
 
 use cenote_store::{
-    Damaged, DatasetName, Health, Loss, Members, Pool, PoolStatus, ScrubOptions, ScrubReport, ScrubSummary,
-    format_size,
+    Activity, Damaged, DatasetName, Health, Loss, MemberState, MemberStatus, Members, Pool, PoolStatus,
+    ScrubSummary, format_size,
 };
 use clap::Args;
 use serde_json::json;
 
+use super::bucket;
 use super::each_pool::for_each_pool_or_faulted;
-use super::members::size;
-use super::{bucket, members};
+use super::pool_parts::{self, size};
+use super::pool_reports::{Naming, Schedule};
 use crate::context::Context;
-use crate::failure::{About, Exit, Failure, Result};
-use crate::progress::Job;
+use crate::dialect;
+use crate::failure::{Exit, Failure, Result};
+use crate::scans::{Outcome, Scan};
 use crate::text::{self, PROPERTY_DATE, escape, escape_bytes, local_time};
+use crate::zfs::pool_json::JsonOptions;
+use crate::zfs::pool_status::{LastScan, Report};
+use crate::zfs::pool_vdevs::{self, Vdev};
 
-const REMEDY: &str = "Restore or remove the damaged files, and destroy the snapshots that have them.";
+pub const REMEDY: &str = "Restore or remove the damaged files, and destroy the snapshots that have them.";
 /// For this long after a scrub, `pool status` does not advise another for a member's errors.
 const RECENT_SCRUB: Duration = Duration::from_secs(24 * 60 * 60);
-
-#[derive(Args)]
-pub struct Scrub {
-    /// Also verify authentication tags and compression; takes every dataset's key
-    #[arg(long)]
-    decrypt: bool,
-    /// Return when the scrub has ended, as it always does; for scripts written for zpool
-    #[arg(short = 'w')]
-    _waits: bool,
-    #[arg(required = true, value_name = "NAME")]
-    names: Vec<String>,
-}
 
 #[derive(Args)]
 pub struct Status {
@@ -50,8 +43,21 @@ pub struct Status {
     /// Print a JSON array with an object for each pool
     #[arg(short, long)]
     json: bool,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
+    #[command(flatten)]
+    json_options: JsonOptions,
+    /// With -j, list all vdevs side by side, and none within another
+    #[arg(long, requires = "json", hide = !dialect::is_zfs())]
+    json_flat_vdevs: bool,
+    /// Show only the members that are not online or have had errors
+    #[arg(short = 'e')]
+    only_unsound_members: bool,
+    /// Print exact counts of errors, which zpool otherwise abbreviates
+    #[arg(short = 'p')]
+    exact: bool,
+    #[command(flatten)]
+    naming: Naming,
+    #[command(flatten)]
+    schedule: Schedule,
 }
 
 fn bucket_trouble(pool: &Pool) -> Option<(String, &'static str)> {
@@ -65,7 +71,7 @@ pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str 
         || !health.losses.is_empty()
         || health.has_unlisted_losses
         || bucket_trouble(pool).is_some();
-    match pool.members().map(|members| members::state(&members)) {
+    match pool.members().map(|members| pool_parts::state(&members)) {
         Ok(state) if !is_damaged && status.truncated.is_none() && pool.warning().is_none() => state,
         _ => "DEGRADED",
     }
@@ -79,7 +85,7 @@ fn files(context: &Context, pool: &Pool, damaged: &Damaged) -> Option<Vec<String
 }
 
 /// A line for each damaged file, or for the dataset where files cannot be named.
-fn damage_lines(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
+pub fn damage_lines(context: &Context, pool: &Pool, damaged: &Damaged) -> Vec<String> {
     let name = &damaged.name;
     if let Some(files) = files(context, pool, damaged) {
         return files.iter().map(|file| format!("{name}:{file}")).collect();
@@ -129,94 +135,9 @@ fn is_just_scrubbed(health: &Health) -> bool {
     health.last_scrub.as_ref().is_some_and(|scrub| now.abs_diff(scrub.finished) < RECENT_SCRUB.as_secs())
 }
 
-fn unlisted(blocks: u64) -> Option<String> {
+pub fn unlisted(blocks: u64) -> Option<String> {
     (blocks > 0)
         .then(|| format!("{blocks} more damaged blocks are not listed; scrub again once these are gone"))
-}
-
-impl Scrub {
-    pub fn run(&self, context: &Context) -> Result {
-        context.for_each("scrub", &self.names, |name| self.scrub(context, &*context.pool_named(name)?));
-        Ok(())
-    }
-
-    fn scrub(&self, context: &Context, pool: &Pool) -> Result {
-        members::catch_up(context, pool);
-        let failures = if self.decrypt { unlock_all(context, pool)? } else { Vec::new() };
-        failures.into_iter().for_each(|failure| context.report(failure));
-        let (job, start) = (Job::with_grace(context, "scrubbing", Duration::from_secs(5))?, Instant::now());
-        let mut options = ScrubOptions::default();
-        options.decrypt = self.decrypt;
-        let report = pool.scrub(&options, job.progress())?;
-        drop(job);
-        writeln!(
-            io::stdout(),
-            "{}: scanned {} in {:.1} s, repaired {}{}",
-            pool.name(),
-            format_size(report.scanned_bytes),
-            start.elapsed().as_secs_f64(),
-            format_size(report.repaired_bytes),
-            if report.has_damage() { "" } else { ", no errors" },
-        )?;
-        report_findings(context, pool, report);
-        Ok(())
-    }
-}
-
-/// Unlocks every encryption root that it can, and says why not for the others.
-fn unlock_all(context: &Context, pool: &Pool) -> Result<Vec<Failure>> {
-    let mut roots = super::keys::roots_within(pool, pool.name())?;
-    // Lost key slots are for the scrub to report.
-    roots.retain(|root| pool.key_request(root).is_ok());
-    let unlock = |root| match context.keys.unlock_unasked(pool, root) {
-        true => None,
-        false => context.keys.unlock(pool, root).about("unlock", root).err(),
-    };
-    Ok(roots.iter().filter_map(unlock).collect())
-}
-
-fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
-    if report.has_damage() {
-        context.raise(Exit::Damage);
-    }
-    for loss in report.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged)) {
-        text::say(format_args!("damaged beyond repair: {loss}"));
-    }
-    unlisted(report.unlisted_blocks).into_iter().for_each(text::say);
-    if report.damaged.iter().any(|damaged| damaged.dataset.is_some()) {
-        text::say(REMEDY);
-    }
-    for name in &report.damaged_logs {
-        text::say(format_args!(
-            "damaged beyond repair: the intent log of '{name}'; the writes before the damage are kept, \
-             and the next mount or write drops the rest"
-        ));
-    }
-    if report.unrepaired_bytes > 0 {
-        let size = format_size(report.unrepaired_bytes);
-        text::say(format_args!(
-            "{size} in bad copies could be repaired if the pool's files were whole and writable"
-        ));
-    }
-    for name in &report.locked {
-        text::warn(format_args!("'{name}' is locked, so only its checksums were verified"));
-    }
-    if let Some(error) = report.unsaved {
-        text::warn(format_args!("the outcome is not stored in the pool: {error}"));
-    }
-}
-
-pub fn check(context: &Context, pool: &Pool) -> Result {
-    let report = pool.check()?;
-    if report.is_clean() {
-        return Ok(writeln!(io::stdout(), "{}: no problems found", pool.name())?);
-    }
-    context.raise(Exit::Damage);
-    report.problems.iter().for_each(|problem| text::say(escape(problem)));
-    for (name, error) in report.damage {
-        context.report(Failure::from(error).about("check", name));
-    }
-    Ok(())
 }
 
 fn describe(scrub: &ScrubSummary) -> String {
@@ -272,7 +193,8 @@ fn loss_trouble(health: &Health) -> Option<(String, &'static str)> {
 fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members) -> Exit {
     if !health.damaged.is_empty() || health.unlisted_blocks > 0 || loss_trouble(health).is_some() {
         Exit::Damage
-    } else if state(pool, status, health) != "ONLINE" || !members::troubles("", members, false).is_empty() {
+    } else if state(pool, status, health) != "ONLINE" || !pool_parts::troubles("", members, false).is_empty()
+    {
         Exit::Failure
     } else {
         Exit::Success
@@ -280,40 +202,117 @@ fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members)
 }
 
 fn print_advice(out: &mut impl Write, name: &str, members: &Members, health: &Health) -> io::Result<()> {
-    let mut troubles = members::troubles(name, members, is_just_scrubbed(health)).into_iter();
+    let mut troubles = pool_parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.try_for_each(|(what, remedy)| {
         writeln!(out, "status: {}\naction: {}", escape(&what), escape(&remedy))
     })
 }
 
 fn member_advice(name: &str, members: &Members, health: &Health) -> serde_json::Value {
-    let troubles = members::troubles(name, members, is_just_scrubbed(health)).into_iter();
+    let troubles = pool_parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.map(|(what, remedy)| json!({ "status": what, "action": remedy })).collect()
 }
 
 fn faulted_object(name: &str, members: &Members) -> serde_json::Value {
     json!({
-        "name": name, "state": members::state(members), "layout": members.layout.to_string(),
-        "groups": members::groups_to_json(members),
-        "members": members::to_json(members), "status": member_advice(name, members, &Health::default()),
+        "name": name, "state": pool_parts::state(members), "layout": members.layout.to_string(),
+        "groups": pool_parts::groups_to_json(members),
+        "members": pool_parts::to_json(members), "status": member_advice(name, members, &Health::default()),
     })
+}
+
+/// The scrub or resilver that is under way, or else the last one.
+fn last_scan(pool: &Pool, status: &PoolStatus, health: &Health) -> Result<Option<LastScan>> {
+    let is_resilvering = pool.is_busy_with(Activity::Resilver)?;
+    let running = (is_resilvering || pool.is_busy_with(Activity::Scrub)?).then_some(is_resilvering);
+    let scrub = health.last_scrub.as_ref().map(|it| Outcome {
+        finished: it.finished,
+        bytes: it.repaired_bytes,
+        errors: it.damaged_blocks,
+    });
+    Ok(LastScan::new(running, scrub, Scan::last(pool.name().as_str(), status.guid)))
 }
 
 impl Status {
     pub fn run(&self, context: &Context) -> Result {
+        if self.json_flat_vdevs && !dialect::is_zfs() {
+            return Err(Failure::new(Exit::Usage, "--json-flat-vdevs applies only to zpool"));
+        }
+        self.schedule.repeat(context, |names| self.report(context, names))
+    }
+
+    /// What `zpool status` says of a pool, which is `open` unless it lacks the members for that.
+    fn zfs_report<'a>(
+        &self,
+        context: &Context,
+        name: &str,
+        open: Option<(&Pool, &PoolStatus, &Health)>,
+        members: &'a Members,
+    ) -> Result<Report<'a>> {
+        let state =
+            open.map_or(pool_parts::state(members), |(pool, status, health)| state(pool, status, health));
+        let mut report = Report {
+            tree: Vdev::root(name, pool_vdevs::state(state), members, self.naming),
+            troubles: pool_parts::troubles(
+                name,
+                members,
+                open.is_some_and(|(.., health)| is_just_scrubbed(health)),
+            ),
+            scan: None,
+            errors: None,
+        };
+        if let Some((pool, status, health)) = open {
+            let own = troubles(pool, status, health).into_iter().chain(loss_trouble(health));
+            report.troubles.extend(own.map(|(what, remedy)| (what, remedy.into())));
+            report.scan = last_scan(pool, status, health)?;
+            let damaged = health.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged));
+            let lost = health.losses.iter().map(|loss| loss_line(context, pool, loss));
+            report.errors = Some(damaged.chain(lost).chain(unlisted(health.unlisted_blocks)).collect());
+            let scrub = health.last_scrub.as_ref().filter(|_| !health.damaged.is_empty());
+            report.tree.count_damage(members, scrub.map_or(0, |scrub| scrub.damaged_blocks));
+        }
+        if self.only_unsound_members {
+            report.tree.drop_sound();
+        }
+        Ok(report)
+    }
+
+    /// Prints the members that are asked for.
+    fn print_members(&self, out: &mut impl Write, members: &Members) -> io::Result<()> {
+        let is_shown = |it: &MemberStatus| {
+            !self.only_unsound_members || it.state != MemberState::Online || !it.errors.is_zero()
+        };
+        pool_parts::print(out, &self.naming.rename(members), self.verbose, is_shown)
+    }
+
+    fn report(&self, context: &Context, names: &[String]) -> Result {
         let (mut objects, mut separator) = (Vec::new(), "");
-        for_each_pool_or_faulted(context, &self.names, |name, pool| {
+        let mut document = self.json_options.document(self.json, self.exact)?;
+        for_each_pool_or_faulted(context, names, |name, pool| {
             if let (true, Ok(pool)) = (self.only_unhealthy, &pool)
                 && state(pool, &pool.status()?, &pool.health()?) == "ONLINE"
-                && members::troubles(name, &pool.members()?, false).is_empty()
+                && pool_parts::troubles(name, &pool.members()?, false).is_empty()
             {
                 return Ok(());
             }
             if !self.json {
                 write!(io::stdout(), "{}", std::mem::replace(&mut separator, "\n"))?;
             }
+            let mut show_as_zfs = |open: Option<(&Pool, &PoolStatus, &Health)>, members: &Members| {
+                let report = self.zfs_report(context, name, open, members)?;
+                let Some(document) = &mut document else {
+                    return Ok(report.print(self.verbose, self.exact)?);
+                };
+                let status = open.map(|(_, status, _)| status);
+                document.add_status(&report, (status, members), self.verbose, self.json_flat_vdevs);
+                Ok(())
+            };
             let pool = match pool {
                 Ok(pool) => pool,
+                Err(members) if dialect::is_zfs() => {
+                    context.raise(if self.check { Exit::Failure } else { Exit::Success });
+                    return show_as_zfs(None, members);
+                }
                 Err(members) if self.json => {
                     objects.push(faulted_object(name, members));
                     return Ok(());
@@ -321,34 +320,40 @@ impl Status {
                 Err(members) => return Ok(self.print_faulted(name, members)?),
             };
             let (status, health, members) = (pool.status()?, pool.health()?, pool.members()?);
-            if status.truncated.is_some() {
+            if status.truncated.is_some() && !dialect::is_zfs() {
                 context.raise(Exit::Damage);
             }
             if self.check {
                 context.raise(verdict(pool, &status, &health, &members));
             }
-            if self.json {
+            if dialect::is_zfs() {
+                return show_as_zfs(Some((pool, &status, &health)), &members);
+            } else if self.json {
                 objects.push(self.object(context, pool, &status, &health, &members));
                 return Ok(());
             }
             Ok(self.print(context, pool, &status, &health, &members)?)
         })?;
-        if self.json {
+        if let Some(document) = document {
+            document.print("status")?;
+        } else if self.json {
             writeln!(io::stdout(), "{:#}", json!(objects))?;
+        } else if dialect::is_zfs() && names.is_empty() && context.pool_names()?.is_empty() {
+            text::say("no pools available");
         } else if self.only_unhealthy && separator.is_empty() && context.exit() == Exit::Success {
-            if self.names.is_empty() {
+            if names.is_empty() {
                 writeln!(io::stdout(), "all pools are healthy")?;
             }
-            self.names.iter().try_for_each(|name| writeln!(io::stdout(), "pool '{name}' is healthy"))?;
+            names.iter().try_for_each(|name| writeln!(io::stdout(), "pool '{name}' is healthy"))?;
         }
         Ok(())
     }
 
     fn print_faulted(&self, name: &str, members: &Members) -> io::Result<()> {
         let mut out = io::stdout().lock();
-        writeln!(out, "  pool: {name}\n state: {}", members::state(members))?;
+        writeln!(out, "  pool: {name}\n state: {}", pool_parts::state(members))?;
         print_advice(&mut out, name, members, &Health::default())?;
-        members::print(&mut out, members, self.verbose)
+        self.print_members(&mut out, members)
     }
 
     fn object(
@@ -378,9 +383,9 @@ impl Status {
         });
         let mut object = json!({
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
-            "guid_string": status.guid.to_string(), "groups": members::groups_to_json(members),
+            "guid_string": status.guid.to_string(), "groups": pool_parts::groups_to_json(members),
             "size": size(status, members), "allocated": status.allocated, "free": status.free,
-            "layout": members.layout.to_string(), "members": members::to_json(members),
+            "layout": members.layout.to_string(), "members": pool_parts::to_json(members),
             "status": member_advice(pool.name().as_str(), members, health),
             "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
             "losses": losses.collect::<Vec<_>>(),
@@ -413,7 +418,7 @@ impl Status {
             format_size(status.free)
         )?;
         pool.bucket_status()?.iter().try_for_each(|status| bucket::print(&mut out, status))?;
-        members::print(&mut out, members, self.verbose)?;
+        self.print_members(&mut out, members)?;
         writeln!(out, " scrub: {}", health.last_scrub.as_ref().map_or("never".into(), describe))?;
         let troubles = troubles(pool, status, health);
         let lost = loss_trouble(health);

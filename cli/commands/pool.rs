@@ -6,27 +6,30 @@ use std::path::PathBuf;
 use cenote_store::{Layout, Pool, PoolOptions};
 use clap::{Args, Subcommand};
 
+use super::disks::{AsDisks, is_block_device};
 use super::each_pool::for_each_pool;
+use super::pool_reports::Naming;
 use super::pool_settings::PoolSetting;
 use super::{
-    bucket, health, members, parse_settings, pool_activity, pool_groups, pool_import, pool_properties,
+    bucket, health, members, parse_settings, pool_activity, pool_groups, pool_import, pool_listing,
+    pool_scrub,
 };
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
-use crate::text::{escape, local_time};
-use crate::{io_counts, registry};
+use crate::text::{self, escape, local_time};
+use crate::{dialect, io_counts, registry, scans};
 
 #[derive(Subcommand)]
 pub enum Command {
     /// Make a pool in a file or on a block device, over several, or in a bucket
     Create(Create),
     /// List pools with their size and health
-    List(pool_properties::List),
+    List(pool_listing::List),
     /// Show a pool's members, state and known damage
     Status(health::Status),
     /// Verify every block without a key, and repair from copies and parity
-    Scrub(health::Scrub),
+    Scrub(pool_scrub::Scrub),
     /// Recompute allocation and accounting, and compare them with what is stored
     Check {
         #[arg(required = true, value_name = "NAME")]
@@ -41,7 +44,7 @@ pub enum Command {
     /// Wait until no other command resilvers, scrubs or frees space in a pool
     Wait(pool_activity::Wait),
     /// Show properties of pools
-    Get(pool_properties::Get),
+    Get(pool_listing::Get),
     /// Change a property of a pool
     Set {
         /// filesize=N, which each file may grow to, or filesize=none to let the host's disk be the limit; size is
@@ -65,16 +68,24 @@ pub enum Command {
     },
     /// Commit what has been written to a pool's mounts, and wait until its bucket has everything
     Sync {
-        #[arg(required = true, value_name = "NAME")]
+        /// The pools [default: all]
+        #[arg(value_name = "NAME")]
         names: Vec<String>,
     },
     /// Give unused space back now, to the host or to the pool's bucket
     Trim {
+        /// Return when the trim has ended, as it always does; for scripts written for zpool
+        #[arg(short = 'w')]
+        _waits: bool,
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
     },
     /// Wipe a pool's keys and remove its files
-    Destroy { name: String },
+    Destroy {
+        #[command(flatten)]
+        disks: AsDisks,
+        name: String,
+    },
     /// Show the commands that changed a pool's datasets
     History {
         #[arg(value_name = "NAME")]
@@ -88,6 +99,11 @@ pub struct Create {
     /// Overwrite a file that is not empty, accept groups that differ in redundancy, or use a prefix that has other objects
     #[arg(short)]
     force: bool,
+    /// Show the groups that the pool would have, and change nothing
+    #[arg(short = 'n')]
+    is_dry_run: bool,
+    #[command(flatten)]
+    disks: AsDisks,
     /// filesize=N or size=N, which each file may grow to; in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE,
     /// credentials=SOURCE or fsync=bucket
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
@@ -109,7 +125,9 @@ impl Command {
             Self::Status(status) => status.run(context),
             Self::Scrub(scrub) => scrub.run(context),
             Self::Check { names } => {
-                context.for_each("check", &names, |name| health::check(context, &*context.pool_named(name)?));
+                context.for_each("check", &names, |name| {
+                    pool_scrub::check(context, &*context.pool_named(name)?)
+                });
                 Ok(())
             }
             Self::Members(command) => command.run(context),
@@ -122,10 +140,11 @@ impl Command {
                 setting.apply(&*context.pool_named(&name)?).about("set property for", &name)
             }
             Self::Sync { names } => {
+                let names = if names.is_empty() { context.pool_names()? } else { names };
                 context.for_each("sync", &names, |name| Ok(context.pool_named(name)?.sync()?));
                 Ok(())
             }
-            Self::Trim { names } => {
+            Self::Trim { names, .. } => {
                 context.for_each("trim", &names, |name| Ok(context.pool_named(name)?.trim()?));
                 Ok(())
             }
@@ -135,7 +154,7 @@ impl Command {
                 context.for_each("export", &names, |name| export(context, name, force));
                 Ok(())
             }
-            Self::Destroy { name } => destroy(context, &name).about("destroy", &name),
+            Self::Destroy { disks, name } => destroy(context, &name, disks).about("destroy", &name),
             Self::History { names } => for_each_pool(context, &names, history),
         }
     }
@@ -157,22 +176,32 @@ impl Create {
         if groups.is_empty() {
             groups.push((Layout::Single, vec![format!("{name}.pool").into()]));
         }
-        let files: Vec<_> = groups.iter().flat_map(|(_, files)| files).cloned().collect();
         let url = bucket::url_among(&self.files)?;
         let settings = PoolSetting::parse_all(&self.pool_settings, url.is_some())?;
+        if url.is_none() {
+            self.disks.find_all(&mut groups, Some(name.as_str()))?;
+        }
+        let files: Vec<_> = groups.iter().flat_map(|(_, files)| files).cloned().collect();
+        PoolSetting::check_facts(&settings, files.iter().any(|file| is_block_device(file)))?;
         let size = settings
             .iter()
             .rev()
             .find_map(|it| if let PoolSetting::Size(size) = it { Some(*size) } else { None });
         let mut options = PoolOptions::default();
         options.force = self.force;
-        options.size = size.flatten();
+        options.size = size.unwrap_or_else(|| self.disks.filesize(&files));
         options.settings = parse_settings(&self.settings)?;
-        if let others @ [_, ..] = &namesakes(name.as_str(), &files)?[..] {
+        // Only with --as-disks is a pool safe from being made again over its own files.
+        let reused = if self.disks.as_disks { &[] } else { &files[..] };
+        if let others @ [_, ..] = &namesakes(name.as_str(), reused)?[..] {
             return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));
         }
-        let secret =
-            context.keys.choose_first(&name, Pool::key_needed(&name, &options.settings)?.as_ref())?;
+        let key_needed = Pool::key_needed(&name, &options.settings)?;
+        if self.is_dry_run {
+            Pool::check_creation(&groups, &name, &options).map_err(pool_groups::advise)?;
+            return pool_groups::print_creation(name.as_str(), &groups, Naming::default());
+        }
+        let secret = context.keys.choose_first(&name, key_needed.as_ref())?;
         if let Some(url) = url {
             let options = (&bucket::options(&settings, self.force)?, &options);
             return bucket::record(
@@ -180,7 +209,9 @@ impl Create {
                 &settings,
             );
         }
+        let misfits = self.disks.misfits(&files, options.size);
         Pool::create_in_groups(&groups, &name, &options, secret.as_ref()).map_err(pool_groups::advise)?;
+        misfits.into_iter().filter(|_| size.is_none()).for_each(text::warn);
         let hint = format_args!("the pool was created, and can be used with --pool {}", quoted(&files));
         let recorded = registry::set_read_only(name.as_str(), false)
             .and_then(|()| registry::add(name.as_str(), &files, &[]));
@@ -190,7 +221,7 @@ impl Create {
 
 fn export(context: &Context, name: &str, force: bool) -> Result {
     let link = registry::find(parse_pool_name(name)?.as_str())?.into_iter().find(|file| Pool::is_link(file));
-    if force && link.is_none() {
+    if force && link.is_none() && !dialect::is_zfs() {
         return Err(Failure::other("-f applies only to a pool in a bucket"));
     }
     // A pool whose file has gone can be exported too.
@@ -200,28 +231,41 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
     }
     link.map(|link| Pool::export_bucket(link, force)).transpose()?;
     io_counts::remove(name);
+    scans::forget(name);
     match registry::remove(parse_pool_name(name)?.as_str())? {
         true => Ok(()),
         false => Err(Failure::other("no such pool").about("open", name)),
     }
 }
 
-fn destroy(context: &Context, name: &str) -> Result {
+fn destroy(context: &Context, name: &str, disks: AsDisks) -> Result {
     let pool = context.take_pool(name)?;
     let here = pool.members()?.members.into_iter().filter(|member| member.is_open());
     let files: Vec<_> = here.flat_map(|member| registry::stable(&member.path)).collect();
-    pool.destroy()?;
+    let filesize = pool.status().ok().and_then(|status| status.cap);
+    if disks.as_disks { pool.destroy_in_place() } else { pool.destroy() }?;
     if !context.is_given(name)? {
         io_counts::remove(name);
+        scans::forget(name);
     }
-    registry::forget_files(&files, None)
+    if disks.as_disks && !context.is_given(name)? {
+        registry::remove(name)?;
+    }
+    registry::forget_files(&files, None)?;
+    disks.release(&files, filesize)
 }
 
 fn history(pool: &Pool) -> Result {
     let mut out = io::BufWriter::new(io::stdout().lock());
     writeln!(out, "History for '{}':", pool.name())?;
     for entry in pool.history()? {
-        writeln!(out, "{} {}", local_time(entry.time, "%Y-%m-%d.%H:%M:%S"), escape(&entry.command))?;
+        let command = match (dialect::is_zfs(), entry.command.strip_prefix("cenote ")) {
+            (true, Some(words)) if words.starts_with("pool ") => format!("z{words}"),
+            (true, Some(words)) => format!("zfs {}", words.strip_prefix("dataset ").unwrap_or(words)),
+            _ => entry.command,
+        };
+        writeln!(out, "{} {}", local_time(entry.time, "%Y-%m-%d.%H:%M:%S"), escape(&command))?;
     }
+    write!(out, "{}", if dialect::is_zfs() { "\n" } else { "" })?;
     Ok(out.flush()?)
 }

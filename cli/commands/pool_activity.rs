@@ -5,14 +5,18 @@ use std::io::{self, Write};
 use std::thread;
 use std::time::Duration;
 
-use cenote_store::{Activity, Members};
+use cenote_store::Activity;
 use clap::{Args, ValueEnum};
 
-use super::members::{Part, parts};
+use super::pool_parts::{Part, parts};
+use super::pool_reports::{Naming, Plan, Schedule};
 use crate::context::Context;
+use crate::dialect;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::io_counts::{self, Counts};
 use crate::table::{Cell, Column, Style, Table, text};
+use crate::zfs::pool_iostat::Printer;
+use crate::zfs::pool_vdevs::Vdev;
 
 const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
@@ -24,39 +28,23 @@ pub struct Iostat {
     /// Leave out the first report, which covers the time since the pool was imported
     #[arg(short = 'y')]
     skips_first: bool,
+    /// Print the heading only once
+    #[arg(short = 'n')]
+    has_one_heading: bool,
     #[command(flatten)]
     style: Style,
-    /// The pools, then the seconds between reports, and then how many to print
-    #[arg(value_name = "NAME... [INTERVAL [COUNT]]")]
-    operands: Vec<String>,
+    #[command(flatten)]
+    naming: Naming,
+    #[command(flatten)]
+    schedule: Schedule,
 }
 
 impl Iostat {
-    /// The names, the interval and the count. No pool's name begins with a digit.
-    fn parse(&self) -> Result<(&[String], Duration, u64), &'static str> {
-        let is_name =
-            |word: &&String| !word.starts_with(|first: char| first.is_ascii_digit() || first == '.');
-        let (names, numbers) = self.operands.split_at(self.operands.iter().take_while(is_name).count());
-        let interval = |word: &String| {
-            let seconds = word.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
-            seconds
-                .filter(|seconds| !seconds.is_zero())
-                .ok_or("the interval must be a number of seconds above 0")
-        };
-        let count = |word: &String| {
-            word.parse().ok().filter(|&it| it > 0).ok_or("the count must be a whole number, 1 or more")
-        };
-        match numbers {
-            [] if self.skips_first => Err("-y needs an interval"),
-            [] => Ok((names, Duration::ZERO, 1)),
-            [seconds] => Ok((names, interval(seconds)?, u64::MAX)),
-            [seconds, reports] => Ok((names, interval(seconds)?, count(reports)?)),
-            _ => Err("give the pools first, and then at most an interval and a count"),
-        }
-    }
-
     pub fn run(&self, context: &Context) -> Result {
-        let (names, interval, count) = self.parse().map_err(|cause| Failure::new(Exit::Usage, cause))?;
+        let Plan { names, interval, count } = self.schedule.plan()?;
+        if self.skips_first && interval.is_zero() {
+            return Err(Failure::new(Exit::Usage, "-y needs an interval"));
+        }
         let names = if names.is_empty() { &context.pool_names()? } else { names };
         if names.is_empty() {
             return super::list::finish(context, self.table(), self.style, "no pools available");
@@ -64,17 +52,29 @@ impl Iostat {
         context.stop_counting_io();
         // For each pool, the time of the last report and the counts then.
         let mut last = BTreeMap::new();
+        let Self { style, verbose, has_one_heading, .. } = *self;
+        let mut printer = Printer { style, verbose, has_one_heading, is_first: true };
+        let mut only_table = (has_one_heading && !style.json).then(|| self.table());
         for report in 0..count.saturating_add(self.skips_first.into()) {
             thread::sleep(if report == 0 { Duration::ZERO } else { interval });
-            let mut rows = Vec::new();
+            let mut pools = Vec::new();
             for name in names {
-                rows.extend(self.rows(context, name, last.entry(name).or_default()).about("read", name)?);
+                pools.push(self.rows(context, name, last.entry(name).or_default()).about("read", name)?);
             }
-            if report > 0 || !self.skips_first {
+            if report == 0 && self.skips_first {
+                continue;
+            }
+            self.schedule.stamp()?;
+            if dialect::is_zfs() && !style.json {
+                printer.print(&pools)?;
+            } else if let Some(table) = &mut only_table {
+                pools.iter().flatten().try_for_each(|row| table.row(row))?;
+                table.flush()?;
+            } else {
                 let mut table = self.table();
-                rows.iter().try_for_each(|row| table.row(row))?;
+                pools.iter().flatten().try_for_each(|row| table.row(row))?;
                 table.finish()?;
-                let is_spaced = !interval.is_zero() && !self.style.scripted && !self.style.json;
+                let is_spaced = !interval.is_zero() && !style.scripted && !style.json;
                 write!(io::stdout(), "{}", if is_spaced { "\n" } else { "" })?;
             }
         }
@@ -109,7 +109,9 @@ impl Iostat {
         let row = |(label, part): (String, Part<'_>)| {
             let own = members.members.iter().filter(|member| part.has(member));
             let [reads, writes, read, written] = rates.of(own.map(|member| member.guid));
-            let [allocated, free] = space(&members, &part);
+            let [allocated, free] = part
+                .space(&members)
+                .map_or([Cell::Absent, Cell::Absent], |(used, free)| [used, free].map(Cell::Bytes));
             vec![
                 text(label),
                 allocated,
@@ -121,21 +123,16 @@ impl Iostat {
             ]
         };
         let shown = if self.verbose { usize::MAX } else { 1 };
-        let rows = parts(name, &members, self.style).into_iter().take(shown).map(row).collect();
+        let renamed = self.naming.rename(&members);
+        let parts = match dialect::is_zfs() {
+            true => Vdev::root(name, "", &members, self.naming).parts(self.style.scripted),
+            false => parts(name, &renamed, self.style),
+        };
+        let rows = parts.into_iter().take(shown).map(row).collect();
         counts.since = now;
         *last = Some(counts);
         Ok(rows)
     }
-}
-
-fn space(members: &Members, part: &Part<'_>) -> [Cell; 2] {
-    let groups = match part {
-        Part::Pool => &members.groups[..],
-        Part::Group(number) => &members.groups[*number..=*number],
-        Part::Member(_) => return [Cell::Absent, Cell::Absent],
-    };
-    [groups.iter().map(|group| group.allocated).sum(), groups.iter().map(|group| group.free).sum()]
-        .map(Cell::Bytes)
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -3,14 +3,19 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use cenote_store::{BucketUrl, Error, Layout};
-use clap::Subcommand;
+use cenote_store::{BucketUrl, Error, Layout, Pool};
+use clap::{Args, Subcommand};
 
+use super::disks::{AsDisks, member_named};
 use super::members;
+use super::pool_reports::Naming;
+use super::pool_settings::PoolSetting;
 use crate::context::{Context, parse_pool_name};
+use crate::dialect;
 use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
-use crate::text::escape;
+use crate::text::{self, escape};
+use crate::zfs::pool_vdevs::print_plan;
 
 /// The kinds of group that only `zpool` has. Taking one for a file's name would add that file for good.
 const FOREIGN_WORDS: [&str; 9] =
@@ -19,24 +24,45 @@ const FOREIGN_WORDS: [&str; 9] =
 #[derive(Subcommand)]
 pub enum Command {
     /// Add groups of members to a pool, for more room
-    Add {
-        /// Overwrite a file that is not empty, or add a group with less redundancy than the others
-        #[arg(short)]
-        force: bool,
-        name: String,
-        /// mirror, raidz1, raidz2 or raidz3, and then its members; a file before any of these is a group by itself
-        #[arg(required = true, value_name = "[LAYOUT] FILE")]
-        files: Vec<PathBuf>,
-    },
+    Add(Add),
     /// Turn one side of each mirror into a pool of its own, which is left exported
-    Split {
-        name: String,
-        /// The name of the new pool
-        new: String,
-        /// The members that go to it [default: the last of each mirror]
-        #[arg(value_name = "FILE")]
-        files: Vec<PathBuf>,
-    },
+    Split(Split),
+}
+
+#[derive(Args)]
+pub struct Add {
+    /// Overwrite a file that is not empty, or add a group with less redundancy than the others
+    #[arg(short)]
+    force: bool,
+    /// Show the groups that the pool would have, and change nothing
+    #[arg(short = 'n')]
+    is_dry_run: bool,
+    #[command(flatten)]
+    naming: Naming,
+    /// ashift=12, which is true of every member; for scripts written for zpool
+    #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
+    settings: Vec<String>,
+    #[command(flatten)]
+    disks: AsDisks,
+    name: String,
+    /// mirror, raidz1, raidz2 or raidz3, and then its members; a file before any of these is a group by itself
+    #[arg(required = true, value_name = "[LAYOUT] FILE")]
+    files: Vec<PathBuf>,
+}
+
+#[derive(Args)]
+pub struct Split {
+    /// Show the members that the new pool would have, and change nothing
+    #[arg(short = 'n')]
+    is_dry_run: bool,
+    #[command(flatten)]
+    naming: Naming,
+    name: String,
+    /// The name of the new pool
+    new: String,
+    /// The members that go to it [default: the last of each mirror]
+    #[arg(value_name = "FILE")]
+    files: Vec<PathBuf>,
 }
 
 /// Reads `[FILE...] [LAYOUT FILE...]...`.
@@ -72,31 +98,68 @@ pub fn advise(error: Error) -> Failure {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::Add { force, name, files } => add(context, &name, &files, force).about("add to", &name),
-            Self::Split { name, new, files } => split(context, &name, &new, &files).about("split", &name),
+            Self::Add(add) => add.run(context).about("add to", &add.name),
+            Self::Split(split) => split.run(context).about("split", &split.name),
         }
     }
 }
 
-fn add(context: &Context, name: &str, words: &[PathBuf], force: bool) -> Result {
-    if words.iter().filter_map(|word| word.to_str()).any(BucketUrl::is_meant) {
-        return Err(Failure::other("a bucket holds a whole pool, and cannot be a group of one"));
-    }
-    let groups = parse(words)?;
-    members::change(context, name, |pool| pool.add_groups(&groups, force).map_err(advise))
+/// Prints what a dry run of making the pool `name` has found.
+pub fn print_creation(name: &str, groups: &[(Layout, Vec<PathBuf>)], naming: Naming) -> Result {
+    writeln!(io::stdout(), "would create '{name}' with the following layout:\n")?;
+    Ok(print_plan(name, None, groups, naming)?)
 }
 
-fn split(context: &Context, name: &str, new: &str, chosen: &[PathBuf]) -> Result {
-    let new = parse_pool_name(new)?;
-    if new.as_str() == name || !super::pool::namesakes(new.as_str(), &[])?.is_empty() {
-        return Err(Failure::other(format_args!("a pool named '{new}' exists already")));
+impl Add {
+    fn run(&self, context: &Context) -> Result {
+        let name = self.name.as_str();
+        if self.files.iter().filter_map(|word| word.to_str()).any(BucketUrl::is_meant) {
+            return Err(Failure::other("a bucket holds a whole pool, and cannot be a group of one"));
+        }
+        PoolSetting::check_for_members(&self.settings)?;
+        let mut groups = parse(&self.files)?;
+        self.disks.find_all(&mut groups, Some(name))?;
+        let files: Vec<_> = groups.iter().flat_map(|(_, files)| files).cloned().collect();
+        if self.is_dry_run {
+            let pool = context.pool_named(name)?;
+            pool.check_addition(&groups, self.force).map_err(advise)?;
+            writeln!(io::stdout(), "would update '{name}' to the following configuration:\n")?;
+            return Ok(print_plan(name, Some(&pool.members()?), &groups, self.naming)?);
+        }
+        members::change(context, name, |pool| {
+            // The files have their own lengths only until they join.
+            let misfits = self.disks.misfits(&files, pool.status()?.cap);
+            pool.add_groups(&groups, self.force).map_err(advise)?;
+            misfits.into_iter().for_each(text::warn);
+            Ok(())
+        })
     }
-    members::change(context, name, |pool| {
-        let files = pool.split(&new, chosen)?;
-        let summary = format!(
-            "{new}: split from '{name}' onto {}; 'cenote pool import' takes it from there",
-            quoted(&files)
-        );
-        Ok(writeln!(io::stdout(), "{}", escape(&summary))?)
-    })
+}
+
+impl Split {
+    fn run(&self, context: &Context) -> Result {
+        let (name, new) = (self.name.as_str(), parse_pool_name(&self.new)?);
+        if new.as_str() == name || !super::pool::namesakes(new.as_str(), &[])?.is_empty() {
+            return Err(Failure::other(format_args!("a pool named '{new}' exists already")));
+        }
+        let chosen = |pool: &Pool| self.files.iter().map(|file| member_named(pool, file)).collect::<Vec<_>>();
+        if self.is_dry_run {
+            let pool = context.pool_named(name)?;
+            let side = pool.side_to_split(&chosen(&pool))?;
+            let groups =
+                side.iter().map(|member| (Layout::Single, vec![self.naming.of_member(member).into()]));
+            return print_creation(new.as_str(), &groups.collect::<Vec<_>>(), self.naming);
+        }
+        members::change(context, name, |pool| {
+            let files = pool.split(&new, &chosen(pool))?;
+            if dialect::is_zfs() {
+                return Ok(());
+            }
+            let summary = format!(
+                "{new}: split from '{name}' onto {}; 'cenote pool import' takes it from there",
+                quoted(&files)
+            );
+            Ok(writeln!(io::stdout(), "{}", escape(&summary))?)
+        })
+    }
 }

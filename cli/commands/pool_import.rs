@@ -3,17 +3,18 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cenote_store::{DatasetName, Error, Pool};
+use cenote_store::{DatasetName, Error, Members, Pool};
 use clap::Args;
 
 use super::pool::namesakes;
 use super::pool_settings::PoolSetting;
-use super::{bucket, members};
+use super::{bucket, disks, members, pool_parts};
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{self, PoolFiles, Sorted, quoted};
 use crate::failure::{About, Exit, Failure, Result};
 use crate::text::{self, escape};
-use crate::{io_counts, registry};
+use crate::zfs::pool_status::print_importable;
+use crate::{dialect, io_counts, registry};
 
 #[derive(Args)]
 pub struct Import {
@@ -52,7 +53,9 @@ impl Import {
             let is_name =
                 first.to_str().is_some_and(|it| parse_pool_name(it).is_ok() || it.parse::<u64>().is_ok());
             self.directories.is_empty()
-                && (!is_name || self.operands.len() > 2 || (first.exists() && !first.is_dir()))
+                && (!is_name
+                    || self.operands.len() > 2
+                    || (first.exists() && !first.is_dir() && !dialect::is_zfs()))
         };
         match &self.operands[..] {
             [] => self.import_or_list_all(context, is_read_only),
@@ -69,11 +72,18 @@ impl Import {
     }
 
     fn is_read_only(&self) -> Result<bool> {
-        if self.force {
+        // OpenZFS's -f takes a pool that another host has not exported, which needs no force here.
+        if self.force && !dialect::is_zfs() {
             return Err(Failure::other("-f applies only to a pool in a bucket, at an s3:// URL"));
         }
-        self.settings.iter().try_fold(false, |_, setting| match PoolSetting::parse(setting)? {
+        self.settings.iter().try_fold(false, |is_on, setting| match PoolSetting::parse(setting)? {
             PoolSetting::ReadOnly(is_on) => Ok(is_on),
+            PoolSetting::Fact(fact, value) if fact.name != "autotrim" => {
+                fact.check(&value, false).map(|()| is_on)
+            }
+            PoolSetting::Fact(..) => {
+                Err(Failure::other("'autotrim' follows from the kind of members that a pool has"))
+            }
             PoolSetting::Size(_) => {
                 Err(Failure::other("'size' is changed by 'cenote pool set', once the pool is imported"))
             }
@@ -84,7 +94,11 @@ impl Import {
     }
 
     fn places(&self) -> Vec<PathBuf> {
-        if self.directories.is_empty() { vec![".".into()] } else { self.directories.clone() }
+        match &self.directories[..] {
+            [] if dialect::is_zfs() => disks::directories(),
+            [] => vec![".".into()],
+            given => given.to_vec(),
+        }
     }
 
     fn import_or_list_all(&self, context: &Context, is_read_only: bool) -> Result {
@@ -95,7 +109,9 @@ impl Import {
         }
         let mut found = discovery::search(&self.places())?;
         found.retain(|pool| !is_imported(pool));
-        if found.is_empty() {
+        if found.is_empty() && dialect::is_zfs() {
+            text::say("no pools available to import");
+        } else if found.is_empty() {
             text::say(format_args!("no pools available to import in {}", quoted(self.places())));
         }
         for (at, pool) in found.iter().enumerate().take_while(|_| !context.is_stopping()) {
@@ -125,15 +141,18 @@ impl Import {
         if !found.iter().all(is_imported) {
             found.retain(|pool| !is_imported(pool));
         }
+        if dialect::is_zfs() && found.iter().any(is_imported) {
+            return Err(Failure::other(format_args!("'{wanted}' is already imported")));
+        }
         match &found[..] {
-            [] if self.directories.is_empty() => {
+            [] if self.directories.is_empty() && !dialect::is_zfs() => {
                 let imported = import_files(context, &self.operands, is_read_only);
                 if !context.quiet && self.operands[0].extension().is_none() {
                     text::say("no pool of that name is in this directory either; -d DIR looks in another");
                 }
                 imported
             }
-            [] => Err(Failure::other(format_args!("no such pool in {}", quoted(&self.directories)))),
+            [] => Err(Failure::other(format_args!("no such pool in {}", quoted(self.places())))),
             [pool] => {
                 let new = new.map(|new| parse_pool_name(&new.to_string_lossy())).transpose()?;
                 import(context, pool, new.as_ref(), is_read_only)
@@ -159,19 +178,24 @@ fn is_imported(pool: &PoolFiles) -> bool {
 }
 
 fn describe(pool: &PoolFiles, has_namesake: bool) -> io::Result<()> {
-    let mut out = io::stdout().lock();
-    writeln!(out, "  pool: {}\n  guid: {}", escape(&pool.name), pool.guid)?;
-    let members = match Pool::examine(&Pool::locate(&pool.files)) {
-        Ok(members) => members,
-        Err(error) => return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&error.to_string())),
-    };
-    let action = match members.spare {
+    let examined = Pool::examine(&Pool::locate(&pool.files));
+    let action = |members: &Members| match members.spare {
         None => "It cannot be imported until its missing members are found; -d can be repeated.",
         Some(_) if has_namesake => "It can be imported by its guid.",
         Some(_) => "It can be imported by its name or its guid.",
     };
-    writeln!(out, " state: {}\naction: {action}", members::state(&members))?;
-    members::print(&mut out, &members, false)
+    if dialect::is_zfs() {
+        let found = examined.as_ref().map(|members| (members, action(members))).map_err(Error::to_string);
+        return print_importable(&pool.name, pool.guid, found);
+    }
+    let mut out = io::stdout().lock();
+    writeln!(out, "  pool: {}\n  guid: {}", escape(&pool.name), pool.guid)?;
+    let members = match examined {
+        Ok(members) => members,
+        Err(error) => return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&error.to_string())),
+    };
+    writeln!(out, " state: {}\naction: {}", pool_parts::state(&members), action(&members))?;
+    pool_parts::print(&mut out, &members, false, |_| true)
 }
 
 fn import_files(context: &Context, files: &[PathBuf], is_read_only: bool) -> Result {

@@ -1,15 +1,17 @@
-//! The properties of pools, and `cenote pool list` and `get`, which show them.
+//! The properties of pools.
 
 use cenote_store::{BucketStatus, Members, Pool, PoolStatus, Source};
-use clap::{Args, ValueEnum};
+use clap::ValueEnum;
+use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
-use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
+use super::disks::is_block_device;
 use super::health::state;
-use super::members::{self, Part};
-use super::properties::Fields;
-use crate::context::Context;
-use crate::failure::{Exit, Failure, Result};
-use crate::table::{Cell, Column, Style, Table, text, word};
+use super::pool_facts::{ALIASES, Fact};
+use super::pool_parts::{self, Part};
+use crate::dialect;
+use crate::failure::Result;
+use crate::table::{Cell, Column, text, word};
+use crate::zfs::pool_vdevs;
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 #[value(rename_all = "lower")]
@@ -27,6 +29,10 @@ pub enum PoolProperty {
     Guid,
     FileSize,
     ReadOnly,
+    #[value(hide = true)]
+    AltRoot,
+    #[value(skip)]
+    Fact(Fact),
     // The rest belong to pools in buckets.
     Bucket,
     CacheDir,
@@ -36,65 +42,129 @@ pub enum PoolProperty {
     Fsync,
 }
 
-impl PoolProperty {
-    fn column(&self) -> Column {
-        let key = word(self);
-        match self {
-            Self::Size | Self::FileSize | Self::Free | Self::Guid | Self::CacheSize => Column::right(&key),
-            Self::Allocated => Column { heading: "ALLOC".into(), ..Column::right(&key) },
-            Self::Capacity => Column { heading: "CAP".into(), ..Column::right(&key) },
-            Self::DedupRatio => Column { heading: "DEDUP".into(), ..Column::right(&key) },
-            _ => Column::left(&key),
-        }
+/// A pool that properties are asked of.
+pub struct Subject<'a> {
+    pub name: &'a str,
+    /// `None` if it lacks the members to be opened.
+    pub open: Option<(&'a Pool, PoolStatus)>,
+    pub members: Members,
+}
+
+impl<'a> Subject<'a> {
+    pub fn new(name: &'a str, pool: Result<&'a Pool, &Members>) -> Result<Self> {
+        Ok(match pool {
+            Ok(pool) => Self { name, open: Some((pool, pool.status()?)), members: pool.members()? },
+            Err(members) => Self { name, open: None, members: members.clone() },
+        })
     }
 
-    /// The value for a group or a member, where it has one.
-    fn value_of_part(
-        self,
-        (name, part): &(String, Part<'_>),
-        cap: Option<u64>,
-        members: &Members,
-        style: Style,
-    ) -> Cell {
-        match (self, part) {
-            (Self::Name, _) => text(name),
-            (Self::Health, Part::Member(member)) => text(members::word(member.state)),
-            (Self::Guid, Part::Member(member)) => Cell::Number(member.guid),
-            (Self::Health, Part::Group(number)) => text(members::group_state(members, *number)),
-            (_, Part::Group(number)) => {
-                let group = &members.groups[*number];
-                let size = cap.map_or(group.allocated + group.free, |cap| {
+    pub fn status(&self) -> Option<&PoolStatus> {
+        self.open.as_ref().map(|(_, status)| status)
+    }
+
+    pub fn health(&self) -> &'static str {
+        match &self.open {
+            Some((pool, status)) => pool.health().map_or("DEGRADED", |health| state(pool, status, &health)),
+            None => in_dialect("FAULTED"),
+        }
+    }
+}
+
+fn in_dialect(state: &'static str) -> &'static str {
+    if dialect::is_zfs() { pool_vdevs::state(state) } else { state }
+}
+
+pub fn has_block_devices(members: &Members) -> bool {
+    members.members.iter().any(|member| is_block_device(&member.path))
+}
+
+impl PoolProperty {
+    pub fn name(self) -> String {
+        if let Self::Fact(fact) = self { fact.name.into() } else { word(&self) }
+    }
+
+    /// What `get all` shows of a pool. Only `zpool` has the properties that cenote has for OpenZFS's sake.
+    pub fn all(is_in_bucket: bool) -> Vec<Self> {
+        let is_shown = |it: &Self| match it {
+            Self::Name => false,
+            Self::AltRoot => dialect::is_zfs(),
+            it => is_in_bucket || *it < Self::Bucket,
+        };
+        let own = Self::value_variants().iter().copied().filter(is_shown);
+        own.chain(Fact::all().filter(|_| dialect::is_zfs()).map(Self::Fact)).collect()
+    }
+
+    pub fn column(&self) -> Column {
+        let key = self.name();
+        let (heading, width) = match key.as_str() {
+            "size" => ("SIZE", 5),
+            "allocated" => ("ALLOC", 5),
+            "free" => ("FREE", 5),
+            "capacity" => ("CAP", 5),
+            "dedupratio" => ("DEDUP", 5),
+            "fragmentation" => ("FRAG", 5),
+            "checkpoint" => ("CKPOINT", 7),
+            "expandsize" => ("EXPANDSZ", 8),
+            "health" if dialect::is_zfs() => ("HEALTH", 8),
+            "filesize" | "guid" | "cachesize" => return Column::right(&key),
+            _ => return Column::left(&key),
+        };
+        let width = if dialect::is_zfs() { width } else { 0 };
+        Column { heading: format!("{heading:>width$}"), ..Column::right(&key) }
+    }
+
+    /// The value for a pool, or for a group or a member where it has one. With `exact`, a percentage is a bare number.
+    pub fn value(self, subject: &Subject<'_>, part: Part<'_>, exact: bool) -> Cell {
+        let members = &subject.members;
+        match (self, part, &subject.open) {
+            (Self::Name, Part::Pool, _) => text(subject.name),
+            (Self::Health, Part::Pool, _) => text(subject.health()),
+            (Self::Health, Part::Group(number), _) => {
+                text(in_dialect(pool_parts::group_state(members, number)))
+            }
+            (Self::Health, Part::Member(member), _) if dialect::is_zfs() => {
+                text(pool_vdevs::member_state(member))
+            }
+            (Self::Health, Part::Member(member), _) => text(pool_parts::word(member.state)),
+            (Self::Guid, Part::Member(member), _) => Cell::Number(member.guid),
+            (_, Part::Group(number), Some((_, status))) => {
+                let group = &members.groups[number];
+                let size = status.cap.map_or(group.allocated + group.free, |cap| {
                     cap.saturating_mul(group.data_members.into())
                 });
-                self.of_space(size, group.allocated, group.free, style)
+                self.of_space(size, group.allocated, group.free, exact)
             }
+            (_, Part::Pool, Some((pool, status))) => self.of_pool(pool, status, members, exact),
             _ => Cell::Absent,
         }
     }
 
-    fn of_space(self, size: u64, allocated: u64, free: u64, style: Style) -> Cell {
+    fn of_space(self, size: u64, allocated: u64, free: u64, exact: bool) -> Cell {
         let percent = (u128::from(allocated) * 100 / u128::from((allocated + free).max(1))) as u64;
         match self {
             Self::Size => Cell::Bytes(size),
             Self::Allocated => Cell::Bytes(allocated),
             Self::Free => Cell::Bytes(free),
-            Self::Capacity if style.exact || style.json => Cell::Number(percent),
+            Self::Capacity if exact => Cell::Number(percent),
             Self::Capacity => text(format_args!("{percent}%")),
             _ => Cell::Absent,
         }
     }
 
-    fn value(self, pool: &Pool, status: &PoolStatus, members: &Members, style: Style) -> Cell {
+    fn of_pool(self, pool: &Pool, status: &PoolStatus, members: &Members, exact: bool) -> Cell {
         match self {
-            Self::Name => text(pool.name()),
             Self::Size | Self::Allocated | Self::Free | Self::Capacity => {
-                self.of_space(members::size(status, members), status.allocated, status.free, style)
+                self.of_space(pool_parts::size(status, members), status.allocated, status.free, exact)
             }
             Self::FileSize => status.cap.map_or(Cell::NoLimit, Cell::Bytes),
             Self::ReadOnly if !pool.is_in_bucket() => text(if pool.is_read_only() { "on" } else { "off" }),
             Self::DedupRatio => Cell::Ratio(status.dedup_ratio),
-            Self::Health => text(pool.health().map_or("DEGRADED", |health| state(pool, status, &health))),
             Self::Guid => Cell::Number(status.guid),
+            Self::AltRoot => Cell::Absent,
+            Self::Fact(fact) => match fact.value(has_block_devices(members)) {
+                "-" => Cell::Absent,
+                value => value.parse().map_or(text(value), Cell::Number),
+            },
             _ => pool.bucket_status().ok().flatten().map_or(Cell::Absent, |bucket| self.of_bucket(&bucket)),
         }
     }
@@ -111,116 +181,29 @@ impl PoolProperty {
         }
     }
 
-    fn source(self, status: &PoolStatus) -> Source {
+    pub fn source(self, subject: &Subject<'_>) -> Source {
         match self {
-            Self::Size | Self::FileSize if status.cap.is_some() => Source::Local,
-            Self::Size | Self::FileSize => Source::Default,
+            Self::Size if dialect::is_zfs() => Source::None,
+            Self::Size | Self::FileSize if subject.status().is_some_and(|it| it.cap.is_some()) => {
+                Source::Local
+            }
+            Self::Size | Self::FileSize | Self::AltRoot => Source::Default,
+            Self::Fact(fact) if fact.is_feature() => Source::Local,
+            Self::Fact(fact) if !fact.is_read_only() => Source::Default,
             _ => Source::None,
         }
     }
 
     pub fn parse(name: &str) -> Result<Self, String> {
-        Self::from_str(name, true).map_err(|_| format!("invalid pool property '{name}'"))
-    }
-}
-
-#[derive(Args)]
-pub struct List {
-    #[command(flatten)]
-    style: Style,
-    /// Also show each group and member
-    #[arg(short)]
-    verbose: bool,
-    /// The columns to show
-    #[arg(short = 'o', value_name = "PROPERTY,...", value_delimiter = ',', ignore_case = true)]
-    #[arg(default_value = "name,size,allocated,free,capacity,dedupratio,health")]
-    properties: Vec<PoolProperty>,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-}
-
-impl List {
-    fn cells(&self, cell: impl Fn(PoolProperty) -> Cell) -> Vec<Cell> {
-        self.properties.iter().copied().map(cell).collect()
+        let found = Self::from_str(name, true).ok().or(Fact::named(name).map(Self::Fact));
+        found.ok_or_else(|| format!("invalid pool property '{name}'"))
     }
 
-    pub fn run(&self, context: &Context) -> Result {
-        let mut table = Table::new(self.style, self.properties.iter().map(PoolProperty::column));
-        for_each_pool_or_faulted(context, &self.names, |name, pool| {
-            let (members, cap) = match pool {
-                Ok(pool) => {
-                    let (status, members) = (pool.status()?, pool.members()?);
-                    table.row(&self.cells(|property| property.value(pool, &status, &members, self.style)))?;
-                    (members, status.cap)
-                }
-                Err(members) => {
-                    table.row(&self.cells(|property| match property {
-                        PoolProperty::Name => text(name),
-                        PoolProperty::Health => text("FAULTED"),
-                        _ => Cell::Absent,
-                    }))?;
-                    (members.clone(), None)
-                }
-            };
-            for part in members::parts(name, &members, self.style).iter().skip(1).filter(|_| self.verbose) {
-                table.row(&self.cells(|property| match property {
-                    PoolProperty::Name | PoolProperty::Health | PoolProperty::Guid => {
-                        property.value_of_part(part, cap, &members, self.style)
-                    }
-                    _ if pool.is_ok() => property.value_of_part(part, cap, &members, self.style),
-                    _ => Cell::Absent,
-                }))?;
-            }
-            Ok(())
-        })?;
-        super::list::finish(context, table, self.style, "no pools available")
-    }
-}
-
-#[derive(Args)]
-pub struct Get {
-    #[command(flatten)]
-    style: Style,
-    #[command(flatten)]
-    fields: Fields,
-    /// all, or some of size, allocated, free, capacity, dedupratio, health, guid, filesize and readonly; in a
-    /// bucket also bucket, cachedir, cachesize, bucketkey, credentials and fsync
-    #[arg(value_name = "all|PROPERTY,...")]
-    properties: String,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-}
-
-impl Get {
-    pub fn run(&self, context: &Context) -> Result {
-        let properties: Result<Vec<_>, _> = match self.properties.as_str() {
-            "all" => Ok(PoolProperty::value_variants()
-                .iter()
-                .copied()
-                .filter(|each| *each != PoolProperty::Name)
-                .collect()),
-            listed => listed.split(',').map(PoolProperty::parse).collect(),
-        };
-        let properties = properties.map_err(|cause| Failure::new(Exit::Usage, cause))?;
-        let mut table = Table::new(self.style, self.fields.columns());
-        for_each_pool(context, &self.names, |pool| {
-            let (status, members) = (pool.status()?, pool.members()?);
-            let is_shown = |it: &&PoolProperty| {
-                self.properties != "all" || **it < PoolProperty::Bucket || pool.is_in_bucket()
-            };
-            for property in properties.iter().filter(is_shown) {
-                let value = property.value(pool, &status, &members, self.style);
-                let cells = self.fields.row(
-                    pool.name(),
-                    &word(property),
-                    &value,
-                    &Cell::Absent,
-                    &property.source(&status),
-                );
-                table.property_row(&word(property), &cells)?;
-            }
-            Ok(())
-        })?;
-        Ok(table.finish()?)
+    /// Parses the value of an option, whose help lists only cenote's own properties.
+    pub fn parser() -> impl TypedValueParser<Value = Self> {
+        let facts = Fact::all().map(|fact| fact.name).chain(ALIASES.map(|(short, _)| short));
+        let own = Self::value_variants().iter().filter_map(Self::to_possible_value);
+        PossibleValuesParser::new(own.chain(facts.map(|name| PossibleValue::new(name).hide(true))))
+            .try_map(|name| Self::parse(&name))
     }
 }

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use cenote_store::{Credentials, Pool, parse_size};
 
-use super::pool_properties::PoolProperty;
+use super::pool_facts::Fact;
+use super::pool_properties::{PoolProperty, has_block_devices};
 use crate::failure::{Failure, Result};
 
 #[derive(Clone)]
@@ -16,6 +17,8 @@ pub enum PoolSetting {
     Credentials(Credentials),
     SyncsToBucket(bool),
     ReadOnly(bool),
+    /// A value for a property that has only one, which is yet to be compared with that.
+    Fact(Fact, String),
 }
 
 impl PoolSetting {
@@ -49,6 +52,7 @@ impl PoolSetting {
             PoolProperty::Credentials => Self::Credentials(value.parse()?),
             PoolProperty::Fsync => Self::SyncsToBucket(either("cache", "bucket")?),
             PoolProperty::ReadOnly => Self::ReadOnly(either("off", "on")?),
+            PoolProperty::Fact(fact) => Self::Fact(fact, value.into()),
             _ => return Err(Failure::other(format_args!("'{name}' is read-only"))),
         })
     }
@@ -56,7 +60,7 @@ impl PoolSetting {
     /// Parses the `-o` options of a command. Only a pool in a bucket takes any but `size`.
     pub fn parse_all(settings: &[String], is_in_bucket: bool) -> Result<Vec<Self>> {
         let parse = |setting: &String| match Self::parse(setting)? {
-            parsed if is_in_bucket || matches!(parsed, Self::Size(_)) => Ok(parsed),
+            parsed if is_in_bucket || matches!(parsed, Self::Size(_) | Self::Fact(..)) => Ok(parsed),
             Self::ReadOnly(_) => Err(Failure::other("'readonly' can only be given to 'pool import'")),
             _ => Err(Failure::other(format_args!(
                 "'{setting}' applies only to a pool in a bucket, at an s3:// URL"
@@ -65,10 +69,29 @@ impl PoolSetting {
         settings.iter().map(parse).collect()
     }
 
+    /// Refuses those of `settings` that would not be true of a pool.
+    pub fn check_facts(settings: &[Self], has_block_devices: bool) -> Result {
+        settings.iter().try_for_each(|setting| match setting {
+            Self::Fact(fact, value) => fact.check(value, has_block_devices),
+            _ => Ok(()),
+        })
+    }
+
+    /// Checks the `-o` options of a command that adds members.
+    pub fn check_for_members(settings: &[String]) -> Result {
+        settings.iter().try_for_each(|setting| match Self::parse(setting)? {
+            Self::Fact(fact, value) if fact.name == "ashift" => fact.check(&value, false),
+            _ => {
+                Err(Failure::other(format_args!("'{setting}' cannot be given to a member; only ashift can")))
+            }
+        })
+    }
+
     /// Changes a pool that exists.
     pub fn apply(&self, pool: &Pool) -> Result {
         match self {
             Self::Size(size) => Ok(pool.set_size(*size)?),
+            Self::Fact(fact, value) => fact.check(value, has_block_devices(&pool.members()?)),
             Self::CacheSize(bytes) => Ok(pool.set_cache_size(*bytes)?),
             Self::SyncsToBucket(is_on) => Ok(pool.set_syncs_to_bucket(*is_on)?),
             Self::ReadOnly(_) if !pool.is_in_bucket() => {

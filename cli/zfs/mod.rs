@@ -6,6 +6,10 @@
 mod dataset_errors;
 mod datasets;
 mod pool_errors;
+pub mod pool_iostat;
+pub mod pool_json;
+pub mod pool_status;
+pub mod pool_vdevs;
 mod pools;
 
 use std::ffi::OsStr;
@@ -58,11 +62,19 @@ impl Program {
         }
     }
 
+    /// What OpenZFS prints for a command line that is wrong, where that differs from what the parser says.
+    pub fn reword_usage(self, error: &clap::Error) -> Option<String> {
+        match self {
+            Self::Zfs => None,
+            Self::Zpool => pools::reword_usage(error),
+        }
+    }
+
     /// What OpenZFS prints for a failure, and its exit status.
     pub fn reword(self, failure: &Failure) -> (String, u8) {
         let known = match self {
             Self::Zfs => dataset_errors::reword(failure),
-            Self::Zpool => pool_errors::reword(failure),
+            Self::Zpool => return pool_errors::reword(failure),
         };
         known.unwrap_or_else(|| match failure.exit() {
             Exit::Key | Exit::Damage => (failure.to_string(), Exit::Failure as u8),

@@ -64,6 +64,14 @@ impl Vdev {
         waits: bool,
         adjust: impl Fn(ErrorCounts) -> ErrorCounts,
     ) -> Result<()> {
+        self.rewrite_notes_by_member(waits, |_, errors| adjust(errors))
+    }
+
+    pub(crate) fn rewrite_notes_by_member(
+        &self,
+        waits: bool,
+        adjust: impl Fn(Guid, ErrorCounts) -> ErrorCounts,
+    ) -> Result<()> {
         let mut has_paths = self.noting.lock();
         match waits {
             true => self.locks(|locks| locks.wait_lock(NOTING))?,
@@ -87,7 +95,7 @@ impl Vdev {
                 note.path = if is_wanted { path.as_bytes().into() } else { Box::default() };
                 note.errors = note.errors.plus(std::mem::take(&mut member.errors.lock()));
             }
-            note.errors = adjust(note.errors);
+            note.errors = adjust(guid, note.errors);
             note
         });
         let new = Notes { revision: old.revision.next(), members: members.collect(), ..old };

@@ -13,10 +13,19 @@ pub(super) fn device_error(path: &Path) -> impl FnOnce(std::io::Error) -> Error 
     |source| Error::Device { path: path.into(), source }
 }
 
-/// A file is empty if it has no bytes; a block device, if it starts with zeros.
+/// A file is empty if it has nothing but zeros; a block device, if it starts with zeros.
 fn is_empty(device: &dyn Device) -> std::io::Result<bool> {
     if device.fixed_length().is_none() {
-        return Ok(device.length()? == 0);
+        let (length, mut offset, mut buffer) = (device.length()?, 0, vec![0; 1 << 20]);
+        while let Some(start) = device.next_data(offset).filter(|&start| start < length) {
+            offset = length.min(start + buffer.len() as u64);
+            let part = &mut buffer[..(offset - start) as usize];
+            device.read(start, part)?;
+            if part.iter().any(|&byte| byte != 0) {
+                return Ok(false);
+            }
+        }
+        return Ok(true);
     }
     let mut start = vec![0; label_offsets()[1] as usize + UNIT];
     device.read(0, &mut start).map(|()| start.iter().all(|&byte| byte == 0))
@@ -83,6 +92,12 @@ pub(super) fn open_new_members(paths: &[&Path], force: bool) -> Result<Vec<Arc<d
     }
     opened.sort_by_key(|(at, _)| *at);
     Ok(opened.into_iter().map(|(_, device)| device as Arc<dyn Device>).collect())
+}
+
+/// Fails as [`open_new_members`] would for the files that exist, and creates none.
+pub(super) fn check_new_members<L>(groups: &[(L, Vec<PathBuf>)], force: bool) -> Result<()> {
+    let paths = groups.iter().flat_map(|(_, paths)| paths).filter(|path| path.exists());
+    open_new_members(&paths.map(AsRef::as_ref).collect::<Vec<_>>(), force).map(drop)
 }
 
 /// A member that a client has opened for the pool's server.

@@ -55,6 +55,7 @@ impl Operation {
             Self::Sync => done(pool.sync_here()),
             Self::Trim => done(pool.trim_here()),
             Self::ClearErrors => done(pool.clear_errors_here()),
+            Self::ClearMemberErrors { member } => done(pool.clear_member_errors_here(*member)),
             Self::Check => done(pool.check_here()),
             Self::Scrub { options } => done(pool.scrub_here(options, progress)),
             Self::Resilver => done(pool.resilver_here(progress)),

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::devices::{check_outside_mounts, device_error, from_client, open_new_members};
+use super::devices::{check_new_members, check_outside_mounts, device_error, from_client, open_new_members};
 use super::members::TOO_MANY_MEMBERS;
 use super::operations::Operation;
 use super::{Layout, Pool};
@@ -51,6 +51,18 @@ impl Shape {
         check_limits(shapes.len(), shapes.iter().map(|shape| shape.members).sum()).map(|()| shapes)
     }
 
+    pub(super) fn of_new_pool(
+        groups: &[(Layout, Vec<PathBuf>)],
+        pool: &DatasetName,
+        force: bool,
+    ) -> Result<Vec<Self>> {
+        let shapes = Self::of_all(groups, pool)?;
+        if !force {
+            check_evenness(&shapes, shapes.iter().map(Self::redundancy).max().unwrap_or(0))?;
+        }
+        Ok(shapes)
+    }
+
     fn layout(&self) -> layout::Layout {
         layout::Layout { columns: self.columns, parity: self.parity }
     }
@@ -79,7 +91,7 @@ fn check_limits(groups: usize, members: usize) -> Result<()> {
 }
 
 /// Refuses a group that survives the loss of fewer members than `others`, since the pool is lost with any one group.
-pub(super) fn check_evenness(shapes: &[Shape], others: u32) -> Result<()> {
+fn check_evenness(shapes: &[Shape], others: u32) -> Result<()> {
     shapes.iter().find(|shape| shape.redundancy() < others).map_or(Ok(()), |shape| {
         let group = Layout::of(shape.layout(), shape.members);
         Err(Error::LessRedundant { group: group.to_string(), survives: shape.redundancy(), others })
@@ -120,6 +132,26 @@ impl Pool {
     ///
     /// Without `force`, the members must be empty or missing, and no group may have less redundancy than the others.
     pub fn add_groups(&self, groups: &[(Layout, Vec<PathBuf>)], force: bool) -> Result<()> {
+        let shapes = self.shapes_to_add(groups, force)?;
+        let paths: Vec<&Path> = groups.iter().flat_map(|(_, paths)| paths).map(AsRef::as_ref).collect();
+        let new_files: Vec<_> = paths.iter().filter(|path| path.symlink_metadata().is_err()).collect();
+        // What the files hold is looked at under the write lock.
+        let added =
+            open_new_members(&paths, true).and_then(|devices| self.add_opened(shapes, devices, force));
+        let unused = new_files
+            .into_iter()
+            .filter(|file| added.is_err() && file.metadata().is_ok_and(|it| it.len() == 0));
+        unused.for_each(|file| drop(std::fs::remove_file(file)));
+        added
+    }
+
+    /// Fails as [`Pool::add_groups`] would, as far as can be told without changing anything.
+    #[doc(hidden)]
+    pub fn check_addition(&self, groups: &[(Layout, Vec<PathBuf>)], force: bool) -> Result<()> {
+        self.shapes_to_add(groups, force).and_then(|_| check_new_members(groups, force))
+    }
+
+    fn shapes_to_add(&self, groups: &[(Layout, Vec<PathBuf>)], force: bool) -> Result<Vec<Shape>> {
         self.check_not_in_bucket("it grows by itself, and has no groups")?;
         self.store.vdev.check_writable()?;
         let (shapes, present) = (Shape::of_all(groups, &self.name)?, self.members()?);
@@ -131,15 +163,7 @@ impl Pool {
         }
         let mounts: Vec<_> = self.mounted().iter().map(|mount| mount.device).collect();
         paths.iter().try_for_each(|path| check_outside_mounts(path, &mounts))?;
-        let new_files: Vec<_> = paths.iter().filter(|path| path.symlink_metadata().is_err()).collect();
-        // What the files hold is looked at under the write lock.
-        let added =
-            open_new_members(&paths, true).and_then(|devices| self.add_opened(shapes, devices, force));
-        let unused = new_files
-            .into_iter()
-            .filter(|file| added.is_err() && file.metadata().is_ok_and(|it| it.len() == 0));
-        unused.for_each(|file| drop(std::fs::remove_file(file)));
-        added
+        Ok(shapes)
     }
 
     fn add_opened(&self, shapes: Vec<Shape>, devices: Vec<Arc<dyn Device>>, force: bool) -> Result<()> {

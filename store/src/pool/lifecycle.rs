@@ -3,8 +3,8 @@
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::devices::{device_error, open_all_to_read, open_devices, open_new_members};
-use super::growth::{NewGroup, Shape, check_evenness};
+use super::devices::{check_new_members, device_error, open_all_to_read, open_devices, open_new_members};
+use super::growth::{NewGroup, Shape};
 use super::operations::Operation;
 use super::{Layout, Pool};
 use crate::crypto::random_guid;
@@ -53,6 +53,9 @@ pub struct PoolStatus {
     pub cap: Option<u64>,
     /// Set if a member that it cannot do without has lost its tail.
     pub truncated: Option<Error>,
+    /// The number of its latest transaction.
+    #[doc(hidden)]
+    pub txg: u64,
 }
 
 /// One administrative command in a pool's log.
@@ -109,10 +112,7 @@ impl Pool {
         options: &PoolOptions,
         secret: Option<&Secret>,
     ) -> Result<Self> {
-        let shapes = Shape::of_all(groups, name)?;
-        if !options.force {
-            check_evenness(&shapes, shapes.iter().map(Shape::redundancy).max().unwrap_or(0))?;
-        }
+        let shapes = Shape::of_new_pool(groups, name, options.force)?;
         let paths: Vec<&Path> = groups.iter().flat_map(|(_, paths)| paths).map(AsRef::as_ref).collect();
         let new_files: Vec<_> = paths.iter().filter(|path| path.symlink_metadata().is_err()).collect();
         let open = || {
@@ -133,6 +133,18 @@ impl Pool {
             .filter(|file| !is_taken(file))
             .for_each(|file| drop(std::fs::remove_file(file)));
         created
+    }
+
+    /// Fails as [`Pool::create_in_groups`] would for its groups and its size, and changes nothing.
+    #[doc(hidden)]
+    pub fn check_creation(
+        groups: &[(Layout, Vec<PathBuf>)],
+        name: &DatasetName,
+        options: &PoolOptions,
+    ) -> Result<()> {
+        Shape::of_new_pool(groups, name, options.force)?;
+        check_size(options.size)?;
+        check_new_members(groups, options.force)
     }
 
     #[cfg(test)]
@@ -236,6 +248,7 @@ impl Pool {
             dedup_ratio: root.sharing.listed.ratio(),
             cap: root.size,
             truncated: vdev.check_length(&root).err(),
+            txg: root.txg.0,
         })
     }
 
@@ -277,6 +290,16 @@ impl Pool {
     /// Overwrites the pool's key slots and labels, and removes its files. A pool
     /// that is being read or written is refused.
     pub fn destroy(self) -> Result<()> {
+        self.erase(true)
+    }
+
+    /// As [`Pool::destroy`], and the files stay.
+    #[doc(hidden)]
+    pub fn destroy_in_place(self) -> Result<()> {
+        self.erase(false)
+    }
+
+    fn erase(self, removes_files: bool) -> Result<()> {
         self.server_process()?;
         let (vdev, _lock) = (&self.store.vdev, self.store.lock_unshared(&self.name)?);
         if let Some(bucket) = vdev.bucket() {
@@ -293,7 +316,7 @@ impl Pool {
         }
         vdev.flush()?;
         self.unload_all_keys()?;
-        let mut files = vdev.members().filter(|member| member.fixed_length().is_none());
+        let mut files = vdev.members().filter(|member| removes_files && member.fixed_length().is_none());
         files.try_for_each(|file| {
             file.path().canonicalize().and_then(std::fs::remove_file).map_err(device_error(file.path()))
         })

@@ -10,6 +10,7 @@ use super::operations::Operation;
 use crate::dataset::losses;
 use crate::device::{Vdev, read_label};
 use crate::format::group::Group;
+use crate::format::ids::Guid;
 use crate::format::layout::{self, MAX_MEMBERS};
 use crate::space::Priority;
 use crate::txn::survey;
@@ -276,6 +277,21 @@ impl Pool {
     /// Sets every member's error counts back to zero, and forgets the [losses](crate::Health::losses).
     pub fn clear_errors(&self) -> Result<()> {
         self.perform(&Operation::ClearErrors)
+    }
+
+    /// Sets one member's error counts back to zero.
+    #[doc(hidden)]
+    pub fn clear_member_errors(&self, member: impl AsRef<Path>) -> Result<()> {
+        self.perform(&Operation::ClearMemberErrors { member: self.find_member(member.as_ref())? })
+    }
+
+    pub(super) fn clear_member_errors_here(&self, member: Guid) -> Result<()> {
+        let (vdev, _lock) = (&self.store.vdev, self.engine.lock()?);
+        vdev.rewrite_notes_by_member(
+            true,
+            |guid, errors| if guid == member { ErrorCounts::default() } else { errors },
+        )?;
+        vdev.flush()
     }
 
     pub(super) fn clear_errors_here(&self) -> Result<()> {

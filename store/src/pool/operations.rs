@@ -157,6 +157,9 @@ pub(super) enum Operation {
     AbortReceive {
         name: DatasetName,
     },
+    ClearMemberErrors {
+        member: Guid,
+    },
 }
 
 /// An operation, with the paths of the members whose descriptors come first among the call's files,

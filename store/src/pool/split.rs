@@ -26,6 +26,16 @@ impl Pool {
     /// Takes one member out of each mirror, and makes those the pool `new`, with all that has been written so far.
     /// They are the `chosen` ones, and in the other mirrors the last that is online. It returns their paths.
     pub fn split(&self, new: &DatasetName, chosen: &[impl AsRef<Path>]) -> Result<Vec<PathBuf>> {
+        let side = self.side_to_split(chosen)?;
+        self.sync()?;
+        let guids = side.iter().map(|member| Guid(member.guid.to_le_bytes())).collect();
+        self.perform::<()>(&Operation::Split { new: new.clone(), members: guids })?;
+        Ok(side.into_iter().map(|member| member.path).collect())
+    }
+
+    /// The members that [`Pool::split`] would take.
+    #[doc(hidden)]
+    pub fn side_to_split(&self, chosen: &[impl AsRef<Path>]) -> Result<Vec<MemberStatus>> {
         self.check_not_in_bucket("it has no mirror to split; use 'cenote send' to copy it")?;
         let chosen = chosen
             .iter()
@@ -35,13 +45,10 @@ impl Pool {
         let pick = |(number, group): (usize, &GroupStatus)| {
             let own: Vec<_> = members.members.iter().filter(|member| member.group == number).collect();
             pick_side(group, &own, &chosen)
+                .cloned()
                 .map_err(|reason| Error::refused(&self.name, format!("{} {reason}", group.name)))
         };
-        let side = members.groups.iter().enumerate().map(pick).collect::<Result<Vec<_>>>()?;
-        self.sync()?;
-        let guids = side.iter().map(|member| Guid(member.guid.to_le_bytes())).collect();
-        self.perform::<()>(&Operation::Split { new: new.clone(), members: guids })?;
-        Ok(side.into_iter().map(|member| member.path.clone()).collect())
+        members.groups.iter().enumerate().map(pick).collect()
     }
 
     /// `guids` has one member of each group, in the groups' order.
