@@ -48,6 +48,13 @@ for cipher in aes-128-gcm aes-256-gcm; do
     echo "fips=on with $cipher is as expected"
 done
 
+# Nor has one records with several copies, or a file system with a refreservation.
+cenote create -o copies=3 -o refreservation=1M tank/thrice
+cenote cp-in -r tree tank/thrice
+"$environment/bin/python" "$project/tests/read_pool.py" tank/thrice thrice tank.pool
+diff -r tree thrice/tree
+echo "copies=3 is as expected"
+
 # Nor has any several groups. This one starts as a frozen pool.
 cd "$(mktemp -dp "$work")"
 tar xf "$project/testdata/1/single.tar.xz" --warning=no-timestamp

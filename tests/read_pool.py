@@ -84,7 +84,7 @@ class Fields(io.BytesIO):
         return self.list(lambda: self.numbers(2))
 
     def local(self):
-        return Local(self.number(), self.read(16), self.number(), self.extents())
+        return Local(self.number(), self.read(16), self.number() % (1 << 23), self.extents())
 
     def space(self):
         return self.numbers(3), self.read(8), self.numbers(2), self.optional(self.number), self.number()
@@ -131,7 +131,7 @@ def unframe(member, unit, letter):
         return None
     body = Fields(frame[16:])
     features = {name for name, _ in body.list(lambda: (body.string(), body.string()))}
-    check(version == 1 and features <= {b"fips", b"groups", b"volumes"}, "version or features")
+    check(version == 1 and features <= {b"copies", b"fips", b"groups", b"refreservation", b"volumes"}, "version or features")
     body.features = features
     return body
 

@@ -21,7 +21,7 @@ fn a_volume_has_its_own_type_and_properties() {
         $ cenote list -H -t all -o name,type,volsize,volblocksize,refreservation,recordsize,quota -r tank/thin tank/vault
         tank/thin	volume	4K	4K	none	-	-
         tank/thin@a	snapshot	4K	-	-	-	-
-        tank/vault	filesystem	-	-	-	128K	none
+        tank/vault	filesystem	-	-	none	128K	none
         tank/vault/vm	volume	4M	16K	12.1M	-	-
         $ cenote list -H -o name -t volume; cenote list -H -o name -t filesystem -r tank/vault; cenote list -H | wc -l
         tank/thin

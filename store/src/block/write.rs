@@ -11,7 +11,9 @@ use super::Compression;
 use crate::crypto::{Envelope, Seal};
 use crate::device::{HUGE_PAGE_BYTES, Route, Vdev};
 use crate::format::ids::{Address, Checksum, Salt, Txg};
-use crate::format::pointer::{Codec, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable};
+use crate::format::pointer::{
+    Codec, Copies, Extent, Extents, Local, MAX_BLOCK_BYTES, Placement, Pointer, Portable,
+};
 use crate::format::{UNIT, padded, units_for};
 use crate::space::{Allocator, Priority, Stream};
 use crate::{Error, Result};
@@ -34,6 +36,7 @@ pub(crate) struct Sealed {
     portables: Vec<Option<Portable>>,
     sizes: Vec<usize>,
     checksums: Vec<Checksum>,
+    copies: Copies,
 }
 
 impl Sealed {
@@ -50,12 +53,14 @@ pub(crate) struct Encoding {
     pub compression: Compression,
     /// Whether a record that the pool has already is shared, and not written again.
     pub dedup: bool,
+    /// How often each record is stored, and each node at least.
+    pub copies: Copies,
 }
 
 impl Encoding {
-    /// Without deduplication.
+    /// Without deduplication, or more copies than a block needs.
     pub(crate) fn new(seal: Seal, compression: Compression) -> Self {
-        Self { seal, compression, dedup: false }
+        Self { seal, compression, dedup: false, copies: Copies::ONE }
     }
 
     /// Compresses, seals and checksums each record that `is_wanted`, unless it is all zeros. The
@@ -66,7 +71,8 @@ impl Encoding {
         lengths: &[usize],
         is_wanted: impl Fn(usize) -> bool,
     ) -> Sealed {
-        let mut sealed = Sealed { portables: Vec::new(), sizes: Vec::new(), checksums: Vec::new() };
+        let mut sealed =
+            Sealed { portables: Vec::new(), sizes: Vec::new(), checksums: Vec::new(), copies: self.copies };
         // Where the next record lies, and where its block goes. Closing the gaps lets the batch go out in one write.
         let (mut from, mut to) = (0, 0);
         while let first = sealed.portables.len()
@@ -151,11 +157,12 @@ pub(crate) enum Contents {
 }
 
 impl Contents {
-    pub(crate) fn copies(self) -> usize {
+    /// The fewest copies that such a block has.
+    pub(crate) fn copies(self) -> Copies {
         match self {
-            Self::Record => 1,
-            Self::DatasetNode | Self::Index => 2,
-            Self::PoolMetadata => 3,
+            Self::Record => Copies::ONE,
+            Self::DatasetNode | Self::Index => Copies::TWO,
+            Self::PoolMetadata => Copies::THREE,
         }
     }
 }
@@ -203,8 +210,8 @@ impl BlockWriter {
         buffer: &[u8],
         route: Route,
     ) -> Result<Vec<Option<Pointer>>> {
-        let Sealed { portables, sizes, checksums } = sealed;
-        let placements = self.place(Contents::Record, buffer, &sizes, route)?;
+        let Sealed { portables, sizes, checksums, copies } = sealed;
+        let placements = self.place(Contents::Record, copies, buffer, &sizes, route)?;
         let mut locals = checksums.into_iter().zip(placements).map(|(checksum, placement)| Local {
             birth,
             checksum,
@@ -215,10 +222,12 @@ impl BlockWriter {
         Ok(portables.into_iter().map(pointer).collect())
     }
 
-    /// Stores finished blocks, which lie in `buffer` each at the next unit boundary.
+    /// Stores finished blocks, which lie in `buffer` each at the next unit boundary. Each gets
+    /// `copies`, or more if its contents call for that.
     pub(crate) fn write_blocks(
         &self,
         contents: Contents,
+        copies: Copies,
         birth: Txg,
         buffer: &[u8],
         sizes: &[usize],
@@ -228,7 +237,7 @@ impl BlockWriter {
             return Err(Error::PoolFull);
         }
         let mut offset = 0;
-        let placements = self.place(contents, buffer, sizes, Route::Fastest)?;
+        let placements = self.place(contents, copies, buffer, sizes, Route::Fastest)?;
         let locals = sizes.iter().zip(placements).map(|(&size, placement)| {
             let checksum = Checksum::of(&buffer[offset..][..size]);
             offset += padded(size);
@@ -241,14 +250,16 @@ impl BlockWriter {
     fn place(
         &self,
         contents: Contents,
+        copies: Copies,
         buffer: &[u8],
         sizes: &[usize],
         route: Route,
     ) -> Result<Vec<Placement>> {
-        let write = |stream, priority| self.write_copy(stream, priority, buffer, sizes, route);
-        let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new() };
+        let is_record = contents == Contents::Record;
+        let empty = |&size: &usize| Placement { bytes: size as u32, extents: Extents::new(), is_record };
         let mut placements: Vec<Placement> = sizes.iter().map(empty).collect();
-        for copy in 0..contents.copies() {
+        for copy in 0..contents.copies().max(copies).count() {
+            let write = |stream, priority| self.write_copy(stream, priority, buffer, &placements, route);
             let written = match contents {
                 Contents::Record => write(Stream::Copy(copy), Priority::Data),
                 _ => write(Stream::Copy(copy), self.priority).or_else(|error| match error {
@@ -273,18 +284,18 @@ impl BlockWriter {
         Ok(placements)
     }
 
-    /// Writes one copy of each block. If the host finds one group's disk full, the other groups are tried.
+    /// Writes one more copy of each block. If the host finds one group's disk full, the other groups are tried.
     fn write_copy(
         &self,
         stream: Stream,
         priority: Priority,
         buffer: &[u8],
-        sizes: &[usize],
+        blocks: &[Placement],
         route: Route,
     ) -> Result<Vec<Extents>> {
         let mut turns = 0;
         loop {
-            match self.try_write_copy(stream, priority, buffer, sizes, route) {
+            match self.try_write_copy(stream, priority, buffer, blocks, route) {
                 Err(Error::HostFull { path }) if turns < self.allocator().shun(&path) => turns += 1,
                 written => return written,
             }
@@ -296,20 +307,23 @@ impl BlockWriter {
         stream: Stream,
         priority: Priority,
         buffer: &[u8],
-        sizes: &[usize],
+        blocks: &[Placement],
         route: Route,
     ) -> Result<Vec<Extents>> {
-        let mut copies = Vec::with_capacity(sizes.len());
+        let units = |block: &Placement| units_for(block.bytes as usize);
+        let mut copies = Vec::with_capacity(blocks.len());
         let allocated = {
             let mut allocator = self.allocator();
             if stream == Stream::Copy(0) {
-                allocator.begin_batch(sizes.iter().map(|&size| u64::from(units_for(size))).sum());
+                allocator.begin_batch(blocks.iter().map(|block| u64::from(units(block))).sum());
             }
-            sizes.iter().try_for_each(|&size| {
-                let copy = match allocator.allocate(units_for(size), stream, priority) {
+            blocks.iter().try_for_each(|block| {
+                let mut allocate =
+                    |stream, priority| allocator.allocate(&block.extents, units(block), stream, priority);
+                let copy = match allocate(stream, priority) {
                     Err(Error::PoolFull) if priority == Priority::Data && self.has_promised_records => {
-                        let mut retry = |stream| allocator.allocate(units_for(size), stream, Priority::Grow);
-                        retry(stream).or_else(|_| retry(Stream::Reserve))
+                        allocate(stream, Priority::Grow)
+                            .or_else(|_| allocate(Stream::Reserve, Priority::Grow))
                     }
                     copy => copy,
                 };
@@ -354,7 +368,9 @@ impl BlockWriter {
 
     /// Frees a block that was written at `birth` or later, whatever its count says.
     pub(crate) fn free_unshared(&self, placement: &Placement, birth: Txg) -> Result<()> {
-        let is_pool_metadata = placement.copies().count() == Contents::PoolMetadata.copies();
+        // The nodes of a dataset with `copies=3` pass for that too, which only keeps them pending for longer.
+        let is_pool_metadata =
+            !placement.is_record && placement.copy_count() == Contents::PoolMetadata.copies();
         let mut allocator = self.allocator();
         placement.extents.iter().try_for_each(|&extent| match birth >= self.first_txg {
             true => allocator.free_now(extent),

@@ -8,7 +8,7 @@ use super::log;
 use crate::device::Vdev;
 use crate::format::Mode;
 use crate::format::catalog::{Dataset, Kind};
-use crate::format::feature::{FIPS, VOLUMES};
+use crate::format::feature::{FIPS, REFRESERVATION, VOLUMES};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Usage;
 use crate::format::root::Root;
@@ -72,6 +72,8 @@ pub(crate) fn save(txn: &mut Txn, id: ObjectId, dataset: &Dataset) -> Result<()>
     }
     if dataset.volume.is_some() {
         txn.root.write_features.add(VOLUMES);
+    } else if dataset.refreservation.is_some() {
+        txn.root.write_features.add(REFRESERVATION);
     }
     if super::fips::mode_of(dataset.encryption) == Mode::Fips {
         txn.root.write_features.add(FIPS);
@@ -184,7 +186,7 @@ pub(crate) fn refquota_allowance(lineage: &[(ObjectId, Dataset)]) -> Option<Allo
     Some(Allowance::new(dataset.refquota?, dataset.version.referenced.allocated, *id, "refquota"))
 }
 
-/// The pool's free bytes that are promised to datasets outside a lineage, or to a volume's writes.
+/// The pool's free bytes that are promised to datasets outside a lineage, or to the first one's writes by its `refreservation`.
 pub(crate) fn reserved_by_others(lineage: &[(ObjectId, Dataset)]) -> u64 {
     let all = lineage.last().map_or(0, |(_, root)| root.charge().reserved);
     lineage.iter().fold(all, |rest, (_, dataset)| rest.saturating_sub(dataset.unused_reservation()))
@@ -216,7 +218,7 @@ impl Free {
     }
 
     /// The `available` property: the bytes of files that are sure to fit, once
-    /// their pointers, the commit and pending frees have had their share.
+    /// their copies, their pointers, the commit and pending frees have had their share.
     pub(crate) fn available(
         self,
         catalog: Catalog<'_>,
@@ -233,13 +235,14 @@ impl Free {
         let in_pool = in_records(pool_free.saturating_sub(reserved_from_writes(lineage)));
         let in_pool =
             in_pool.saturating_sub(promised_bytes).saturating_sub(in_records(pool_free) / 64 + COMMIT_BYTES);
+        let in_pool = reduction.copies.each(in_pool);
         let in_pool = match reduction.dedup {
             true => sharing::room_for_records(in_pool, record_bytes, listed_blocks),
             false => in_pool,
         };
         let allowances = quota_allowance(lineage).into_iter().chain(refquota_allowance(lineage));
         let room = allowances
-            .map(|allowance| allowance.bytes.saturating_sub(COMMIT_BYTES / 8))
+            .map(|allowance| reduction.copies.each(allowance.bytes.saturating_sub(COMMIT_BYTES / 8)))
             .fold(in_pool, u64::min);
         Ok(room - room.div_ceil(u64::from(record_bytes) / BYTES_PER_POINTER))
     }

@@ -2,7 +2,7 @@
 
 use super::catalog::{Catalog, names};
 use super::keyring::{self, KeyLocation, KeyRequest, Unlocked};
-use super::property::{Native, Property, Setting, value_of};
+use super::property::{AUTO, Native, Property, Setting, value_of};
 use super::settings;
 use super::{accounting, fips, partial, refreservation, volume};
 use crate::block::{Compression, Contents, Encoding};
@@ -309,8 +309,9 @@ pub(crate) fn create(
         setting.is_about_keys() || matches!(setting.native(), Some(Native::VolSize | Native::VolBlockSize))
     };
     settings.iter().filter(|it| !is_stored(it)).try_for_each(|setting| settings::write(txn, id, setting))?;
-    if let Some(size) = size.filter(|_| value_of(settings, Native::RefReservation).is_none()) {
-        refreservation::set(txn, id, Some(refreservation::auto_bytes(&txn.store().vdev.groups(), size)))?;
+    // The automatic reservation depends on `copies`, which may have been set after it.
+    if size.is_some() && value_of(settings, Native::RefReservation).is_none_or(|value| value == AUTO) {
+        refreservation::set_auto(txn, id)?;
     }
     Ok(id)
 }

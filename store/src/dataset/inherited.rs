@@ -8,6 +8,7 @@ use crate::crypto::Seal;
 use crate::format::Malformed;
 use crate::format::catalog::Dataset;
 use crate::format::ids::ObjectId;
+use crate::format::pointer::Copies;
 use crate::format::volume::VolumeSize;
 
 /// The value of an inherited property along a lineage, and how many levels up
@@ -67,19 +68,24 @@ pub(crate) enum SnapDir {
     Disabled,
 }
 
-/// How new blocks are made smaller.
+pub(crate) fn copies(catalog: Catalog<'_>, lineage: &[(ObjectId, Dataset)]) -> Result<Copies> {
+    Ok(Copies::parse(&resolve(catalog, lineage, Native::Copies)?.0).ok_or(Malformed("property"))?)
+}
+
+/// The properties that decide how much space new blocks take.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Reduction {
     pub compression: Compression,
     pub dedup: bool,
+    pub copies: Copies,
 }
 
 impl Reduction {
     /// For a tree that is only read.
-    pub(crate) const NONE: Self = Self { compression: Compression::Off, dedup: false };
+    pub(crate) const NONE: Self = Self { compression: Compression::Off, dedup: false, copies: Copies::ONE };
 
     pub(crate) fn with(self, seal: Seal) -> Encoding {
-        Encoding { seal, compression: self.compression, dedup: self.dedup }
+        Encoding { seal, compression: self.compression, dedup: self.dedup, copies: self.copies }
     }
 }
 
@@ -105,6 +111,7 @@ impl Settings {
             reduction: Reduction {
                 compression: Compression::parse(&value(Native::Compression)?).ok_or(Malformed("property"))?,
                 dedup: value(Native::Dedup)? == "on",
+                copies: copies(catalog, lineage)?,
             },
             record_bytes: match volume {
                 Some(size) => size.block_bytes,

@@ -15,6 +15,7 @@ use crate::crypto::{Loaded, MasterKey, Seal, Secret};
 use crate::device::{Located, Vdev};
 use crate::format::catalog::{Dataset, Encryption, Keyring, Kind, POOL, Trust};
 use crate::format::ids::{KeyId, ObjectId};
+use crate::format::pointer::Copies;
 use crate::format::pointer::{Extent, Local, Placement};
 use crate::format::slot::{KeyFormat, MAX_WAITING, SlotSet};
 use crate::format::wire::ensure;
@@ -223,7 +224,7 @@ fn write_slots(txn: &Txn, set: &SlotSet) -> Result<Local> {
     let mut block = set.encode();
     let size = block.len();
     block.resize(padded(size), 0);
-    Ok(txn.blocks.write_blocks(Contents::PoolMetadata, txn.txg(), &block, &[size])?.remove(0))
+    Ok(txn.blocks.write_blocks(Contents::PoolMetadata, Copies::THREE, txn.txg(), &block, &[size])?.remove(0))
 }
 
 fn disown(txn: &mut Txn, block: &Local) -> Result<()> {

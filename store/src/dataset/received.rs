@@ -5,7 +5,7 @@
 
 use super::catalog::{Catalog, names};
 use super::property::{Native, Property, Setting};
-use super::{accounting, settings};
+use super::{accounting, refreservation, settings};
 use crate::format::catalog::{Kind, ReceivedProperty, Standing};
 use crate::format::feature::RECEIVED_PROPERTIES;
 use crate::format::ids::ObjectId;
@@ -82,8 +82,17 @@ fn enforce(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Result<bool> {
         // A replica that keeps more snapshots than its sender may be over the sender's quota.
         Some(Native::Quota) => accounting::update(txn, object, |dataset| dataset.quota = bytes),
         Some(Native::RefQuota) => accounting::update(txn, object, |dataset| dataset.refquota = bytes),
+        Some(Native::Copies) => settings::write(txn, object, setting).and_then(|()| {
+            // A volume whose reservation has no room to grow keeps the one that it has.
+            unless_refused(refreservation::cover_copies(txn, object)).map(drop)
+        }),
         _ => settings::write(txn, object, setting),
     };
+    unless_refused(outcome)
+}
+
+/// False if a value was refused.
+fn unless_refused(outcome: Result<()>) -> Result<bool> {
     match outcome {
         Err(Error::InvalidProperty { .. }) => Ok(false),
         outcome => outcome.map(|()| true),

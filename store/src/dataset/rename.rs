@@ -5,6 +5,7 @@ use super::catalog::{Catalog, names};
 use super::create::make_parents;
 use super::keyring::Unlocked;
 use super::{fips, provenance, rebuild, snapshot_index, snapshots};
+use super::{inherited, refreservation};
 use crate::format::Malformed;
 use crate::format::catalog::{Bookmark, Kind, Snapshot};
 use crate::format::ids::{ObjectId, Txg};
@@ -100,7 +101,10 @@ pub(crate) fn rename_dataset(
         return Err(allowance.exceeded(catalog));
     }
     let now = txn.take_txg();
-    relink(&mut txn.catalog, id, parent, new.last(), now)
+    let copies = |txn: &Txn| inherited::copies(Catalog(&txn.catalog), &Catalog(&txn.catalog).lineage(id)?);
+    let before = copies(txn)?;
+    relink(&mut txn.catalog, id, parent, new.last(), now)?;
+    if copies(txn)? > before { refreservation::cover_copies(txn, id) } else { Ok(()) }
 }
 
 /// Puts a dataset beneath `parent`, which is not within it, under a name that is free there.

@@ -4,8 +4,9 @@ use super::catalog::{Catalog, names};
 use super::property::{AUTO, Access, Native, Property, Setting, Which};
 use super::{accounting, refreservation};
 use crate::format::catalog::Kind;
-use crate::format::feature::MOUNT_PROPERTIES;
+use crate::format::feature::{COPIES, MOUNT_PROPERTIES};
 use crate::format::ids::ObjectId;
+use crate::format::pointer::Copies;
 use crate::txn::Txn;
 use crate::{Result, format_size};
 
@@ -24,6 +25,8 @@ pub(crate) fn check_distinct(settings: &[Setting]) -> Result<()> {
 pub(crate) fn store(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Result<()> {
     if setting.native().is_some_and(Native::concerns_mounts) {
         txn.root.write_features.add(MOUNT_PROPERTIES);
+    } else if setting.native() == Some(Native::Copies) && Copies::parse(&setting.value) > Some(Copies::ONE) {
+        txn.root.write_features.add(COPIES);
     }
     names(Kind::Property, object)
         .set(&mut txn.catalog, setting.property.name().as_bytes(), &setting.value)
@@ -37,11 +40,8 @@ pub(crate) fn write(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()
     let volume = catalog.dataset(id)?.volume;
     setting.check_applies(volume.is_some())?;
     match native {
-        Native::RefReservation => {
-            let auto = volume.filter(|_| setting.value == AUTO);
-            let auto = auto.map(|size| refreservation::auto_bytes(&txn.store().vdev.groups(), size));
-            refreservation::set(txn, id, auto.or(setting.value.parse().ok()))
-        }
+        Native::RefReservation if setting.value == AUTO => refreservation::set_auto(txn, id),
+        Native::RefReservation => refreservation::set(txn, id, setting.value.parse().ok()),
         Native::VolSize => {
             Err(setting.property.invalid("is that of the snapshot; change it afterwards, with set"))
         }
@@ -80,9 +80,13 @@ fn set_limit(txn: &mut Txn, id: ObjectId, native: Native, bytes: Option<u64>) ->
         Native::RefQuota => {
             dataset.refquota = bytes;
             let referenced = dataset.version.referenced.allocated;
-            bytes
-                .filter(|&quota| quota < referenced)
-                .map(|_| ("less than the space that is referenced", referenced))
+            let reserved = dataset.refreservation.map_or(0, |own| own.bytes);
+            [
+                ("less than the space that is referenced", referenced),
+                ("less than the refreservation", reserved),
+            ]
+            .into_iter()
+            .find(|(_, least)| bytes.is_some_and(|quota| quota < *least))
         }
         _ => {
             let (_, free) = accounting::capacity(&txn.store().vdev, &txn.root);
@@ -111,7 +115,7 @@ pub(crate) fn check_inheritable(property: &Property) -> Result<()> {
         match native.definition().access {
             _ if native.is_inherited() => {}
             Access::ReadOnly => return Err(property.invalid("is read-only")),
-            Access::Limit => {
+            Access::Limit(_) => {
                 return Err(property.invalid(format!("cannot be inherited; set {property}=none instead")));
             }
             _ => {

@@ -48,9 +48,10 @@ pub(crate) fn record_size(txn: &mut Txn, id: ObjectId, size: Option<VolumeSize>)
         return Ok(());
     }
     accounting::save(txn, id, &Dataset { volume: size, ..before.clone() })?;
-    match size.filter(|_| refreservation::is_auto(&groups, &before)) {
-        Some(size) => refreservation::set(txn, id, Some(refreservation::auto_bytes(&groups, size))),
-        None => Ok(()),
+    if size.is_some() && refreservation::is_auto(&groups, &before) {
+        refreservation::set_auto(txn, id)
+    } else {
+        Ok(())
     }
 }
 

@@ -87,7 +87,7 @@ fn a_block_in_pieces_is_repaired_to_the_byte_whichever_members_are_wrong() {
     for rig in Rig::all() {
         let (mut content, bytes) = (noise(23), 23 * UNIT - 100);
         content[bytes..].fill(0);
-        let placement = Placement { bytes: bytes as u32, extents: AREA.into() };
+        let placement = Placement { bytes: bytes as u32, extents: AREA.into(), is_record: true };
         let is_good = |found: &[u8]| found[..bytes] == content[..bytes];
         let vdev = rig.vdev(0);
         vdev.write_extents(&AREA, &content, super::Route::Fastest).unwrap();

@@ -15,6 +15,7 @@ use super::budget::Budget;
 use crate::dataset::accounting::usable_bytes;
 use crate::device::Vdev;
 use crate::format::ids::ObjectId;
+use crate::format::pointer::Copies;
 use crate::{Error, Result};
 
 /// How far writes that the kernel has already accepted may take a dataset past a quota, besides
@@ -72,6 +73,7 @@ pub(super) struct Terms {
     pub quotas: Vec<Quota>,
     pub reserved_by_others: u64,
     pub record_bytes: u32,
+    pub copies: Copies,
 }
 
 /// What a dataset's uncommitted changes take.
@@ -218,8 +220,30 @@ impl Account {
         figures.claims.remove(&id);
     }
 
-    pub(super) fn set_terms(&self, id: ObjectId, terms: Terms) {
-        self.figures.lock().update(id, |claim| claim.terms = terms);
+    /// Returns the copies that the dataset's records are to get. Its claim was admitted for `present` copies, so
+    /// it gets more only if the pool has room for more of all that is unwritten. If not, the next commit asks again.
+    pub(super) fn set_terms(&self, id: ObjectId, terms: Terms, present: Copies) -> Copies {
+        let mut figures = self.figures.lock();
+        let spare = self
+            .room_bytes(&figures, &terms)
+            .saturating_sub(figures.totals.claimed_bytes + figures.totals.cache_bytes);
+        let mut copies = present;
+        figures.update(id, |claim| {
+            let unwritten = claim.load.due_bytes + claim.admitted_bytes + claim.cache_bytes;
+            let scaled = |copies: Copies, bytes: u64| present.each(copies.of(bytes));
+            copies =
+                terms.copies.most_that(|copies| scaled(copies, unwritten).saturating_sub(unwritten) <= spare);
+            claim.load.due_bytes = scaled(copies.max(present), claim.load.due_bytes);
+            claim.cache_bytes = scaled(copies, claim.cache_bytes);
+            claim.terms = Terms { copies, ..terms };
+        });
+        copies
+    }
+
+    /// The free space that a dataset with `terms` may claim, along with all the others.
+    fn room_bytes(&self, figures: &Figures, terms: &Terms) -> u64 {
+        let reserved = terms.reserved_by_others.saturating_sub(figures.lent_bytes);
+        self.vdev.groups().in_records_of(terms.record_bytes, figures.free_bytes.saturating_sub(reserved))
     }
 
     pub(super) fn set_load(&self, id: ObjectId, load: Load) {
@@ -313,7 +337,7 @@ impl Account {
             return Err(Error::Interrupted);
         }
         let (overshoot, kept) = match need.origin == Origin::CacheFlush {
-            true => (MAX_WRITE_BYTES + figures.claims[&id].cache_bytes, 0),
+            true => (terms.copies.of(MAX_WRITE_BYTES) + figures.claims[&id].cache_bytes, 0),
             false => (0, totals.cache_bytes),
         };
         for quota in &terms.quotas {
@@ -328,9 +352,7 @@ impl Account {
                 });
             }
         }
-        let reserved = terms.reserved_by_others.saturating_sub(figures.lent_bytes);
-        let free =
-            self.vdev.groups().in_records_of(terms.record_bytes, figures.free_bytes.saturating_sub(reserved));
+        let free = self.room_bytes(figures, terms);
         if need.pool_bytes > 0 && (totals.claimed_bytes + kept).saturating_add(need.pool_bytes) > free {
             return Err(Error::PoolFull);
         }
@@ -373,6 +395,7 @@ impl Account {
         if figures.claims.get(&id).is_some_and(|claim| claim.cache_bytes > 0) {
             return true;
         }
+        let bytes = figures.claims.get(&id).map_or(bytes, |claim| claim.terms.copies.of(bytes));
         let ample = bytes.saturating_mul(3) + figures.totals.claimed_bytes + figures.totals.cache_bytes;
         let has_room =
             figures.free_bytes >= ample && self.check(&mut figures, id, Need::bytes(bytes)).is_ok();

@@ -44,9 +44,14 @@ impl Engine {
                         - allowance.excess_bytes.min(i64::MAX as u64) as i64,
                 })
             });
-        let (quotas, settings) = (quotas.collect::<Result<_>>()?, Settings::of(catalog, &lineage)?);
+        let (quotas, mut settings) = (quotas.collect::<Result<_>>()?, Settings::of(catalog, &lineage)?);
         let mut state = head.state_mut()?;
         if state.epoch < epoch {
+            let (reserved_by_others, Settings { record_bytes, reduction, .. }) =
+                (accounting::reserved_from_writes(&lineage), settings);
+            let terms = Terms { epoch, quotas, reserved_by_others, record_bytes, copies: reduction.copies };
+            settings.reduction.copies =
+                self.account.set_terms(head.id, terms, state.settings.reduction.copies);
             let encoding = settings.reduction.with(state.dataset.seal.clone());
             state.files.fs.tree.reconfigure(
                 encoding,
@@ -55,11 +60,6 @@ impl Engine {
             (state.settings, state.epoch, state.has_snapshot) =
                 (settings, epoch, lineage[0].1.previous.is_some());
             head.syncs_always.store(settings.sync == SyncMode::Always, Relaxed);
-            let reserved_by_others = accounting::reserved_from_writes(&lineage);
-            self.account.set_terms(
-                head.id,
-                Terms { epoch, quotas, reserved_by_others, record_bytes: settings.record_bytes },
-            );
         }
         Ok(())
     }

@@ -208,6 +208,12 @@ impl Shared {
         })
     }
 
+    /// Whether each stored record has as many copies as the dataset asks for.
+    pub(crate) fn has_enough_copies(&self, state: &State) -> bool {
+        let mut pointers = self.items.iter().filter_map(|item| item.value.pointer());
+        pointers.all(|pointer| pointer.local.placement.copy_count() >= state.settings.reduction.copies)
+    }
+
     /// The room that another reference to each takes. A quota is charged for all of it.
     pub(crate) fn need(&self, state: &State) -> Need {
         let copied: u64 = self

@@ -9,7 +9,7 @@ use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::inherited::Settings;
 use crate::dataset::ledger::open_fs;
-use crate::dataset::{log, partial};
+use crate::dataset::{accounting, log, partial};
 use crate::format::Suite;
 use crate::format::UNIT;
 use crate::format::catalog::Dataset;
@@ -108,7 +108,7 @@ impl State {
         dataset.check(catalog)?;
         partial::check_complete(catalog, dataset.id)?;
         let lineage = catalog.lineage(dataset.id)?;
-        let (record, settings) = (&lineage[0].1, Settings::of(catalog, &lineage)?);
+        let (record, mut settings) = (&lineage[0].1, Settings::of(catalog, &lineage)?);
         let version = match context.snapshot {
             Some(id) => {
                 catalog
@@ -123,6 +123,15 @@ impl State {
         let mut files = Staged::new(fs);
         let has_replayed = context.snapshot.is_none() && log::is_pending(catalog, dataset.id)?;
         let losses = if has_replayed { log::replay(catalog, dataset.id, &mut files)? } else { Vec::new() };
+        if has_replayed && let Some(log) = log::of(catalog, dataset.id)? {
+            // If `copies` has risen since the crash, the log was promised too little for that.
+            let spare =
+                context.account.spare_bytes().saturating_sub(accounting::reserved_from_writes(&lineage));
+            let (room, reduction) = (spare.saturating_add(log.promised_bytes), &mut settings.reduction);
+            reduction.copies =
+                reduction.copies.most_that(|copies| copies.of(files.record_bytes() as u64) <= room);
+            files.fs.tree.reconfigure(reduction.with(dataset.seal.clone()), context.store.limits);
+        }
         Ok(Self {
             base_edits: files.fs.tree.edits(),
             files,
@@ -166,8 +175,7 @@ impl State {
 
     /// The most space that a record of `length` bytes can take.
     pub(crate) fn record_cost(&self, length: u64) -> u64 {
-        length.next_multiple_of(UNIT as u64)
-            + POINTER_BYTES
+        self.settings.reduction.copies.of(length.next_multiple_of(UNIT as u64) + POINTER_BYTES)
             + if self.settings.reduction.dedup { DEDUP_BYTES } else { 0 }
     }
 
@@ -177,7 +185,7 @@ impl State {
         let released = tree.changes().released.len() as u64;
         let load = Load {
             stored_bytes: tree.changes().born.allocated,
-            due_bytes: files.record_bytes() as u64
+            due_bytes: self.settings.reduction.copies.of(files.record_bytes() as u64)
                 + files.record_count() as u64 * self.record_cost(0)
                 + tree.flush_cost_bytes()
                 + if self.has_snapshot { released * DEAD_BYTES } else { 0 },

@@ -29,11 +29,17 @@ pub(crate) const RECEIVED_PROPERTIES: &str = "received_properties";
 /// The write feature of a pool in which a snapshot has been marked to be destroyed later.
 pub(crate) const DEFERRED_DESTROY: &str = "deferred_destroy";
 
+/// The feature of a pool in which records may have several copies.
+pub(crate) const COPIES: &str = "copies";
+
+/// The feature of a pool in which a file system has had a `refreservation`.
+pub(crate) const REFRESERVATION: &str = "refreservation";
+
 /// The feature of a stream that refers to records in the place of sending them.
 pub(crate) const REFERENCES: &str = "references";
 
 /// The features of this build that a reader must know.
-const READ_FEATURES: &[&str] = &[FIPS, GROUPS, VOLUMES];
+const READ_FEATURES: &[&str] = &[COPIES, FIPS, GROUPS, REFRESERVATION, VOLUMES];
 
 const MAX_FEATURES: usize = 64;
 const MAX_NAME_BYTES: usize = 64;

@@ -13,6 +13,48 @@ pub(crate) const MAX_LOGICAL_BYTES: usize = 1 << 20;
 /// The most bytes that one copy of a block takes.
 pub(crate) const MAX_BLOCK_BYTES: usize = 4 << 20;
 const MAX_COPIES: u32 = 3;
+/// Added to the encoded length of a record that has several copies.
+const COPIED_RECORD: u32 = 1 << 23;
+
+/// How many times a block is stored, from 1 to 3. It is the value of the `copies` property.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Copies(u8);
+
+impl Copies {
+    pub(crate) const ONE: Self = Self(1);
+    pub(crate) const TWO: Self = Self(2);
+    pub(crate) const THREE: Self = Self(3);
+    pub(crate) const ALL: [Self; 3] = [Self::ONE, Self::TWO, Self::THREE];
+
+    pub(crate) fn parse(value: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|copies| value == copies.0.to_string())
+    }
+
+    pub(crate) fn count(self) -> usize {
+        self.0.into()
+    }
+
+    /// What `bytes` take in all copies.
+    pub(crate) fn of(self, bytes: u64) -> u64 {
+        bytes.saturating_mul(self.0.into())
+    }
+
+    /// What one copy takes, of `bytes` in all.
+    pub(crate) fn each(self, bytes: u64) -> u64 {
+        bytes / u64::from(self.0)
+    }
+
+    /// The most copies, up to these, for which `fits` holds, or else one.
+    pub(crate) fn most_that(self, mut fits: impl FnMut(Self) -> bool) -> Self {
+        Self::ALL.into_iter().rev().find(|&copies| copies <= self && fits(copies)).unwrap_or(Self::ONE)
+    }
+}
+
+impl Default for Copies {
+    fn default() -> Self {
+        Self::ONE
+    }
+}
 
 wire_enum! {
     /// How a payload is compressed.
@@ -65,9 +107,15 @@ pub(crate) struct Placement {
     pub bytes: u32,
     /// The first copy's extents, then the second's.
     pub extents: Extents,
+    /// Whether it is a record, and so may be shared. Every other kind of block has several copies.
+    pub is_record: bool,
 }
 
 impl Placement {
+    pub(crate) fn copy_count(&self) -> Copies {
+        Copies(self.copies().count() as u8)
+    }
+
     /// The extents of each copy in turn.
     pub(crate) fn copies(&self) -> impl Iterator<Item = &[Extent]> {
         let units = units_for(self.bytes as usize);
@@ -91,13 +139,15 @@ impl Placement {
 
 impl Wire for Placement {
     fn put(&self, out: &mut Vec<u8>) {
-        self.bytes.put(out);
+        let is_marked = self.is_record && self.copy_count() > Copies::ONE;
+        (self.bytes + if is_marked { COPIED_RECORD } else { 0 }).put(out);
         (self.extents.len() as u32).put(out);
         self.extents.iter().for_each(|extent| extent.put(out));
     }
 
     fn take(input: &mut &[u8]) -> Decoded<Self> {
-        let (bytes, count) = (u32::take(input)?, u32::take(input)?);
+        let (length, count) = (u32::take(input)?, u32::take(input)?);
+        let (bytes, is_marked) = (length & !COPIED_RECORD, length & COPIED_RECORD != 0);
         ensure((1..=MAX_BLOCK_BYTES).contains(&(bytes as usize)), "block size")?;
         let units = units_for(bytes as usize);
         let (mut extents, mut filled) = (Extents::new(), 0);
@@ -108,8 +158,8 @@ impl Wire for Placement {
             ensure(fits && filled <= MAX_COPIES * units, "extents")?;
             extents.push(extent);
         }
-        ensure(filled > 0 && filled % units == 0, "extents")?;
-        Ok(Self { bytes, extents })
+        ensure(filled > 0 && filled % units == 0 && !(is_marked && filled == units), "extents")?;
+        Ok(Self { bytes, extents, is_record: is_marked || filled == units })
     }
 }
 

@@ -119,7 +119,7 @@ wire_struct! {
         pub listing: Option<Listing>,
     }
     valid = |c| (1..1 << 60).contains(&c.references)
-        && c.placement.copies().count() == 1
+        && c.placement.is_record
         && c.voucher().is_none_or(|voucher| voucher.portable.payload_bytes == c.placement.bytes);
 }
 

@@ -89,7 +89,7 @@ fn fuzz_framed(unit: &[u8], accepts: impl Fn(&[u8]) -> bool) {
 
 fn pointer(payload_bytes: u32) -> Pointer {
     let extents = [(600, 1), (900, 1), (70_000, 2)].map(|(at, units)| Extent { address: Address(at), units });
-    let placement = Placement { bytes: 6000, extents: extents.into_iter().collect() };
+    let placement = Placement { bytes: 6000, extents: extents.into_iter().collect(), is_record: false };
     let (salt, nonce, tag) = (Salt([1; 8]), [2; 12], [3; 16]);
     Pointer {
         portable: Portable { codec: Codec::Lz4, logical_bytes: 9000, payload_bytes, salt, nonce, tag },

@@ -190,9 +190,11 @@ impl Operation {
     pub(super) fn weighs_free_space(&self) -> bool {
         match self {
             Self::Set { settings, .. } | Self::Create { options: DatasetOptions { settings, .. }, .. } => {
-                use Native::{Quota, RefQuota, RefReservation, Reservation, VolSize};
+                use Native::{Copies, Quota, RefQuota, RefReservation, Reservation, VolSize};
                 let mut natives = settings.iter().filter_map(Setting::native);
-                natives.any(|it| matches!(it, Quota | RefQuota | Reservation | RefReservation | VolSize))
+                natives.any(|it| {
+                    matches!(it, Copies | Quota | RefQuota | Reservation | RefReservation | VolSize)
+                })
             }
             _ => matches!(self, Self::Receive { .. } | Self::Recrypt(_)),
         }

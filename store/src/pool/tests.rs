@@ -19,7 +19,7 @@ fn blocks_beyond_4_gib_of_the_pool_file_read_back() -> std::io::Result<()> {
     // Runs of a record's size leave no gap that one fits. Nothing is written, so the host stores none of it.
     let txn = pool.begin(Priority::Grow)?;
     for _ in 0..33_000 {
-        txn.blocks.allocator().allocate(((128 << 10) / UNIT) as u32, Stream::Copy(0), Priority::Data)?;
+        txn.blocks.allocator().allocate(&[], ((128 << 10) / UNIT) as u32, Stream::Copy(0), Priority::Data)?;
     }
     txn.commit()?;
 

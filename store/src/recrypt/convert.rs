@@ -75,12 +75,12 @@ pub(super) struct Conversion<'a> {
 impl Conversion<'_> {
     /// Goes on from where `mark` says, until `budget` is spent. True if the shadow is then like the new version.
     pub(super) fn run(self, txn: &mut Txn, mark: &mut Rebuild, budget: &mut Budget) -> Result<bool> {
-        let (store, Resealer { old: old_seal, new: new_seal, compression }) =
+        let (store, Resealer { old: old_seal, new: new_seal, reduction }) =
             (txn.store().clone(), &self.resealer);
         let open = |version| open_fs(&store, version, old_seal.clone(), Reduction::NONE);
         self.old.map(open).transpose()?;
         let ledger = Ledger::open(Catalog(&txn.catalog), self.shadow)?;
-        let reduction = Reduction { compression: *compression, dedup: false };
+        let reduction = Reduction { dedup: false, ..*reduction };
         let mut shadow = Shadow {
             source: open(self.new)?,
             fs: open_fs(&store, &ledger.record.version, new_seal.clone(), reduction)?,

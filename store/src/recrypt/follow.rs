@@ -191,7 +191,7 @@ impl<'a> Follower<'a> {
         let resealer = Resealer {
             old: self.unlocked.seal(catalog, id, record)?,
             new: self.new_seal(catalog, id, record)?,
-            compression: Settings::of(catalog, &lineage)?.reduction.compression,
+            reduction: Settings::of(catalog, &lineage)?.reduction,
         };
         let (threads, progress) = (self.threads, self.progress);
         let conversion = Conversion { shadow, old: old.as_ref(), new, resealer, threads, progress };

@@ -8,7 +8,7 @@ use crate::format::catalog::{Dataset, Encryption};
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Goal, Rebuild};
 use crate::format::{Mode, Suite};
-use crate::sharing::{Table, is_record};
+use crate::sharing::Table;
 use crate::tree::{NodeReader, Side, diff};
 use crate::txn::Store;
 use crate::{DatasetName, Error, Result};
@@ -170,7 +170,7 @@ pub(super) fn shared_bytes(catalog: Catalog<'_>, counts: &Table, members: &[Memb
             diff(&reader, old.as_ref(), Some(&new), |side, difference| {
                 if let Some(pointer) = difference.pointer().filter(|_| side == Side::New)
                     && let placement = &pointer.local.placement
-                    && is_record(placement)
+                    && placement.is_record
                     && counts.is_counted(placement)
                     && !seen.insert(placement.address().0)
                 {

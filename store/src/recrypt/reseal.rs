@@ -5,11 +5,12 @@ use std::cell::RefCell;
 use crate::Result;
 use crate::block::{Compression, Encoding, read_records};
 use crate::crypto::Seal;
+use crate::dataset::inherited::Reduction;
 use crate::device::Buffer;
 use crate::format::ids::Txg;
 use crate::format::node::Key;
 use crate::format::padded;
-use crate::format::pointer::{Codec, Pointer};
+use crate::format::pointer::{Codec, Copies, Pointer};
 use crate::sharing::Blocks;
 use crate::tree::Value;
 
@@ -31,9 +32,10 @@ impl Change {
         self.new.as_ref()?.pointer()
     }
 
-    /// What decides how its record is stored.
-    fn class(&self) -> Option<(Codec, bool)> {
-        self.record().map(|pointer| (pointer.portable.codec, self.is_shared))
+    /// What decides how its record is stored. It keeps its copies, and so takes the space that it took.
+    fn class(&self) -> Option<(Codec, bool, Copies)> {
+        self.record()
+            .map(|pointer| (pointer.portable.codec, self.is_shared, pointer.local.placement.copy_count()))
     }
 }
 
@@ -41,14 +43,14 @@ impl Change {
 pub(super) struct Resealer {
     pub old: Seal,
     pub new: Seal,
-    /// The dataset's property.
-    pub compression: Compression,
+    /// The dataset's properties.
+    pub reduction: Reduction,
 }
 
 impl Resealer {
     /// A record keeps its codec, whatever the property is now, and so takes the space that it took.
     fn compression_like(&self, codec: Codec) -> Compression {
-        match (codec, self.compression) {
+        match (codec, self.reduction.compression) {
             (Codec::None, _) => Compression::Off,
             (Codec::Lz4, _) => Compression::Lz4,
             (Codec::Zstd, level @ Compression::Zstd { .. }) => level,
@@ -72,6 +74,7 @@ impl Resealer {
                 seal: self.new.clone(),
                 compression: self.compression_like(class.0),
                 dedup: class.1,
+                copies: class.2,
             };
             let stored = RECORDS.with_borrow_mut(|buffer| {
                 let buffer = Buffer::reuse(buffer, lengths.iter().copied().map(padded).sum())?;

@@ -17,7 +17,7 @@ use crate::format::node::Key;
 use crate::format::pointer::{Local, Placement, Pointer, Usage};
 use crate::format::wire::ensure;
 use crate::name::MAX_LEVELS;
-use crate::sharing::{Table, is_record};
+use crate::sharing::Table;
 use crate::space::Reachable;
 use crate::tree::{Limits, NodeReader, Side, Tree, diff_past_damage};
 
@@ -121,7 +121,7 @@ impl Survey {
     }
 
     fn mark(&mut self, owner: Owner, placement: &Placement) {
-        let is_repeat = is_record(placement) && !self.census.add(placement, &self.counts);
+        let is_repeat = placement.is_record && !self.census.add(placement, &self.counts);
         let clashes = placement.extents.iter().filter(|&&extent| !self.reachable.mark(extent)).count();
         // Past a lost node, the blocks that two versions share can be met twice.
         if clashes > 0 && !is_repeat && self.is_complete {

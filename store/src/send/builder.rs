@@ -12,7 +12,7 @@ use crate::dataset::catalog::Catalog;
 use crate::format::catalog::{Piece, Received};
 use crate::format::ids::{Address, Checksum, ObjectId, Txg};
 use crate::format::node::{Key, StoredNode};
-use crate::format::pointer::{Extent, Local, Placement, Pointer, Portable};
+use crate::format::pointer::{Copies, Extent, Local, Placement, Pointer, Portable};
 use crate::format::sharing::Hint;
 use crate::format::stream::{Begin, Borrow, End, Repeat, SentNode};
 use crate::format::wire::ensure;
@@ -36,6 +36,8 @@ pub(super) struct Builder {
     pub trusts_stream: bool,
     /// Whether every record is shared where it can be, and not only those that the sender shared.
     pub dedup: bool,
+    /// How often each record is stored.
+    pub copies: Copies,
     /// The sender's name of the snapshot.
     source: String,
     /// Names the key and suite, and is empty for a plain tree.
@@ -60,7 +62,7 @@ pub(super) fn no_lender(source: &str) -> Error {
 /// The local half of a pointer to a block that a dry run has not stored.
 fn nowhere(bytes: usize, checksum: Checksum) -> Local {
     let extents = [Extent { address: Address(0), units: units_for(bytes) }].into_iter().collect();
-    Local { birth: Txg(0), checksum, placement: Placement { bytes: bytes as u32, extents } }
+    Local { birth: Txg(0), checksum, placement: Placement { bytes: bytes as u32, extents, is_record: true } }
 }
 
 /// A pointer to a block that a dry run has not seen, and takes to be as the stream says.
@@ -82,6 +84,7 @@ impl Builder {
             lender: None,
             trusts_stream: false,
             dedup: false,
+            copies: Copies::ONE,
             source,
             domain,
             is_plain,
@@ -151,15 +154,19 @@ impl Builder {
         });
         let kinships: Vec<_> = kinships.collect();
         let sizes: Vec<_> = records.iter().map(|(size, ..)| *size).collect();
-        txn.blocks.store_received(txn.txg(), buffer, &sizes, &kinships, &mut |local| self.push_record(local))
+        txn.blocks.store_received(txn.txg(), self.copies, buffer, &sizes, &kinships, &mut |local| {
+            self.push_record(local)
+        })
     }
 
     fn add_repeat(&mut self, txn: Option<&Txn>, repeat: &Repeat) -> Result<()> {
         let (size, checksum) = (repeat.bytes as usize, repeat.checksum);
-        let local = txn.map_or(Some(nowhere(size, checksum)), |txn| {
+        let local = txn.map_or(Ok(Some(nowhere(size, checksum))), |txn| {
             let listing = repeat.hint.listing(&self.domain, checksum, size);
-            txn.blocks.share_listed(&listing, txn.txg(), |stored| Repeat::digest(stored) == repeat.digest)
-        });
+            txn.blocks.repeat_listed(&listing, txn.txg(), self.copies, |stored| {
+                Repeat::digest(stored) == repeat.digest
+            })
+        })?;
         let reason = "a record that came earlier in the stream could not be kept; send the stream again, after 'receive -A' if -s was used";
         local.map(|local| self.push_record(local)).ok_or_else(|| Error::refused(&self.source, reason))
     }
@@ -175,8 +182,9 @@ impl Builder {
         let Local { checksum, placement, .. } = &lent.local;
         let listing =
             hint.as_ref().map(|hint| hint.listing(&self.domain, *checksum, placement.bytes as usize));
-        let shared =
-            txn.map(|txn| txn.blocks.share_and_list(&lent.local, *key, listing, txn.txg())).transpose()?;
+        let shared = txn
+            .map(|txn| txn.blocks.borrow(&lent.local, *key, listing, txn.txg(), self.copies))
+            .transpose()?;
         self.push_record(shared.unwrap_or(lent.local));
         Ok(())
     }
@@ -221,9 +229,10 @@ impl Builder {
         let size = block.len();
         block.resize(padded(size), 0);
         let local = match txn {
-            Some(txn) => {
-                txn.blocks.write_blocks(Contents::DatasetNode, txn.txg(), &block, &[size])?.remove(0)
-            }
+            Some(txn) => txn
+                .blocks
+                .write_blocks(Contents::DatasetNode, self.copies, txn.txg(), &block, &[size])?
+                .remove(0),
             None => nowhere(size, Checksum::default()),
         };
         let allocated_bytes = self.received.allocated_bytes.saturating_add(local.placement.allocated_bytes());

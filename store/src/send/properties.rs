@@ -2,11 +2,12 @@
 
 use super::options::ReceiveOptions;
 use crate::dataset::catalog::{Catalog, names};
-use crate::dataset::property::Native;
+use crate::dataset::property::{Native, value_of};
 use crate::dataset::received::{self, Treatment};
 use crate::dataset::{local, settings, users};
 use crate::format::catalog::Kind;
 use crate::format::ids::ObjectId;
+use crate::format::pointer::Copies;
 use crate::format::stream::SentProperty;
 use crate::txn::Txn;
 use crate::{Property, Result, Setting};
@@ -59,6 +60,11 @@ fn setting_of(property: &SentProperty) -> Option<Setting> {
 
 fn settings_of(properties: &[SentProperty], is_on_snapshot: bool) -> Vec<Setting> {
     properties.iter().filter(|it| it.is_on_snapshot == is_on_snapshot).filter_map(setting_of).collect()
+}
+
+/// The `copies` among a dataset's properties.
+pub(super) fn copies_among(properties: &[SentProperty]) -> Option<Copies> {
+    value_of(&settings_of(properties, false), Native::Copies).and_then(Copies::parse)
 }
 
 impl ReceiveOptions {

@@ -13,7 +13,9 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::partial;
 use crate::engine::Pause;
 use crate::format::catalog::{Partial, Received};
+use crate::format::feature::COPIES;
 use crate::format::ids::ObjectId;
+use crate::format::pointer::Copies;
 use crate::format::stream::End;
 use crate::space::Priority;
 use crate::txn::Txn;
@@ -79,10 +81,15 @@ impl<'a> Session<'a> {
         };
         let builder = Builder::new(pieces, received, &incoming.begin);
         let mut session = Self { pool, incoming, base, builder, open: None, saved, is_relied_on: false };
-        let open = session.enter(txn)?;
+        let mut open = session.enter(txn)?;
         let catalog = Catalog(&open.txn.catalog);
         session.builder.open_trees(catalog, base, open.target.lender)?;
         session.builder.dedup = incoming.dedups(catalog, open.target)?;
+        session.builder.copies = incoming.copies(catalog, open.target)?;
+        if session.builder.copies > Copies::ONE {
+            // Blocks are committed before the property that asks for their copies.
+            open.txn.root.write_features.add(COPIES);
+        }
         session.open = Some(open);
         Ok(session)
     }

@@ -7,12 +7,14 @@ use std::collections::BTreeSet;
 use super::destination::Stage;
 use super::invalid;
 use super::options::{NEVER_REKEYS, Naming, ReceiveOptions};
+use super::properties::copies_among;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::destroy::Doomed;
-use crate::dataset::property::Native;
+use crate::dataset::property::{Native, value_of};
 use crate::dataset::{fips, inherited, log, partial, rebuild, received, volume};
-use crate::format::catalog::{Dataset, Partial};
+use crate::format::catalog::{Dataset, Partial, Standing};
 use crate::format::ids::{Guid, ObjectId};
+use crate::format::pointer::Copies;
 use crate::format::stream::{Base, Begin, Position};
 use crate::format::{Malformed, Mode};
 use crate::{DatasetName, DestroyOptions, Error, Name, Property, Result, SnapshotName};
@@ -53,6 +55,8 @@ pub(super) struct Incoming<'a> {
     pub may_reuse_name: bool,
     /// The datasets that are to be pruned, and so do not keep forcing from destroying their origins.
     pub expendable: BTreeSet<ObjectId>,
+    /// The `copies` that the stream's properties give its dataset, and how many levels up that is set.
+    pub sent_copies: Option<(usize, Copies)>,
 }
 
 /// The parent of a dataset that is to be received, if that can take it.
@@ -125,6 +129,7 @@ impl<'a> Incoming<'a> {
         Ok(Self {
             name: dataset.snapshot(short)?,
             source,
+            sent_copies: copies_among(&begin.properties).map(|copies| (0, copies)),
             begin,
             options,
             operand: target.dataset().clone(),
@@ -203,6 +208,30 @@ impl<'a> Incoming<'a> {
             Some(setting) => Ok(setting.value == "on"),
             None => Ok(inherited::Settings::of(catalog, &catalog.lineage(target.nearest)?)?.reduction.dedup),
         }
+    }
+
+    /// The `copies` that the target will have once the stream's properties, and the caller's, are set.
+    pub(super) fn copies(&self, catalog: Catalog<'_>, target: Target) -> Result<Copies> {
+        if let Some(copies) = value_of(&self.options.settings, Native::Copies).and_then(Copies::parse) {
+            return Ok(copies);
+        }
+        let lineage = catalog.lineage(target.nearest)?;
+        let (present, property) = (inherited::copies(catalog, &lineage)?, Property::from(Native::Copies));
+        let Some((levels, sent)) = self.sent_copies.filter(|_| !self.options.excluded.contains(&property))
+        else {
+            return Ok(present);
+        };
+        // A local value wins over what is received at its own level or above.
+        for (id, _) in lineage.iter().take(levels + usize::from(target.exists)) {
+            let is_local = match received::get(catalog, *id, property.name())? {
+                Some(received) => received.standing == Standing::Overridden,
+                None => catalog.local_property(*id, property.name())?.is_some(),
+            };
+            if is_local {
+                return Ok(present);
+            }
+        }
+        Ok(sent)
     }
 
     /// Whether the pool has this very snapshot, under this name.

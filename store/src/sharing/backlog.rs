@@ -16,7 +16,7 @@ use crate::space::Priority;
 impl Table {
     /// The cost of a flush after one more release, which may dirty a path of each tree.
     fn next_cost_bytes(&self) -> u64 {
-        let path = 4 * padded(self.backlog.node_bytes) * Contents::PoolMetadata.copies();
+        let path = 4 * padded(self.backlog.node_bytes) * Contents::PoolMetadata.copies().count();
         self.flush_cost_bytes() + path as u64
     }
 

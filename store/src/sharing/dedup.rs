@@ -7,11 +7,11 @@ use std::cell::RefCell;
 
 use super::Blocks;
 use super::table::Table;
-use crate::block::{is_zero, slots, verify_records};
+use crate::block::{Encoding, is_zero, slots, verify_records};
 use crate::crypto::{Domain, Fingerprint, Seal};
 use crate::format::ids::{Address, Txg};
 use crate::format::padded;
-use crate::format::pointer::{Local, Pointer};
+use crate::format::pointer::{Copies, Local, Pointer};
 use crate::format::sharing::{Count, Listing};
 use crate::{Error, Result};
 
@@ -23,14 +23,15 @@ thread_local! {
 struct Search {
     fingerprint: Fingerprint,
     length: usize,
+    copies: Copies,
     /// The candidates that have been tried.
     tried: Vec<Address>,
     found: Option<Pointer>,
 }
 
 impl Search {
-    /// Takes a reference to the first block among `counts` that is untried and whose
-    /// voucher matches this record.
+    /// Takes a reference to the first block among `counts` that is untried, has the copies that
+    /// are wanted, and whose voucher matches this record.
     fn pick(
         &mut self,
         domain: &Domain,
@@ -42,7 +43,9 @@ impl Search {
                 voucher.portable.logical_bytes as usize == self.length
                     && domain.accepts(&self.fingerprint, voucher)
             });
-            is_vouched && !self.tried.contains(&count.placement.address())
+            is_vouched
+                && count.placement.copy_count() == self.copies
+                && !self.tried.contains(&count.placement.address())
         })?;
         self.tried.push(count.placement.address());
         let pointer =
@@ -72,7 +75,7 @@ impl Blocks {
     /// Looks for each record of a batch. A failure leaves no reference taken.
     pub(super) fn search_all(
         &self,
-        seal: &Seal,
+        &Encoding { ref seal, copies, .. }: &Encoding,
         birth: Txg,
         buffer: &mut [u8],
         lengths: &[usize],
@@ -82,7 +85,7 @@ impl Blocks {
         let records: Vec<&[u8]> = records.map(|(slot, &length)| &slot[..length]).collect();
         let begin = |record: &&[u8]| {
             let fingerprint = (!is_zero(record)).then(|| domain.fingerprint(record))?;
-            Some(Search { fingerprint, length: record.len(), tried: Vec::new(), found: None })
+            Some(Search { fingerprint, length: record.len(), copies, tried: Vec::new(), found: None })
         };
         let mut each: Vec<Option<Search>> = records.iter().map(begin).collect();
         match self.search(seal, &domain, birth, &records, &mut each) {

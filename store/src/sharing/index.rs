@@ -76,7 +76,7 @@ impl Index {
         let edits = (self.inserted.len() + self.removed.len()) as u64;
         let per_leaf = (self.limits.node_bytes / 3 / ENTRY_BYTES).max(1) as u64;
         let nodes = (entries.saturating_add(edits) / per_leaf + 1).min(2 * edits);
-        nodes * (UNIT * Contents::Index.copies()) as u64
+        nodes * (UNIT * Contents::Index.copies().count()) as u64
     }
 
     /// A failure leaves the edits that were not applied waiting.

@@ -17,6 +17,7 @@
 //!    a stream said otherwise, so whoever rewrites blocks must tell them apart by both.
 //! 7. Each reference is charged to its dataset in full. Only the pool sees the saving.
 //! 8. None of it needs a key, except to fingerprint a record.
+//! 9. A block's copies never change. It is shared only with a dataset that asks for no more than it has.
 
 mod backlog;
 mod dedup;
@@ -33,7 +34,7 @@ pub(crate) use table::Table;
 
 use self::dedup::Searches;
 use crate::Result;
-use crate::block::{BlockWriter, Contents, Encoding, Sealed};
+use crate::block::{BlockWriter, Encoding, Sealed};
 use crate::device::Route;
 use crate::format::UNIT;
 use crate::format::ids::Txg;
@@ -70,11 +71,6 @@ impl Deref for Blocks {
     fn deref(&self) -> &BlockWriter {
         &self.writer
     }
-}
-
-/// Whether a block is a record, and so may be shared. Every other kind has more copies.
-pub(crate) fn is_record(placement: &Placement) -> bool {
-    placement.copies().count() == Contents::Record.copies()
 }
 
 /// How much of `free_bytes` is left for new records, once they are in a table that lists `listed_blocks`.
@@ -127,7 +123,7 @@ impl Blocks {
         lengths: &[usize],
     ) -> Result<Prepared> {
         let searches =
-            encoding.dedup.then(|| self.search_all(&encoding.seal, birth, buffer, lengths)).transpose()?;
+            encoding.dedup.then(|| self.search_all(encoding, birth, buffer, lengths)).transpose()?;
         let sealed =
             encoding.seal_records(buffer, lengths, |at| searches.as_ref().is_none_or(|it| it.is_new(at)));
         Ok(Prepared { sealed, birth, searches, route: Route::Fastest })
@@ -155,7 +151,7 @@ impl Blocks {
 
     /// Drops several references to one block.
     pub(crate) fn free_many(&self, placement: &Placement, birth: Txg, references: u32) -> Result<()> {
-        match is_record(placement) {
+        match placement.is_record {
             true => self.table().release(&self.writer, placement, birth, references),
             false => self.writer.free_unshared(placement, birth),
         }

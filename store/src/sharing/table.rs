@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use super::index::{Index, flush_tree};
-use super::is_record;
 use crate::Result;
 use crate::block::{BlockWriter, Compression, Contents, Encoding};
 use crate::crypto::Seal;
@@ -158,7 +157,7 @@ impl Table {
     }
 
     pub(super) fn share(&mut self, local: &Local, source: Option<Key>) -> Result<()> {
-        ensure(is_record(&local.placement), "shared block")?;
+        ensure(local.placement.is_record, "shared block")?;
         if self.is_suspended {
             return Ok(());
         }

@@ -387,7 +387,7 @@ fn a_write_turns_from_a_full_disk_although_another_has_found_it_full_first() -> 
     let mut allocator = Allocator::open(&pool.store.vdev, &pool.store.view()?.root);
     assert_eq!([allocator.shun("0".as_ref()), allocator.shun("0".as_ref())], [1, 1]);
     for _ in 0..100 {
-        assert_eq!(allocator.allocate(8, Stream::Copy(0), Priority::Data)?[0].address.group(), 1);
+        assert_eq!(allocator.allocate(&[], 8, Stream::Copy(0), Priority::Data)?[0].address.group(), 1);
     }
     Ok(())
 }

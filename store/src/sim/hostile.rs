@@ -24,6 +24,7 @@ use crate::format::catalog::Kind;
 use crate::format::geometry::{label_offsets, root_offsets};
 use crate::format::label::Label;
 use crate::format::node::{Key, StoredNode};
+use crate::format::pointer::Copies;
 use crate::format::pointer::Pointer;
 use crate::format::spacemap::{PageId, page_checksum};
 use crate::format::tests::mutate;
@@ -69,7 +70,8 @@ fn forge_node(rng: &mut Rng, txn: &Txn, node: &Pointer) -> Result<Pointer> {
     }
     let size = block.len().max(portable.payload_bytes as usize + 1);
     block.resize(padded(size), 0);
-    let local = txn.blocks.write_blocks(Contents::DatasetNode, txn.txg(), &block, &[size])?.remove(0);
+    let local =
+        txn.blocks.write_blocks(Contents::DatasetNode, Copies::TWO, txn.txg(), &block, &[size])?.remove(0);
     Ok(Pointer { portable, local })
 }
 

@@ -9,8 +9,17 @@ use crate::{Error, Name, Pool, Property, PropertyValue, Reader, Result, Secret, 
 pub(super) const ROOT: &str = "tank";
 
 /// The properties whose local and received values are compared.
-const PROPERTIES: [&str; 7] =
-    ["sim:note", "compression", "dedup", "readonly", "quota", "refquota", "reservation"];
+const PROPERTIES: [&str; 9] = [
+    "sim:note",
+    "compression",
+    "dedup",
+    "copies",
+    "readonly",
+    "quota",
+    "refquota",
+    "reservation",
+    "refreservation",
+];
 
 /// The first secret of every encryption root.
 pub(super) fn secret() -> Secret {
@@ -105,7 +114,7 @@ impl Model {
                         };
                         match value {
                             PropertyValue::Text(text) => layer.insert(property.to_string(), text),
-                            PropertyValue::Bytes(bytes) => {
+                            PropertyValue::Bytes(bytes) | PropertyValue::Number(bytes) => {
                                 layer.insert(property.to_string(), bytes.to_string())
                             }
                             _ => continue,

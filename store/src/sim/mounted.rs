@@ -66,9 +66,11 @@ impl<'a> Run<'a> {
     fn new(seed: u64, tally: &'a mut Tally) -> Verdict<Self> {
         let mut world = World::new(seed)?;
         let name: DatasetName = format!("{ROOT}/mounted").parse()?;
-        let settings: &[&str] = match world.rng.u32(..4) {
+        let settings: &[&str] = match world.rng.u32(..6) {
             0 => &[],
             1 => &["dedup=on"],
+            4 => &["copies=2"],
+            5 => &["copies=3", "dedup=on"],
             2 => &["encryption=on", "keyformat=raw"],
             _ => &["encryption=aes-256-ccm", "keyformat=raw"],
         };

@@ -100,13 +100,15 @@ pub(super) const BOOKMARK: &str = "mark";
 
 pub(super) fn random_setting(rng: &mut Rng) -> (&'static str, Option<String>) {
     let size = rng.u64(64 << 10..600 << 10).to_string();
-    let (property, value) = match rng.u32(..12) {
+    let (property, value) = match rng.u32(..16) {
         0..2 => ("sim:note", (0..rng.usize(1..700)).map(|_| rng.alphabetic()).collect()),
         2..5 => ("compression", ["off", "lz4", "zstd-1"][rng.usize(..3)].into()),
         5 => ("readonly", ["on", "off", "off"][rng.usize(..3)].into()),
         6 => ("quota", size),
         7 => ("refquota", size),
         8..11 => ("dedup", ["on", "off"][rng.usize(..2)].into()),
+        11..14 => ("copies", rng.u32(1..=3).to_string()),
+        14 => ("refreservation", size),
         _ => ("reservation", size),
     };
     (property, Some(value).filter(|_| rng.u32(..3) > 0))
@@ -233,6 +235,7 @@ impl Operation {
             (Self::Set { property, value, .. }, Error::InvalidProperty { .. }) => {
                 is_limit(property) && value.is_some()
             }
+            (Self::Snapshot { .. }, Error::Refused { reason, .. }) => reason.contains("refreservation"),
             (Self::Recrypt(_), _) => Reencryption::may_fail_with(error),
             (Self::Key(_), _) => KeyChange::may_fail_with(error),
             (Self::Receive(delivery), _) => delivery.may_fail_with(error),
@@ -324,5 +327,5 @@ impl Operation {
 }
 
 fn is_limit(property: &str) -> bool {
-    matches!(property, "quota" | "refquota" | "reservation")
+    matches!(property, "quota" | "refquota" | "reservation" | "refreservation")
 }

@@ -149,17 +149,26 @@ impl Allocator {
             .map_or(0, |(number, _)| number)
     }
 
-    /// Allocates one copy of a block of `units`, in pieces if it must, and all in one group. Further
-    /// copies go to the groups that follow the first one's.
-    pub(crate) fn allocate(&mut self, units: u32, stream: Stream, priority: Priority) -> Result<Extents> {
+    /// Allocates one copy of a block of `units`, in pieces if it must, and all in one group. The block's
+    /// `earlier` copies keep it out of their groups, as long as another has room.
+    pub(crate) fn allocate(
+        &mut self,
+        earlier: &[Extent],
+        units: u32,
+        stream: Stream,
+        priority: Priority,
+    ) -> Result<Extents> {
         let count = self.groups.len();
         let (Stream::Copy(copy), Some(spread)) = (stream, self.spread()) else {
             return self.allocate_in(0, units, stream, priority);
         };
-        let first = if copy == 0 { spread.next() } else { spread.current() + copy };
+        let first = earlier.last().map_or_else(|| spread.next(), |extent| extent.address.group() + 1);
         let mut order: smallvec::SmallVec<[usize; 16]> =
             (first..first + count).map(|at| at % count).collect();
-        order.sort_by_key(|number| self.shunned.iter().position(|shunned| shunned == number));
+        order.sort_by_key(|number| {
+            let has_copy = earlier.iter().any(|extent| extent.address.group() == *number);
+            (self.shunned.iter().position(|shunned| shunned == number), has_copy)
+        });
         for number in order {
             match self.allocate_in(number, units, stream, priority) {
                 Err(Error::PoolFull) => {}

@@ -57,11 +57,6 @@ impl Spread {
         self.given_units[group] += u64::from(units);
         (self.current, self.left_units) = (group, self.left_units.saturating_sub(units.into()));
     }
-
-    /// The group of the last write.
-    pub(super) fn current(&self) -> usize {
-        self.current
-    }
 }
 
 #[cfg(test)]

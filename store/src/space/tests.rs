@@ -74,7 +74,7 @@ fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
 #[test]
 fn freeing_twice_is_damage() {
     let mut allocator = super::Allocator::create(small_vdev(), None).unwrap();
-    let extent = allocator.allocate(3, Stream::Copy(0), Priority::Data).unwrap()[0];
+    let extent = allocator.allocate(&[], 3, Stream::Copy(0), Priority::Data).unwrap()[0];
     allocator.free_later(extent).unwrap();
     assert!(allocator.free_later(extent).unwrap_err().is_damage());
 }

@@ -110,7 +110,7 @@ impl Nodes {
             sizes.push(buffer.len() - start);
             buffer.resize(padded(buffer.len()), 0);
         }
-        let locals = writer.write_blocks(self.contents, birth, &buffer, &sizes)?;
+        let locals = writer.write_blocks(self.contents, self.encoding.copies, birth, &buffer, &sizes)?;
         Ok(parts.into_iter().zip(locals).map(|((.., portable), local)| Pointer { portable, local }).collect())
     }
 }

@@ -239,6 +239,6 @@ impl Tree {
     /// About the most space that a flush could take now.
     pub(crate) fn flush_cost_bytes(&self) -> u64 {
         let one_copy = self.nodes.dirty_bytes + self.nodes.dirty_nodes * UNIT;
-        (one_copy * self.nodes.contents.copies()) as u64
+        self.nodes.contents.copies().max(self.encoding().copies).of(one_copy as u64)
     }
 }

@@ -150,7 +150,7 @@ impl Vfs {
             }
             handle.change_in(&txn, |state| {
                 let ((shared, length), mut inode) = (find_in(state)?, file_of(&state.files.fs, target)?);
-                if length == 0 {
+                if length == 0 || !shared.has_enough_copies(state) {
                     return Ok(0);
                 }
                 let record = u64::from(inode.record_bytes);

@@ -2,8 +2,8 @@
 
 use super::Vfs;
 use crate::Result;
-use crate::dataset::accounting;
 use crate::dataset::catalog::Catalog;
+use crate::dataset::{accounting, inherited};
 use crate::engine::Cut;
 
 /// With more than this in memory, a dataset is committed first, since only then is its size known.
@@ -42,9 +42,10 @@ impl Vfs {
         let available =
             accounting::Free::of(&engine.store, &view.root)?
                 .available(catalog, &lineage, |id| engine.head(id).is_some())?;
+        let copies = inherited::copies(catalog, &lineage)?;
         Ok(Usage {
             used_bytes: lineage[0].1.version.referenced.allocated.saturating_add(due_bytes),
-            available_bytes: available.saturating_sub(due_bytes),
+            available_bytes: available.saturating_sub(copies.each(due_bytes)),
             files,
         })
     }

@@ -159,6 +159,9 @@ impl Entry<'_> {
         let layer =
             self.id().map(|id| received::get(self.listing.catalog, id, property.name())).transpose()?;
         Ok(match layer.flatten().and_then(|it| it.value) {
+            Some(value) if *property == Native::Copies.into() => {
+                value.parse().map_or(text(value), PropertyValue::Number)
+            }
             Some(value) if property.is_numeric() => value.parse().map_or(text(value), PropertyValue::Bytes),
             value => value.map_or(PropertyValue::Absent, text),
         })

@@ -85,7 +85,7 @@ impl Property {
                 Access::Inherited(..) => "inherited",
                 Access::Key(_) if native.names_suite() => "recrypt",
                 Access::Key(_) if *native != Native::KeyLocation => "change-key",
-                Access::Limit | Access::Local(..) | Access::Key(_) => "local",
+                Access::Limit(_) | Access::Local(..) | Access::Key(_) => "local",
                 Access::Volume(_) if *native == Native::VolBlockSize => "create -V",
                 Access::Volume(_) => "volume",
             };
@@ -204,6 +204,9 @@ impl Setting {
             } else {
                 "applies only to a volume"
             })),
+            Some(Native::RefReservation) if !is_volume && self.value == AUTO => {
+                Err(self.property.invalid("can be auto only for a volume; give a size"))
+            }
             _ => Ok(()),
         }
     }

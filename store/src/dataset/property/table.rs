@@ -17,7 +17,7 @@ pub(crate) enum Access {
     /// cenote, of which the first is the default. Other spellings of one follow it after a `|`.
     Descriptive(&'static [&'static str]),
     /// A size in the dataset's record.
-    Limit,
+    Limit(Parser),
     /// Part of a dataset's encryption, which is chosen at creation.
     Key(Parser),
     /// Part of a volume's record.
@@ -49,8 +49,8 @@ impl Definition {
                     )
                 });
             }
-            Access::Limit => limit,
-            Access::Inherited(parse, _)
+            Access::Limit(parse)
+            | Access::Inherited(parse, _)
             | Access::Local(parse, _)
             | Access::Key(parse)
             | Access::Volume(parse) => parse,
@@ -102,14 +102,15 @@ properties! {
     CompressRatio: "compressratio", "RATIO", true, ReadOnly, "size before compression over size after";
     Mounted: "mounted", "MOUNTED", false, ReadOnly, "whether it is mounted: yes or no";
     Origin: "origin", "ORIGIN", false, ReadOnly, "the snapshot that it is a clone of";
-    Quota: "quota", "QUOTA", true, Limit, "a size or none";
-    Reservation: "reservation", "RESERV", true, Limit, "a size or none";
+    Quota: "quota", "QUOTA", true, Limit(limit), "a size or none";
+    Reservation: "reservation", "RESERV", true, Limit(limit), "a size or none";
     VolSize: "volsize", "VOLSIZE", true, Volume(volume_size), "a size above 0, up to 1E";
     VolBlockSize: "volblocksize", "VOLBLOCK", true, Volume(record_size), "a power of two from 4K to 1M";
     RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
     Mountpoint: "mountpoint", "MOUNTPOINT", false, Inherited(mountpoint, "-"), "an absolute path, none or legacy";
     Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
     Dedup: "dedup", "DEDUP", false, Inherited(on_off, "off"), "on or off";
+    Copies: "copies", "COPIES", true, Inherited(|it| one_of(it, &["1", "2", "3"]), "1"), "1, 2 or 3";
     ReadOnly: "readonly", "RDONLY", false, Inherited(on_off, "off"), "on or off";
     Atime: "atime", "ATIME", false, Inherited(on_off, "off"), "on or off";
     Relatime: "relatime", "RELATIME", false, Inherited(on_off, "on"), "on or off";
@@ -121,13 +122,13 @@ properties! {
     CanMount: "canmount", "CANMOUNT", false, Local(|it| one_of(it, &["on", "off", "noauto"]), "on"), "on, off or noauto";
     Sync: "sync", "SYNC", false, Inherited(|it| one_of(it, &["standard", "always", "disabled"]), "standard"), "standard, always or disabled";
     CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
-    RefQuota: "refquota", "REFQUOTA", true, Limit, "a size or none";
-    RefReservation: "refreservation", "REFRESERV", true, Volume(limit_or_auto), "a size, none or auto";
+    RefQuota: "refquota", "REFQUOTA", true, Limit(limit), "a size or none";
+    RefReservation: "refreservation", "REFRESERV", true, Limit(limit_or_auto), "a size, none, or for a volume auto";
     Guid: "guid", "GUID", true, ReadOnly, "an identity that survives renames and replication";
     UsedBySnapshots: "usedbysnapshots", "USEDSNAP", true, ReadOnly, "space that only its snapshots hold";
     UsedByDataset: "usedbydataset", "USEDDS", true, ReadOnly, "space that its own files take";
     UsedByChildren: "usedbychildren", "USEDCHILD", true, ReadOnly, "space that its descendants take";
-    UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that a volume reserves and has not written";
+    UsedByRefReservation: "usedbyrefreservation", "USEDREFRESERV", true, ReadOnly, "space that its refreservation keeps and it has not written";
     RefCompressRatio: "refcompressratio", "REFRATIO", true, ReadOnly, "compressratio, of the referenced space alone";
     Written: "written", "WRITTEN", true, ReadOnly, "referenced space written since the snapshot before";
     LogicalUsed: "logicalused", "LUSED", true, ReadOnly, "used, before compression";
@@ -234,7 +235,7 @@ impl Native {
     pub(crate) fn applies(self, is_volume: bool) -> bool {
         use Native::*;
         match self {
-            VolSize | VolBlockSize | RefReservation => is_volume,
+            VolSize | VolBlockSize => is_volume,
             Quota | RefQuota | RecordSize | Mounted | FilesystemLimit | FilesystemCount => !is_volume,
             Xattr | AclType | AclInherit | AclMode | DnodeSize | Version | SpecialSmallBlocks => !is_volume,
             CaseSensitivity | Normalization | Utf8Only | LongName => !is_volume,

@@ -46,7 +46,7 @@ fn each_planted_fault_is_found() {
     }
     let plants: [(&str, Plant); 10] = [
         ("leaked units", |txn, _, _| {
-            txn.blocks.allocator().allocate(3, Stream::Copy(0), Priority::Data).map(drop)
+            txn.blocks.allocator().allocate(&[], 3, Stream::Copy(0), Priority::Data).map(drop)
         }),
         ("not marked so", |txn, _, record| txn.blocks.free(&record.local.placement, record.birth())),
         ("tank/vault: referenced", |txn, id, _| {

@@ -5,6 +5,7 @@ use super::manifest::{Position, TOP};
 use crate::Result;
 use crate::dataset::partial;
 use crate::format::ids::{Guid, ObjectId};
+use crate::send::properties::copies_among;
 use crate::send::target::{Incoming, make_parents};
 
 impl Arranger<'_> {
@@ -43,6 +44,9 @@ impl Arranger<'_> {
         incoming.base = position.base.map(|base| self.find(at, base.guid)).transpose()?.flatten();
         incoming.identity = Some(sender.guid(at));
         incoming.is_followed = true;
+        let mut upwards = std::iter::successors(Some(at), |&at| Some(sender.place(at)?.0)).enumerate();
+        incoming.sent_copies =
+            upwards.find_map(|(levels, at)| Some((levels, copies_among(&sender.carried(at)?.properties)?)));
         incoming.may_reuse_name = self.may_displace;
         if self.prunes && self.may_displace {
             incoming.expendable = self.survey.strays().collect();
