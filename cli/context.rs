@@ -2,8 +2,8 @@
 
 use std::cell::{Cell, OnceCell, RefCell};
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::{OsStr, OsString};
 use std::fmt::Display;
-
 use std::num::NonZero;
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -21,7 +21,7 @@ use crate::{io_counts, registry, text};
 pub struct Globals {
     /// Use a pool file that is not imported; repeat it for each member
     #[arg(long = "pool", global = true, env = "CENOTE_POOL", value_name = "FILE")]
-    pool_files: Vec<std::ffi::OsString>,
+    pool_files: Vec<OsString>,
     /// Read the dataset's current secret from this file or pipe
     #[arg(long, global = true, value_name = "FILE")]
     key_file: Option<PathBuf>,
@@ -52,6 +52,7 @@ pub struct Context {
     status: Cell<u8>,
     wording: Wording,
     counts_io: Cell<bool>,
+    warns_of_pools: Cell<bool>,
 }
 
 /// Gives the text that is printed for a failure, and the exit status that it earns.
@@ -76,6 +77,7 @@ impl Context {
             status: Cell::new(0),
             wording: Box::new(|failure| (failure.to_string(), failure.exit() as u8)),
             counts_io: Cell::new(true),
+            warns_of_pools: Cell::new(true),
         }
     }
 
@@ -136,14 +138,44 @@ impl Context {
         self.pools.borrow_mut().clear();
     }
 
-    /// Opens a pool from its members, with the global options applied.
-    pub fn open_files(&self, files: &[PathBuf], is_read_only: bool) -> Result<Pool> {
-        let mut pool = if is_read_only { Pool::open_read_only(files) } else { Pool::open_over(files) }?;
+    /// Has the pools that are opened from now on keep their warnings to themselves, as the user has seen them.
+    pub fn hide_pool_warnings(&self) {
+        self.warns_of_pools.set(false);
+    }
+
+    /// The options with which another run of this program opens the same pools in the same way.
+    pub fn arguments_for_pools(&self) -> Vec<OsString> {
+        // An empty name stands in the way of `CENOTE_POOL`.
+        let files = self.pool_files.iter().map(|file| file.as_os_str()).chain([OsStr::new("")]);
+        let files = files.map(|file| [OsStr::new("--pool="), file].into_iter().collect());
+        files.chain(self.threads.map(|threads| format!("--threads={threads}").into())).collect()
+    }
+
+    fn configure(&self, pool: &mut Pool) -> Result {
         pool.use_keyring(crate::keys::keyring()?);
         if let Some(threads) = self.threads {
             pool.set_threads(threads.get());
         }
         pool.on_long_wait(|what| text::say(format_args!("waiting for {what}")));
+        Ok(())
+    }
+
+    /// Takes in the handle of a pool that has just been made and recorded, since that holds its key.
+    pub fn adopt(&self, mut pool: Pool) -> Result<Rc<Pool>> {
+        self.configure(&mut pool)?;
+        pool.set_alternate_root(registry::alternate_root(pool.name().as_str())?);
+        let pool = Rc::new(pool);
+        self.pools.borrow_mut().insert(pool.name().to_string(), pool.clone());
+        Ok(pool)
+    }
+
+    /// Opens a pool from its members, with the global options applied.
+    pub fn open_files(&self, files: &[PathBuf], is_read_only: bool) -> Result<Pool> {
+        let mut pool = if is_read_only { Pool::open_read_only(files) } else { Pool::open_over(files) }?;
+        self.configure(&mut pool)?;
+        if !self.warns_of_pools.get() {
+            return Ok(pool);
+        }
         pool.warning().into_iter().chain(pool.feature_warning()).for_each(text::warn);
         crate::commands::bucket::warn(&pool);
         if pool.is_redundant() || files.len() > 1 {
@@ -190,7 +222,7 @@ impl Context {
     /// Opens an imported pool. If a `pool add` was cut short between its commit and the registry, the pool itself knows where the new members are.
     fn open_imported(&self, name: &str, files: &[PathBuf]) -> Result<Pool> {
         let is_read_only = registry::is_read_only(name);
-        let pool = self.open_files(files, is_read_only).or_else(|failure| {
+        let mut pool = self.open_files(files, is_read_only).or_else(|failure| {
             let lacks_group = !Pool::is_link(&files[0])
                 && Pool::examine(files).is_ok_and(|it| it.groups.len() > 1 && it.spare.is_none());
             let Some(all) = lacks_group.then(|| Pool::locate(files)).filter(|all| all.len() > files.len())
@@ -202,6 +234,7 @@ impl Context {
             let _ = registry::add(name, &all, &registry::find(name)?);
             Ok(pool)
         })?;
+        pool.set_alternate_root(registry::alternate_root(name)?);
         if self.counts_io.get() {
             io_counts::watch(&pool);
         }

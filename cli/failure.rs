@@ -69,6 +69,15 @@ impl Failure {
         self.exit
     }
 
+    /// Its text without the advice.
+    pub fn first_line(self) -> String {
+        Self { hint: None, ..self }.to_string()
+    }
+
+    pub fn advice(&self) -> Option<&str> {
+        self.hint.as_deref()
+    }
+
     pub fn parts(&self) -> Parts<'_> {
         let (verb, name) = self.action.as_ref().map_or(("", ""), |(verb, name)| (verb, name));
         Parts { verb, name, culprit: self.culprit.as_deref().unwrap_or(name), cause: &self.cause }

@@ -101,22 +101,45 @@ fn write(name: &str, paths: &[PathBuf]) -> Result {
         .about("record the pool in", directory.display())
 }
 
-/// The file that marks a pool as imported read-only.
-fn read_only_mark(name: &str) -> Option<PathBuf> {
-    Some(directory()?.join(".readonly").join(name))
+/// The directories of the notes on how pools are imported.
+const READ_ONLY: &str = ".readonly";
+const ALTERNATE_ROOT: &str = ".altroot";
+
+fn note(kind: &str, name: &str) -> Option<PathBuf> {
+    Some(directory()?.join(kind).join(name))
+}
+
+fn set_note(kind: &str, name: &str, contents: Option<&[u8]>) -> Result {
+    let Some(note) = note(kind, name).filter(|note| contents.is_some() || note.exists()) else {
+        return Ok(());
+    };
+    let changed = match note.parent().zip(contents) {
+        Some((notes, contents)) => {
+            output::create_directory(notes).and_then(|()| output::replace(&note, contents))
+        }
+        None => fs::remove_file(&note).and_then(|()| output::sync_name(&note)),
+    };
+    changed.about("write", note.display())
 }
 
 pub fn is_read_only(name: &str) -> bool {
-    read_only_mark(name).is_some_and(|mark| mark.exists())
+    note(READ_ONLY, name).is_some_and(|note| note.exists())
 }
 
 pub fn set_read_only(name: &str, is_on: bool) -> Result {
-    let Some(mark) = read_only_mark(name).filter(|_| is_on != is_read_only(name)) else { return Ok(()) };
-    let changed = match mark.parent().filter(|_| is_on) {
-        Some(marks) => output::create_directory(marks).and_then(|()| output::replace(&mark, b"")),
-        None => fs::remove_file(&mark).and_then(|()| output::sync_name(&mark)),
-    };
-    changed.about("write", mark.display())
+    set_note(READ_ONLY, name, is_on.then_some(b""))
+}
+
+/// The directory that a pool's mounts are put beneath.
+pub fn alternate_root(name: &str) -> Result<Option<PathBuf>> {
+    let Some(note) = note(ALTERNATE_ROOT, name) else { return Ok(None) };
+    Ok(unless_missing(fs::read(&note))
+        .about("read", note.display())?
+        .map(|path| OsStr::from_bytes(&path).into()))
+}
+
+pub fn set_alternate_root(name: &str, root: Option<&Path>) -> Result {
+    set_note(ALTERNATE_ROOT, name, root.map(|root| root.as_os_str().as_bytes()))
 }
 
 /// Forgets a pool, and says whether it was known.
@@ -124,7 +147,7 @@ pub fn remove(name: &str) -> Result<bool> {
     let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(false) };
     let removed = fs::remove_file(&entry).and_then(|()| output::sync_name(&entry));
     let was_known = unless_missing(removed).about("remove", entry.display())?.is_some();
-    set_read_only(name, false).map(|()| was_known)
+    set_read_only(name, false).and_then(|()| set_alternate_root(name, None)).map(|()| was_known)
 }
 
 /// Takes `files` from whichever pools have them, but for one. A pool left with none that exists is forgotten.

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
-use cenote_store::{BucketOptions, BucketStatus, BucketUrl, Error, Pool, format_size};
+use cenote_store::{BucketOptions, BucketStatus, BucketUrl, DatasetName, Error, Pool, format_size};
 use serde_json::json;
 
 use super::pool_settings::PoolSetting;
@@ -52,7 +52,7 @@ pub fn record(pool: &Pool, settings: &[PoolSetting]) -> Result {
     stored.map_or(Ok(()), |setting| setting.apply(pool))
 }
 
-pub fn import(url: &BucketUrl, settings: &[PoolSetting], force: bool) -> Result {
+pub fn import(url: &BucketUrl, settings: &[PoolSetting], force: bool) -> Result<DatasetName> {
     let options = options(settings, force)?;
     if settings.iter().any(|setting| matches!(setting, PoolSetting::Size(_))) {
         return Err(Failure::other("'size' is changed by 'cenote pool set', once the pool is imported"));
@@ -70,7 +70,8 @@ pub fn import(url: &BucketUrl, settings: &[PoolSetting], force: bool) -> Result 
         };
         Err(Error::Refused { name: name.into(), reason })
     };
-    record(&Pool::import_bucket(url, registry::links()?, &options, accept)?, settings)
+    let pool = Pool::import_bucket(url, registry::links()?, &options, accept)?;
+    record(&pool, settings).map(|()| pool.name().clone())
 }
 
 /// Ends a command that has failed part of the way, by publishing what it has committed.

@@ -1,17 +1,22 @@
 //! `cenote dataset`: creating, destroying and renaming.
 
 use std::io::{self, Write};
+use std::rc::Rc;
 
 use cenote_store::{
-    DatasetName, DatasetOptions, DestroyOptions, Destroyed, Name, Pool, SnapshotSelector, format_size,
+    DatasetName, DatasetOptions, DestroyOptions, Destroyed, Error, Name, Pool, Setting, SnapshotSelector,
+    Urgency, format_size,
 };
 use clap::{Args, Subcommand};
 
 use super::list::List;
 use super::parse_settings;
 use crate::context::Context;
-use crate::failure::{About, Exit, Failure, Result};
-use crate::text::warn;
+use crate::dialect;
+use crate::failure::{About, Exit, Failure, Parts, Result};
+use crate::mount::automatic::{Placed, keep_key_loaded};
+use crate::mount::following::{Following, destroying, first_missing};
+use crate::text::{escape, warn};
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -22,22 +27,17 @@ pub enum Command {
         options: Creation,
         #[command(flatten)]
         volume: Volume,
+        #[command(flatten)]
+        report: Report,
+        /// Load its key, if it is a new encryption root
+        #[arg(long)]
+        load_key: bool,
         dataset: String,
     },
     /// Destroy a dataset, snapshots or a bookmark
     Destroy(Destroy),
     /// Rename a dataset, with all beneath it, or a snapshot
-    Rename {
-        /// Create missing parents of the new name
-        #[arg(short)]
-        parents: bool,
-        /// Rename the snapshots of that name in all descendants too
-        #[arg(short, conflicts_with = "parents")]
-        recursive: bool,
-        old: String,
-        /// The new name; for a snapshot, @NAME is enough
-        new: String,
-    },
+    Rename(Rename),
     /// List datasets, snapshots and bookmarks
     List(List),
 }
@@ -51,9 +51,26 @@ pub struct Creation {
     /// Set a property; may be repeated
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
+    /// Leave it unmounted
+    #[arg(short)]
+    unmounted: bool,
 }
 
 impl Creation {
+    /// Runs what makes the dataset, and mounts that with its new parents.
+    pub fn make(
+        &self,
+        context: &Context,
+        pool: &Rc<Pool>,
+        name: &DatasetName,
+        make: impl FnOnce() -> Result,
+    ) -> Result {
+        let top = first_missing(pool, name)?;
+        let mut following = Following::begin(context, pool, &top)?;
+        following.mounts_new = !self.unmounted;
+        following.through(&top, make)
+    }
+
     pub fn parse(&self) -> Result<DatasetOptions> {
         let mut options = DatasetOptions::default();
         options.parents = self.parents;
@@ -84,6 +101,54 @@ impl Volume {
     }
 }
 
+/// The options with which `create` says what it does.
+#[derive(Args)]
+pub struct Report {
+    /// Only check that it could be created
+    #[arg(short = 'n')]
+    dry_run: bool,
+    /// Say what is created
+    #[arg(short)]
+    verbose: bool,
+    /// As -v, with tabs and exact numbers
+    #[arg(short = 'P')]
+    parsable: bool,
+}
+
+impl Report {
+    fn print(&self, name: &DatasetName, settings: &[Setting]) -> io::Result<()> {
+        let (mut out, settings) = (io::stdout().lock(), settings.iter().map(Setting::parts));
+        let mut settings = settings.map(|(property, value)| (property, escape(value)));
+        if self.parsable {
+            writeln!(out, "create\t{name}")?;
+            settings.try_for_each(|(property, value)| writeln!(out, "property\t{property}\t{value}"))?;
+        } else if self.verbose {
+            writeln!(out, "{}create {name}", if self.dry_run { "would " } else { "" })?;
+            settings.try_for_each(|(property, value)| writeln!(out, "\t{property}={value}"))?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(Args)]
+pub struct Rename {
+    /// Create missing parents of the new name
+    #[arg(short)]
+    parents: bool,
+    /// Rename the snapshots of that name in all descendants too
+    #[arg(short, conflicts_with = "parents")]
+    recursive: bool,
+    /// Move mounts even while programs use them, as unmount -f does
+    #[arg(short)]
+    force: bool,
+    /// Leave mounts where they are
+    #[arg(short = 'u', conflicts_with = "force")]
+    keeps_mounts: bool,
+    old: String,
+    /// The new name; for a snapshot, @NAME is enough
+    new: String,
+}
+
 #[derive(Args)]
 pub struct Destroy {
     /// Destroy descendants and snapshots too
@@ -92,6 +157,9 @@ pub struct Destroy {
     /// As -r, and destroy their clones too
     #[arg(short = 'R')]
     dependents: bool,
+    /// Unmount what is destroyed even while programs use it, and wherever it is mounted
+    #[arg(short)]
+    force: bool,
     /// Mark snapshots that are held or cloned, to be destroyed once they no longer are
     #[arg(short)]
     defer: bool,
@@ -111,23 +179,25 @@ pub struct Destroy {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::Create { mut options, volume, dataset } => {
+            Self::Create { mut options, volume, report, load_key, dataset } => {
                 options.settings.extend(volume.settings());
-                create(context, &dataset, &options).about("create", &dataset)
+                create(context, &dataset, &options, &report, load_key).about("create", &dataset)
             }
             Self::Destroy(destroy) => destroy.run(context).about("destroy", &destroy.name),
-            Self::Rename { parents, recursive, old, new } => {
-                rename(context, &old, &new, parents, recursive).about("rename", &old)
-            }
+            Self::Rename(rename) => rename.run(context).about("rename", &rename.old),
             Self::List(list) => list.run(context),
         }
     }
 }
 
-fn create(context: &Context, name: &str, options: &Creation) -> Result {
-    let (name, options): (DatasetName, _) = (name.parse()?, options.parse()?);
+fn create(context: &Context, name: &str, creation: &Creation, report: &Report, loads_key: bool) -> Result {
+    let (name, options): (DatasetName, _) = (name.parse()?, creation.parse()?);
     let pool = context.pool_for_new(&name)?;
     let plan = pool.plan_create(&name, &options)?;
+    report.print(&name, &options.settings)?;
+    if report.dry_run {
+        return Ok(());
+    }
     let secret = match &plan.unlock {
         Some(ancestor) => {
             context.keys.unlock(&pool, ancestor)?;
@@ -136,7 +206,13 @@ fn create(context: &Context, name: &str, options: &Creation) -> Result {
         None if options.parents && pool.exists(&name.clone().into())? => return Ok(()),
         None => context.keys.choose_first(&name, plan.new_key.as_ref())?,
     };
-    Ok(pool.create_dataset(&name, &options, secret.as_ref())?)
+    creation.make(context, &pool, &name, || {
+        pool.create_dataset(&name, &options, secret.as_ref())?;
+        if loads_key && secret.is_some() {
+            keep_key_loaded(&pool, &name);
+        }
+        Ok(())
+    })
 }
 
 /// Readies a pool for a dataset's arrival under a new name: it must be the same pool, and
@@ -161,31 +237,58 @@ pub fn warn_if_exposed(pool: &Pool, name: &DatasetName) -> Result {
     Ok(())
 }
 
-fn rename(context: &Context, old: &str, new: &str, parents: bool, recursive: bool) -> Result {
-    let old: Name = old.parse()?;
-    let new: Name = match &old {
-        Name::Snapshot(old) if !new.contains('/') && new.rfind('@').is_none_or(|at| at == 0) => {
-            old.dataset().snapshot(new.trim_start_matches('@'))?.into()
-        }
-        _ => new.parse()?,
-    };
-    let pool = context.pool_holding(&old)?;
-    match (&old, &new) {
-        (Name::Snapshot(old), Name::Snapshot(new)) if recursive => {
-            return Ok(pool.rename_snapshots(old, new)?);
-        }
-        _ if recursive => {
-            return Err(Failure::new(
+impl Rename {
+    fn run(&self, context: &Context) -> Result {
+        let (old, new): (Name, _) = (self.old.parse()?, &self.new);
+        let new: Name = match &old {
+            Name::Snapshot(old) if !new.contains('/') && new.rfind('@').is_none_or(|at| at == 0) => {
+                old.dataset().snapshot(new.trim_start_matches('@'))?.into()
+            }
+            _ => new.parse()?,
+        };
+        let pool = context.pool_holding(&old)?;
+        match (&old, &new) {
+            (Name::Snapshot(old), Name::Snapshot(new)) if self.recursive => {
+                Ok(pool.rename_snapshots(old, new)?)
+            }
+            _ if self.recursive => Err(Failure::new(
                 Exit::Usage,
                 "-r applies only to snapshots; a dataset's descendants always move with it",
-            ));
+            )),
+            (_, Name::Dataset(dataset)) => {
+                prepare_arrival(context, &pool, dataset, self.parents)?;
+                let rename = || Ok(pool.rename(&old, &new, self.parents)?);
+                if self.keeps_mounts || pool.exists(&new)? {
+                    rename()?;
+                } else {
+                    let mut following = Following::begin(context, &pool, old.dataset())?;
+                    let moves = |it: &Placed| {
+                        it.is_at_home()
+                            && !it.placement.set_on.as_ref().is_some_and(|top| top.is_within(old.dataset()))
+                    };
+                    following.lift(Urgency::forced_if(self.force), moves)?;
+                    following.through(&first_missing(&pool, dataset)?, rename)?;
+                }
+                warn_if_exposed(&pool, dataset)
+            }
+            _ => Ok(pool.rename(&old, &new, false)?),
         }
-        _ => {}
     }
-    let Name::Dataset(dataset) = &new else { return Ok(pool.rename(&old, &new, false)?) };
-    prepare_arrival(context, &pool, dataset, parents)?;
-    pool.rename(&old, &new, parents)?;
-    warn_if_exposed(&pool, dataset)
+}
+
+/// Destroys what `destroy` picks, once that is unmounted.
+pub fn unmount_and_destroy(
+    context: &Context,
+    pool: &Rc<Pool>,
+    (options, urgency): (DestroyOptions, Urgency),
+    destroy: impl Fn(&DestroyOptions) -> Result<Destroyed, Error>,
+) -> Result<Destroyed> {
+    if options.dry_run {
+        return Ok(destroy(&options)?);
+    }
+    let mut rehearsal = options;
+    rehearsal.dry_run = true;
+    destroying(context, pool, urgency, || Ok(destroy(&rehearsal)?.names), || Ok(destroy(&options)?))
 }
 
 fn parse_selector(dataset: &DatasetName, selector: &str) -> Result<SnapshotSelector> {
@@ -204,12 +307,27 @@ impl Destroy {
         options.dependents = self.dependents;
         options.dry_run = self.dry_run;
         options.defer = self.defer;
+        let how = (options, Urgency::forced_if(self.force));
         let destroyed = match self.name.split_once('@') {
             Some((dataset, selectors)) => {
                 let dataset = dataset.parse()?;
                 let selectors: Result<Vec<_>> =
                     selectors.split(',').map(|each| parse_selector(&dataset, each)).collect();
-                context.pool(&dataset)?.destroy_snapshots(&dataset, &selectors?, &options)?
+                let (pool, selectors) = (context.pool(&dataset)?, selectors?);
+                let destroy = |options: &_| pool.destroy_snapshots(&dataset, &selectors, options);
+                // Only clones can be mounted, and rehearsing costs as much as finding the snapshots again.
+                let destroyed = if self.dependents {
+                    unmount_and_destroy(context, &pool, how, destroy)
+                } else {
+                    destroy(&options).map_err(Into::into)
+                };
+                // One snapshot that is missing is to zfs what a list of them is.
+                destroyed.map_err(|failure| match failure.parts() {
+                    Parts { verb: "open", name, .. } if dialect::is_zfs() && name.contains('@') => {
+                        Failure::other("could not find any snapshots to destroy")
+                    }
+                    _ => failure,
+                })?
             }
             None if self.defer => return Err(Failure::new(Exit::Usage, "-d applies only to snapshots")),
             None => {
@@ -224,7 +342,9 @@ impl Destroy {
                         destroyed.names.push(name);
                         destroyed
                     }
-                    _ => pool.destroy_dataset(name.dataset(), &options)?,
+                    _ => unmount_and_destroy(context, &pool, how, |options| {
+                        pool.destroy_dataset(name.dataset(), options)
+                    })?,
                 }
             }
         };
@@ -233,10 +353,11 @@ impl Destroy {
 
     fn describe(&self, destroyed: &Destroyed) -> io::Result<()> {
         let mut out = io::BufWriter::new(io::stdout().lock());
+        let shows_space = !dialect::is_zfs() || self.name.contains('@');
         if self.parsable {
             destroyed.names.iter().try_for_each(|name| writeln!(out, "destroy\t{name}"))?;
             destroyed.deferred.iter().try_for_each(|name| writeln!(out, "defer\t{name}"))?;
-            writeln!(out, "reclaim\t{}", destroyed.freed_bytes)?;
+            shows_space.then(|| writeln!(out, "reclaim\t{}", destroyed.freed_bytes)).transpose()?;
         } else if self.verbose {
             let will = if self.dry_run { "would" } else { "will" };
             destroyed.names.iter().try_for_each(|name| writeln!(out, "{will} destroy {name}"))?;
@@ -244,7 +365,9 @@ impl Destroy {
                 .deferred
                 .iter()
                 .try_for_each(|name| writeln!(out, "{will} destroy {name} once it has no hold or clone"))?;
-            writeln!(out, "{will} reclaim {}", format_size(destroyed.freed_bytes))?;
+            shows_space
+                .then(|| writeln!(out, "{will} reclaim {}", format_size(destroyed.freed_bytes)))
+                .transpose()?;
         }
         out.flush()
     }

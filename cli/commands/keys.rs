@@ -31,7 +31,16 @@ pub enum Command {
     UnloadKey(Roots),
     /// Replace a secret; no data is rewritten
     #[command(after_help = NEW_SECRET_HELP)]
-    ChangeKey(NewSecret),
+    ChangeKey {
+        #[command(flatten)]
+        secret: NewSecret,
+        /// Leave the key loaded
+        #[arg(short)]
+        loads_key: bool,
+        /// Ask for no current secret if the key is loaded and has only one
+        #[arg(long)]
+        use_loaded_key: bool,
+    },
     /// Add a secret that opens the same data, up to eight in all
     #[command(after_help = NEW_SECRET_HELP)]
     AddKey {
@@ -122,8 +131,12 @@ impl Command {
                     was_loaded => Ok(was_loaded),
                 }
             }),
-            Self::ChangeKey(new) => {
-                on(context, "change key for", &new.dataset, |pool, name| new.change(context, pool, name))
+            Self::ChangeKey { secret, loads_key, use_loaded_key } => {
+                on(context, "change key for", &secret.dataset, |pool, name| {
+                    loads_key.then(|| pool.check_keyring()).transpose()?;
+                    secret.change(context, pool, name, use_loaded_key)?;
+                    Ok(loads_key.then(|| pool.load_key(name)).unwrap_or(Ok(()))?)
+                })
             }
             Self::AddKey { secret, recovery } => on(context, "add key to", &secret.dataset, |pool, name| {
                 secret.add(context, pool, name, recovery)
@@ -254,13 +267,18 @@ impl NewSecret {
         Ok(options)
     }
 
-    fn change(&self, context: &Context, pool: &Pool, name: &DatasetName) -> Result {
+    fn change(&self, context: &Context, pool: &Pool, name: &DatasetName, uses_loaded_key: bool) -> Result {
         let mut options = self.options(false)?;
         if let Err(error) = pool.check_encryption_root(name) {
             return Err(advise_recrypt(pool, name)?.into_iter().fold(error.into(), Failure::with_hint));
         }
         pool.plan_change_key(name, None, &options)?;
-        let old = context.keys.obtain(pool, name, Purpose::Prove, |secret| pool.prove(name, secret))?;
+        let is_loaded =
+            uses_loaded_key && context.keys.given()?.is_none() && pool.unlock_with_loaded_key(name)?;
+        let old = match is_loaded.then(|| pool.prove_by_key(name)).transpose()?.flatten() {
+            Some(proof) => proof,
+            None => context.keys.obtain(pool, name, Purpose::Prove, |secret| pool.prove(name, secret))?,
+        };
         let request = pool.plan_change_key(name, Some(&old), &options)?;
         let new = context.keys.choose(&request)?;
         // The keylocation follows the new secret, unless it leads to another that still works.

@@ -10,6 +10,8 @@ use crate::context::Context;
 use crate::failure::{Exit, Result, host};
 use crate::table::{Cell, Column, Style, Table};
 use crate::text::say;
+use crate::zfs::json::{Document, Member, Numbers};
+use crate::{dialect, zfs};
 
 #[derive(Args)]
 #[command(after_long_help = super::properties_help())]
@@ -17,15 +19,32 @@ pub struct List {
     #[command(flatten)]
     style: Style,
     #[command(flatten)]
+    numbers: Numbers,
+    #[command(flatten)]
     scope: Scope,
-    /// The columns to show
-    #[arg(short = 'o', value_name = "PROPERTY,...", value_delimiter = ',')]
+    /// The columns to show; space stands for those that account for used, and all for every one
+    #[arg(short = 'o', value_name = "PROPERTY,...", value_delimiter = ',', value_parser = columns)]
     #[arg(default_value = "name,used,available,referenced,mountpoint")]
-    properties: Vec<Property>,
+    properties: Vec<Columns>,
     #[command(flatten)]
     order: Order,
     #[arg(value_name = "NAME")]
     names: Vec<String>,
+}
+
+/// What one word of `-o` stands for.
+#[derive(Clone)]
+struct Columns(Vec<Property>);
+
+fn columns(word: &str) -> Result<Columns, Error> {
+    const SPACE: &str =
+        "name,available,used,usedbysnapshots,usedbydataset,usedbyrefreservation,usedbychildren";
+    match word.to_ascii_lowercase().as_str() {
+        "all" => Ok(Property::all()),
+        "space" => SPACE.split(',').map(str::parse).collect(),
+        _ => word.parse().map(|property| vec![property]),
+    }
+    .map(Columns)
 }
 
 struct SortKey {
@@ -101,12 +120,14 @@ fn values<'a>(
     entry: &Entry<'_>,
     properties: impl IntoIterator<Item = &'a Property>,
 ) -> Result<Vec<Cell>, Error> {
-    properties.into_iter().map(|property| Ok(entry.get(property)?.0)).collect()
+    properties.into_iter().map(|property| Ok(zfs::values::get(entry, property)?.0)).collect()
 }
 
 impl List {
     pub fn run(&self, context: &Context) -> Result {
-        let mut table = Table::new(self.style, self.properties.iter().map(Column::from));
+        let properties: Vec<_> = self.properties.iter().flat_map(|columns| &columns.0).collect();
+        let mut table = Table::new(self.style, properties.iter().copied().map(Column::from));
+        let mut document = Document::begin("zfs list", "datasets", self.style);
         // Clocks tick in seconds, so what was made within one is told apart by its place in the order of creation.
         let tie_breaker = self.order.0.iter().find(|key| key.property.name() == "creation");
         let tie_breaker = tie_breaker
@@ -115,19 +136,45 @@ impl List {
         let keys = self.order.0.iter().map(|key| SortKey { property: key.property.clone(), ..*key });
         let order = Order(keys.chain(tie_breaker).collect());
 
+        let mut print = |row: &Row| match (row, &mut document) {
+            (Row::Object(object), Some(document)) => document.add(object),
+            (Row::Cells(cells), _) => table.row(cells),
+            _ => unreachable!("the style decides both"),
+        };
         let mut unsorted = Vec::new();
         self.scope.visit(context, &self.names, Type::Dataset, |entry| {
-            let row = values(entry, &self.properties)?;
+            let row = match self.style.json && dialect::is_zfs() {
+                true => {
+                    let shown = properties.iter().map(|&property| {
+                        zfs::values::get(entry, property).map(|(value, source)| (property, value, source))
+                    });
+                    Row::Object(self.numbers.dataset(
+                        entry,
+                        &shown.collect::<Result<Vec<_>, _>>()?,
+                        self.style.exact,
+                    )?)
+                }
+                false => Row::Cells(values(entry, properties.iter().copied())?),
+            };
             if order.0.is_empty() {
-                return table.row(&row).map_err(host);
+                return print(&row).map_err(host);
             }
             unsorted.push((values(entry, order.0.iter().map(|key| &key.property))?, row));
             Ok(())
         })?;
         unsorted.sort_by(|(a, _), (b, _)| order.compare(a, b));
-        unsorted.iter().try_for_each(|(_, row)| table.row(row))?;
-        finish(context, table, self.style, "no datasets available")
+        unsorted.iter().try_for_each(|(_, row)| print(row))?;
+        match document {
+            Some(document) => Ok(document.finish()?),
+            None => finish(context, table, self.style, "no datasets available"),
+        }
     }
+}
+
+/// One dataset's part of the output.
+enum Row {
+    Cells(Vec<Cell>),
+    Object(Member),
 }
 
 /// Ends a listing, and tells a person who would otherwise see nothing that there is nothing.

@@ -7,6 +7,7 @@ mod diff;
 pub mod disks;
 mod each_pool;
 mod files;
+mod get;
 mod health;
 mod inspect;
 mod keys;

@@ -1,9 +1,10 @@
 //! `cenote pool`: making, finding and destroying pools.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use cenote_store::{Layout, Pool, PoolOptions};
+use cenote_store::{Layout, Pool, PoolOptions, Setting, Urgency};
 use clap::{Args, Subcommand};
 
 use super::disks::{AsDisks, is_block_device};
@@ -17,6 +18,8 @@ use super::{
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
+use crate::mount::automatic::{KeyPolicy, keep_key_loaded, mount_pools};
+use crate::mount::directories;
 use crate::text::{self, escape, local_time};
 use crate::{dialect, io_counts, registry, scans};
 
@@ -57,7 +60,7 @@ pub enum Command {
     Import(pool_import::Import),
     /// Unmount pools and forget them, and leave their files as they are
     Export {
-        /// Give up a pool in a bucket even if its changes cannot be published
+        /// Unmount as unmount -f does, and give up a pool in a bucket even if its changes cannot be published
         #[arg(short)]
         force: bool,
         /// Export every pool
@@ -82,6 +85,9 @@ pub enum Command {
     },
     /// Wipe a pool's keys and remove its files
     Destroy {
+        /// Unmount its datasets even while programs use them, and wherever they are mounted
+        #[arg(short)]
+        force: bool,
         #[command(flatten)]
         disks: AsDisks,
         name: String,
@@ -111,6 +117,12 @@ pub struct Create {
     /// Set a property of the root dataset
     #[arg(short = 'O', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
+    /// The root dataset's mountpoint: an absolute path, default for /NAME, none or legacy
+    #[arg(short, value_name = "MOUNTPOINT")]
+    mountpoint: Option<String>,
+    /// Put every mountpoint beneath this directory, until the pool is exported
+    #[arg(short = 'R', value_name = "DIR", value_parser = alternate_root)]
+    alternate_root: Option<PathBuf>,
     name: String,
     /// The pool's file [default: NAME.pool]; or groups, each of them mirror, raidz1, raidz2 or raidz3 and then its members; or s3://BUCKET/PREFIX
     #[arg(value_name = "[LAYOUT] FILE")]
@@ -151,10 +163,13 @@ impl Command {
             Self::Import(import) => import.run(context),
             Self::Export { force, all, names } => {
                 let names = if all { registry::names()? } else { names };
+                crate::mount::unmount_nested(context, &names);
                 context.for_each("export", &names, |name| export(context, name, force));
                 Ok(())
             }
-            Self::Destroy { disks, name } => destroy(context, &name, disks).about("destroy", &name),
+            Self::Destroy { force, disks, name } => {
+                destroy(context, &name, disks, force).about("destroy", &name)
+            }
             Self::History { names } => for_each_pool(context, &names, history),
         }
     }
@@ -170,8 +185,48 @@ pub fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(recorded)
 }
 
+pub fn alternate_root(text: &str) -> Result<PathBuf, &'static str> {
+    Some(Path::new(text).components().collect::<PathBuf>())
+        .filter(|it| it.is_absolute())
+        .ok_or("expected an absolute path")
+}
+
 impl Create {
+    /// The root dataset's properties. It refuses a `mountpoint` that could not be mounted on.
+    fn root_settings(&self) -> Result<Vec<Setting>> {
+        let mountpoint = self.mountpoint.iter().map(|value| format!("mountpoint={value}"));
+        let settings = parse_settings(&self.settings.iter().cloned().chain(mountpoint).collect::<Vec<_>>())?;
+        let value = |name| {
+            settings.iter().map(Setting::parts).find(|(it, _)| it.name() == name).map(|(_, value)| value)
+        };
+        let path = value("mountpoint")
+            .and_then(|it| if it == "default" { Some(&*self.name) } else { it.strip_prefix('/') });
+        let directory = path.map(|path| self.alternate_root.as_deref().unwrap_or(Path::new("/")).join(path));
+        match directory.filter(|_| value("canmount").is_none_or(|it| it == "on")) {
+            Some(directory) if directories::check_empty(&directory).is_err() => {
+                let cause = format!("mountpoint '{}' exists and is not empty", directory.display());
+                Err(Failure::other(cause).with_hint("use -m to choose another"))
+            }
+            _ => Ok(settings),
+        }
+    }
+
     fn run(&self, context: &Context) -> Result {
+        let Some(unlocked) = self.create(context)? else { return Ok(()) };
+        registry::set_alternate_root(&self.name, self.alternate_root.as_deref())?;
+        if !unlocked.has_mount_properties()? {
+            return Ok(());
+        }
+        let pool = context.adopt(unlocked)?;
+        if dialect::is_zfs() && pool.is_unlocked(pool.name())? {
+            keep_key_loaded(&pool, pool.name());
+        }
+        mount_pools(context, &[pool], KeyPolicy::AtHand);
+        Ok(())
+    }
+
+    /// `None` in a dry run.
+    fn create(&self, context: &Context) -> Result<Option<Pool>> {
         let (name, mut groups) = (parse_pool_name(&self.name)?, pool_groups::parse(&self.files)?);
         if groups.is_empty() {
             groups.push((Layout::Single, vec![format!("{name}.pool").into()]));
@@ -190,43 +245,40 @@ impl Create {
         let mut options = PoolOptions::default();
         options.force = self.force;
         options.size = size.unwrap_or_else(|| self.disks.filesize(&files));
-        options.settings = parse_settings(&self.settings)?;
         // Only with --as-disks is a pool safe from being made again over its own files.
         let reused = if self.disks.as_disks { &[] } else { &files[..] };
         if let others @ [_, ..] = &namesakes(name.as_str(), reused)?[..] {
             return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));
         }
+        options.settings = self.root_settings()?;
         let key_needed = Pool::key_needed(&name, &options.settings)?;
         if self.is_dry_run {
             Pool::check_creation(&groups, &name, &options).map_err(pool_groups::advise)?;
-            return pool_groups::print_creation(name.as_str(), &groups, Naming::default());
+            return pool_groups::print_creation(name.as_str(), &groups, Naming::default()).map(|()| None);
         }
         let secret = context.keys.choose_first(&name, key_needed.as_ref())?;
         if let Some(url) = url {
             let options = (&bucket::options(&settings, self.force)?, &options);
-            return bucket::record(
-                &Pool::create_in_bucket(&url, registry::links()?, &name, options, secret.as_ref())?,
-                &settings,
-            );
+            let pool = Pool::create_in_bucket(&url, registry::links()?, &name, options, secret.as_ref())?;
+            return bucket::record(&pool, &settings).map(|()| Some(pool));
         }
         let misfits = self.disks.misfits(&files, options.size);
-        Pool::create_in_groups(&groups, &name, &options, secret.as_ref()).map_err(pool_groups::advise)?;
+        let pool =
+            Pool::create_in_groups(&groups, &name, &options, secret.as_ref()).map_err(pool_groups::advise)?;
         misfits.into_iter().filter(|_| size.is_none()).for_each(text::warn);
         let hint = format_args!("the pool was created, and can be used with --pool {}", quoted(&files));
         let recorded = registry::set_read_only(name.as_str(), false)
             .and_then(|()| registry::add(name.as_str(), &files, &[]));
-        recorded.map(|()| io_counts::reset(name.as_str())).map_err(|failure| failure.with_hint(hint))
+        recorded.map(|()| io_counts::reset(name.as_str())).map_err(|failure| failure.with_hint(hint))?;
+        Ok(Some(pool))
     }
 }
 
 fn export(context: &Context, name: &str, force: bool) -> Result {
     let link = registry::find(parse_pool_name(name)?.as_str())?.into_iter().find(|file| Pool::is_link(file));
-    if force && link.is_none() && !dialect::is_zfs() {
-        return Err(Failure::other("-f applies only to a pool in a bucket"));
-    }
     // A pool whose file has gone can be exported too.
-    if let Ok(pool) = context.take_pool(name) {
-        crate::mount::unmount_all(&pool)?;
+    if let Ok(pool) = context.take_pool(name).map(Rc::new) {
+        crate::mount::unmount_all(&pool, Urgency::forced_if(force))?;
         pool.unload_all_keys()?;
     }
     link.map(|link| Pool::export_bucket(link, force)).transpose()?;
@@ -238,7 +290,8 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
     }
 }
 
-fn destroy(context: &Context, name: &str, disks: AsDisks) -> Result {
+fn destroy(context: &Context, name: &str, disks: AsDisks, force: bool) -> Result {
+    crate::mount::unmount_doomed(&context.pool_named(name)?, Urgency::forced_if(force))?;
     let pool = context.take_pool(name)?;
     let here = pool.members()?.members.into_iter().filter(|member| member.is_open());
     let files: Vec<_> = here.flat_map(|member| registry::stable(&member.path)).collect();

@@ -1,17 +1,20 @@
 //! `cenote pool import`: finding pools, and recording where their members are.
 
+use std::cell::RefCell;
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cenote_store::{DatasetName, Error, Members, Pool};
 use clap::Args;
 
-use super::pool::namesakes;
+use super::keys::roots_within;
+use super::pool::{alternate_root, namesakes};
 use super::pool_settings::PoolSetting;
 use super::{bucket, disks, members, pool_parts};
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{self, PoolFiles, Sorted, quoted};
 use crate::failure::{About, Exit, Failure, Result};
+use crate::mount::automatic::{KeyPolicy, keep_key_loaded, mount_pools};
 use crate::text::{self, escape};
 use crate::zfs::pool_status::print_importable;
 use crate::{dialect, io_counts, registry};
@@ -30,6 +33,17 @@ pub struct Import {
     /// readonly=on; for a pool in a bucket also cachedir=DIR, cachesize=N, bucketkey=FILE, credentials=SOURCE or fsync=bucket
     #[arg(short = 'o', value_name = "PROPERTY=VALUE")]
     settings: Vec<String>,
+    /// Mount nothing
+    #[arg(short = 'N')]
+    unmounted: bool,
+    /// Load every key, so that encrypted file systems are mounted too
+    #[arg(short)]
+    load_keys: bool,
+    /// Put every mountpoint beneath this directory, until the pool is exported
+    #[arg(short = 'R', value_name = "DIR", value_parser = alternate_root)]
+    alternate_root: Option<PathBuf>,
+    #[arg(skip)]
+    imported: RefCell<Vec<String>>,
     /// A pool's name or guid, and then a new name for it if it is to have one; or its members; or s3://BUCKET/PREFIX.
     /// With none, the pools that are found are listed
     #[arg(value_name = "NAME|GUID [NEW] | FILE")]
@@ -38,6 +52,32 @@ pub struct Import {
 
 impl Import {
     pub fn run(&self, context: &Context) -> Result {
+        let outcome = self.import_all(context);
+        context.hide_pool_warnings();
+        let pools = self.imported.take();
+        let pools: Vec<_> = pools.iter().filter_map(|name| context.check(context.pool_named(name))).collect();
+        for pool in pools.iter().filter(|_| self.load_keys) {
+            for root in roots_within(pool, pool.name())? {
+                let unlocked = context.check(context.keys.unlock(pool, &root).about("load key for", &root));
+                unlocked.inspect(|()| keep_key_loaded(pool, &root));
+            }
+        }
+        if !self.unmounted {
+            mount_pools(context, &pools, KeyPolicy::AtHand);
+        }
+        outcome
+    }
+
+    /// Notes that a pool has been recorded. One that `was_imported` keeps its alternate root, unless it is given another.
+    fn finish(&self, name: &str, was_imported: bool) -> Result {
+        if !was_imported || self.alternate_root.is_some() {
+            registry::set_alternate_root(name, self.alternate_root.as_deref())?;
+        }
+        self.imported.borrow_mut().push(name.into());
+        Ok(())
+    }
+
+    fn import_all(&self, context: &Context) -> Result {
         if let Some(url) = bucket::url_among(&self.operands).about("import", "the pool")? {
             if !self.directories.is_empty() {
                 return Err(Failure::other("-d does not apply to a pool in a bucket").about("import", &url));
@@ -45,6 +85,7 @@ impl Import {
             let settings = PoolSetting::parse_all(&self.settings, true);
             return settings
                 .and_then(|settings| bucket::import(&url, &settings, self.force))
+                .and_then(|name| self.finish(name.as_str(), false))
                 .about("import", &url);
         }
         let subject = self.operands.first().map_or("pools".into(), |operand| operand.display().to_string());
@@ -59,7 +100,7 @@ impl Import {
         };
         match &self.operands[..] {
             [] => self.import_or_list_all(context, is_read_only),
-            [first, ..] if is_by_file(first) => import_files(context, &self.operands, is_read_only),
+            [first, ..] if is_by_file(first) => import_files(self, context, &self.operands, is_read_only),
             [_] => self.import_by_name(context, &subject, None, is_read_only).about("import", &subject),
             [_, new] => {
                 self.import_by_name(context, &subject, Some(new), is_read_only).about("import", &subject)
@@ -122,7 +163,7 @@ impl Import {
             } else if has_namesake {
                 context.report(ambiguity(&found, &pool.name).about("import", &pool.name));
             } else {
-                context.check(import(context, pool, None, is_read_only).about("import", &pool.name));
+                context.check(import(self, context, pool, None, is_read_only).about("import", &pool.name));
             }
         }
         Ok(())
@@ -146,7 +187,7 @@ impl Import {
         }
         match &found[..] {
             [] if self.directories.is_empty() && !dialect::is_zfs() => {
-                let imported = import_files(context, &self.operands, is_read_only);
+                let imported = import_files(self, context, &self.operands, is_read_only);
                 if !context.quiet && self.operands[0].extension().is_none() {
                     text::say("no pool of that name is in this directory either; -d DIR looks in another");
                 }
@@ -155,7 +196,7 @@ impl Import {
             [] => Err(Failure::other(format_args!("no such pool in {}", quoted(self.places())))),
             [pool] => {
                 let new = new.map(|new| parse_pool_name(&new.to_string_lossy())).transpose()?;
-                import(context, pool, new.as_ref(), is_read_only)
+                import(self, context, pool, new.as_ref(), is_read_only)
             }
             _ => Err(ambiguity(&found, wanted)),
         }
@@ -198,20 +239,28 @@ fn describe(pool: &PoolFiles, has_namesake: bool) -> io::Result<()> {
     pool_parts::print(&mut out, &members, false, |_| true)
 }
 
-fn import_files(context: &Context, files: &[PathBuf], is_read_only: bool) -> Result {
+fn import_files(command: &Import, context: &Context, files: &[PathBuf], is_read_only: bool) -> Result {
     let sorted = Sorted::new(files);
     sorted.check_unmixed("import")?;
     for (file, failure) in sorted.unusable {
         context.report(failure.about("import", file.display()));
     }
     for pool in &sorted.pools {
-        context.check(import(context, pool, None, is_read_only).about("import", pool.files[0].display()));
+        context.check(
+            import(command, context, pool, None, is_read_only).about("import", pool.files[0].display()),
+        );
     }
     Ok(())
 }
 
 /// Records some members of a pool, beside those that are recorded already and those that are where they always were.
-fn import(context: &Context, found: &PoolFiles, new: Option<&DatasetName>, is_read_only: bool) -> Result {
+fn import(
+    command: &Import,
+    context: &Context,
+    found: &PoolFiles,
+    new: Option<&DatasetName>,
+    is_read_only: bool,
+) -> Result {
     let new = new.filter(|new| new.as_str() != found.name);
     let name = new.map_or(found.name.as_str(), DatasetName::as_str);
     let others = namesakes(name, &found.files)?;
@@ -251,5 +300,5 @@ fn import(context: &Context, found: &PoolFiles, new: Option<&DatasetName>, is_re
     if !is_read_only {
         members::catch_up(context, &pool);
     }
-    Ok(())
+    command.finish(pool.name().as_str(), was_imported)
 }

@@ -1,15 +1,19 @@
-//! `cenote get`, `set` and `inherit`.
+//! `cenote set` and `inherit`.
 
-use std::fmt::Display;
+use std::path::Path;
+use std::rc::Rc;
 
-use cenote_store::{Name, Pool, Property, Setting, Source};
-use clap::{Args, Subcommand, ValueEnum};
+use cenote_store::{DatasetName, Name, Pool, Property, Setting, Site, Urgency};
+use clap::Subcommand;
 
-use super::scope::{Scope, Type};
+pub use super::get::Fields;
+use super::get::Get;
 use super::{parse_settings, properties_help};
 use crate::context::Context;
-use crate::failure::{Exit, Failure, Result, host};
-use crate::table::{Cell, Column, Style, Table, text, word};
+use crate::dialect;
+use crate::failure::{Exit, Failure, Result};
+use crate::mount::automatic::Placed;
+use crate::mount::following::Following;
 
 #[derive(Subcommand)]
 pub enum Command {
@@ -17,11 +21,14 @@ pub enum Command {
     #[command(after_long_help = properties_help())]
     Get(Get),
     /// Set properties
-    #[command(override_usage = "cenote set [-f] PROPERTY=VALUE... NAME...", after_long_help = properties_help())]
+    #[command(override_usage = "cenote set [-fu] PROPERTY=VALUE... NAME...", after_long_help = properties_help())]
     Set {
         /// Let volsize shrink, which discards the end of the volume
         #[arg(short, long)]
         force: bool,
+        /// Leave mounts as they are
+        #[arg(short = 'u')]
+        keeps_mounts: bool,
         /// The settings, and then the datasets or snapshots to set them on
         #[arg(required = true, value_name = "PROPERTY=VALUE|NAME")]
         operands: Vec<String>,
@@ -44,12 +51,10 @@ impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
             Self::Get(get) => get.run(context),
-            Self::Set { force, operands } => set(context, &operands, force),
+            Self::Set { force, keeps_mounts, operands } => set(context, &operands, force, keeps_mounts),
             Self::Inherit { recursive, to_received, property, names } => {
-                let clear = if to_received { Pool::revert_to_received } else { Pool::inherit };
                 context.for_each(&format!("inherit {property} for"), &names, |name| {
-                    let name: Name = name.parse()?;
-                    Ok(clear(&*context.pool_holding(&name)?, &name, &property, recursive)?)
+                    inherit(context, &name.parse()?, &property, recursive, to_received)
                 });
                 Ok(())
             }
@@ -57,7 +62,76 @@ impl Command {
     }
 }
 
-fn set(context: &Context, operands: &[String], force: bool) -> Result {
+/// Makes a change to properties that concern mounts. The mounts that it `moves` are taken off first.
+fn change_mounts(
+    context: &Context,
+    pool: &Rc<Pool>,
+    top: &DatasetName,
+    moves: impl Fn(&Placed) -> bool,
+    change: impl FnOnce() -> Result,
+) -> Result {
+    let mut following = Following::begin_anyway(context, pool, top)?;
+    following.lift(Urgency::IfIdle, |it| it.is_at_home() && moves(it))?;
+    following.through(top, change)
+}
+
+/// Whether a file system takes its `mountpoint` from `top`, or from above it.
+fn follows(placed: &Placed, top: &DatasetName) -> bool {
+    placed.placement.set_on.as_ref().is_none_or(|source| top.is_within(source))
+}
+
+fn inherit(
+    context: &Context,
+    name: &Name,
+    property: &Property,
+    recursive: bool,
+    to_received: bool,
+) -> Result {
+    let (pool, top) = (context.pool_holding(name)?, name.dataset());
+    let is_mountpoint = property.name() == "mountpoint";
+    let clear = || {
+        (if to_received { Pool::revert_to_received } else { Pool::inherit })(
+            &pool, name, property, recursive,
+        )?;
+        // A pool of ZFS always has a place to fall back on.
+        let is_bare_pool = is_mountpoint && matches!(name, Name::Dataset(_)) && top.parent().is_none();
+        if dialect::is_zfs()
+            && is_bare_pool
+            && pool.placements(top, 0)?.iter().all(|it| it.site == Site::Unset)
+        {
+            pool.set(name, &["mountpoint=default".parse()?])?;
+        }
+        Ok(())
+    };
+    if !property.concerns_mounts() {
+        return clear();
+    }
+    let loses_value = |source: &DatasetName| source == top || (recursive && source.is_within(top));
+    let moves =
+        |it: &Placed| is_mountpoint && !to_received && it.placement.set_on.as_ref().is_some_and(loses_value);
+    change_mounts(context, &pool, top, moves, clear)
+}
+
+/// Whether a setting takes a file system at or beneath `top` from where it is.
+fn displaces(setting: &Setting, top: &DatasetName, placed: &Placed) -> bool {
+    match (setting.parts().0.name(), setting.parts().1) {
+        ("canmount", value) => value == "off" && placed.name() == top,
+        ("mountpoint", "none" | "legacy") => follows(placed, top),
+        ("mountpoint", value) => {
+            let below = if value == "default" {
+                placed.name().as_str()
+            } else {
+                &placed.name().as_str()[top.as_str().len()..]
+            };
+            let root = placed.pool.alternate_root().unwrap_or(Path::new("/"));
+            let parts = [value.strip_prefix('/').unwrap_or_default(), below.trim_start_matches('/')];
+            follows(placed, top) && placed.home() != Some(&root.join(parts[0]).join(parts[1]))
+        }
+        _ => false,
+    }
+}
+
+fn set(context: &Context, operands: &[String], force: bool, keeps_mounts: bool) -> Result {
     let (settings, names) =
         operands.split_at(operands.iter().take_while(|operand| operand.contains('=')).count());
     if settings.is_empty() || names.is_empty() {
@@ -71,130 +145,21 @@ fn set(context: &Context, operands: &[String], force: bool) -> Result {
         } else if force {
             return Err(Failure::new(Exit::Usage, "-f applies only to volsize"));
         }
-        Ok(if force { pool.force_set(&name, &settings) } else { pool.set(&name, &settings) }?)
+        let set = || Ok(if force { pool.force_set(&name, &settings) } else { pool.set(&name, &settings) }?);
+        match &name {
+            Name::Dataset(top)
+                if !keeps_mounts && settings.iter().any(|it| it.parts().0.concerns_mounts()) =>
+            {
+                change_mounts(
+                    context,
+                    &pool,
+                    top,
+                    |placed| settings.iter().any(|it| displaces(it, top, placed)),
+                    set,
+                )
+            }
+            _ => set(),
+        }
     });
     Ok(())
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum Field {
-    Name,
-    Property,
-    Value,
-    /// What a stream has brought, in force or not; `all` leaves it out
-    Received,
-    Source,
-    All,
-}
-
-/// The `-o` option of `get` and `pool get`.
-#[derive(Args)]
-pub struct Fields {
-    /// The columns to show
-    #[arg(
-        short = 'o',
-        value_name = "FIELD,...",
-        value_delimiter = ',',
-        ignore_case = true,
-        default_value = "all"
-    )]
-    fields: Vec<Field>,
-}
-
-impl Fields {
-    fn each(&self) -> impl Iterator<Item = &Field> {
-        self.fields.iter().flat_map(|field| match field {
-            Field::All => &[Field::Name, Field::Property, Field::Value, Field::Source],
-            field => std::slice::from_ref(field),
-        })
-    }
-
-    pub fn columns(&self) -> impl Iterator<Item = Column> {
-        self.each().map(|field| Column::left(&word(field)))
-    }
-
-    pub fn row(
-        &self,
-        name: &dyn Display,
-        property: &dyn Display,
-        value: &Cell,
-        received: &Cell,
-        source: &Source,
-    ) -> Vec<Cell> {
-        let cell = |field: &Field| match field {
-            Field::Name => text(name),
-            Field::Property => text(property),
-            Field::Received => received.clone(),
-            Field::Source => text(source),
-            Field::Value | Field::All => value.clone(),
-        };
-        self.each().map(cell).collect()
-    }
-}
-
-#[derive(Clone, Copy, ValueEnum)]
-enum SourceKind {
-    Local,
-    Default,
-    Inherited,
-    None,
-    Received,
-    /// Accepted for the sake of ZFS scripts; no value has this source
-    #[value(hide = true)]
-    Temporary,
-}
-
-impl SourceKind {
-    fn matches(self, source: &Source) -> bool {
-        matches!(
-            (self, source),
-            (Self::Local, Source::Local)
-                | (Self::Default, Source::Default)
-                | (Self::Inherited, Source::Inherited(_))
-                | (Self::None, Source::None)
-                | (Self::Received, Source::Received)
-        )
-    }
-}
-
-#[derive(Args)]
-pub struct Get {
-    #[command(flatten)]
-    style: Style,
-    #[command(flatten)]
-    scope: Scope,
-    #[command(flatten)]
-    fields: Fields,
-    /// Show only values from these sources
-    #[arg(short, value_name = "SOURCE,...", value_delimiter = ',', ignore_case = true)]
-    sources: Vec<SourceKind>,
-    #[arg(value_name = "all|PROPERTY,...")]
-    properties: String,
-    #[arg(value_name = "NAME")]
-    names: Vec<String>,
-}
-
-impl Get {
-    fn run(&self, context: &Context) -> Result {
-        let listed = (self.properties != "all").then(|| self.properties.split(',').map(str::parse).collect());
-        let listed: Option<Vec<Property>> =
-            listed.transpose().map_err(|error| Failure::new(Exit::Usage, error))?;
-        let mut table = Table::new(self.style, self.fields.columns());
-        self.scope.visit(context, &self.names, Type::All, |entry| {
-            let properties = match &listed {
-                Some(listed) => listed,
-                None => &entry.properties()?,
-            };
-            for property in properties {
-                let (value, source) = entry.get(property)?;
-                if self.sources.is_empty() || self.sources.iter().any(|kind| kind.matches(&source)) {
-                    let cells =
-                        self.fields.row(entry.name(), property, &value, &entry.received(property)?, &source);
-                    table.property_row(&property.to_string(), &cells).map_err(host)?;
-                }
-            }
-            Ok(())
-        })?;
-        Ok(table.finish()?)
-    }
 }

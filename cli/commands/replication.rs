@@ -3,19 +3,22 @@
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
 use std::os::fd::AsFd;
+use std::rc::Rc;
 
 use cenote_store::{
-    DatasetName, Error, Name, Naming, Outgoing, ReceiveEvent, ReceiveOptions, ResumeToken, SendOptions,
-    SnapshotName, Transfer, format_size,
+    DatasetName, DestroyOptions, Error, Name, Naming, Outgoing, Pool, ReceiveEvent, ReceiveOptions,
+    ResumeToken, SendOptions, SnapshotName, SnapshotSelector, Transfer, Urgency, format_size,
 };
 use clap::{Args, Subcommand};
 
+use super::dataset::unmount_and_destroy;
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result, host};
+use crate::mount::following::{Following, first_missing};
 use crate::progress::Job;
 use crate::text::{say, warn};
-use crate::{help_flag, output};
+use crate::{dialect, help_flag, output, zfs};
 
 /// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
 const PIPE_BYTES: usize = 1 << 20;
@@ -63,7 +66,7 @@ pub struct Send {
     #[arg(short, long, requires = "replicate")]
     skip_missing: bool,
     /// Send blocks as they are stored, which is always done
-    #[arg(short = 'w', long, short_aliases = ['c', 'L', 'e'], action = clap::ArgAction::Count)]
+    #[arg(short = 'w', long, short_aliases = ['c', 'L', 'e'], aliases = ["compressed", "large-block", "embed"], action = clap::ArgAction::Count)]
     raw: u8,
     /// Write no stream
     #[arg(short = 'n', long = "dryrun")]
@@ -105,7 +108,7 @@ pub struct Receive {
     /// If the stream is cut, keep what has arrived, for send -t
     #[arg(short = 's')]
     resumable: bool,
-    /// Leave the target unmounted, which is always done
+    /// Mount none of the file systems that arrive
     #[arg(short)]
     unmounted: bool,
     /// Say what is received, renamed and destroyed; to standard output with -n
@@ -287,19 +290,78 @@ impl Receive {
         let verb = if self.dry_run { "verifying" } else { "receiving" };
         let (job, mut printed) =
             (Job::with_grace(context, verb, std::time::Duration::from_secs(30))?, Ok(()));
-        let report = |event| match self.describe(event) {
+        let (mut spared, mut lap) = (Vec::new(), zfs::reports::ReceiveLap::start());
+        let mut print = |line| match line {
             Line::Silent => {}
-            Line::Action(line) if self.dry_run && printed.is_ok() => {
-                printed = job.suspend(|| writeln!(io::stdout(), "{line}"))
+            Line::Action(line) if self.dry_run || dialect::is_zfs() => {
+                if printed.is_ok() {
+                    printed = job.suspend(|| writeln!(io::stdout(), "{line}"));
+                }
             }
-            Line::Action(_) if self.dry_run => {}
             Line::Action(line) => job.suspend(|| say(line)),
             Line::Warning(line) => job.suspend(|| warn(line)),
             Line::Failure(failure) => job.suspend(|| context.report(failure)),
         };
-        pool.receive_reporting(&target, &options, unbuffered(io::stdin())?, job.progress(), report)
-            .map_err(with_remedy)?;
+        let top = first_missing(&pool, target.dataset())?;
+        let mut following = Following::begin(context, &pool, &top)?;
+        // The data is safe whether or not it can be mounted, and that is what the exit status tells a backup.
+        (following.mounts_new, following.is_lenient) = (!self.unmounted, true);
+        following.through(&top, || {
+            let report = |event| match event {
+                ReceiveEvent::KeptByMount { name, .. } => spared.push(name),
+                ReceiveEvent::Received { source, name, is_incremental }
+                    if self.verbose && !self.dry_run && dialect::is_zfs() =>
+                {
+                    print(Line::Action(lap.finish(&source, &name, is_incremental, job.progress().bytes())))
+                }
+                event => print(self.describe(event)),
+            };
+            let received =
+                pool.receive_reporting(&target, &options, unbuffered(io::stdin())?, job.progress(), report);
+            self.prune_mounted(context, &pool, spared)
+                .into_iter()
+                .for_each(|event| print(self.describe(event)));
+            received.map_err(with_remedy)
+        })?;
         Ok(printed?)
+    }
+
+    /// Unmounts and destroys what pruning has spared only for its mounts.
+    fn prune_mounted(&self, context: &Context, pool: &Rc<Pool>, mut names: Vec<Name>) -> Vec<ReceiveEvent> {
+        let destroy = |name: &Name| {
+            let mut options = DestroyOptions::default();
+            options.recursive = matches!(name, Name::Dataset(_));
+            match name {
+                _ if self.dry_run || !pool.exists(name)? => Ok(()),
+                Name::Snapshot(name) => {
+                    let selector = SnapshotSelector::One(name.short().into());
+                    Ok(pool.destroy_snapshots(name.dataset(), &[selector], &options).map(drop)?)
+                }
+                _ => unmount_and_destroy(context, pool, (options, Urgency::IfIdle), |options| {
+                    pool.destroy_dataset(name.dataset(), options)
+                })
+                .map(drop),
+            }
+        };
+        let mut events = Vec::new();
+        // An origin can go only after its clones.
+        loop {
+            let tried: Vec<(Name, Result)> =
+                names.drain(..).rev().map(|name| (name.clone(), destroy(&name))).collect();
+            let has_advanced = tried.iter().any(|(_, outcome)| outcome.is_ok());
+            for (name, outcome) in tried {
+                match outcome {
+                    Ok(()) => events.push(ReceiveEvent::Destroyed { name }),
+                    Err(_) if has_advanced => names.push(name),
+                    Err(failure) => {
+                        events.push(ReceiveEvent::Kept { name, reason: failure.parts().cause.into() })
+                    }
+                }
+            }
+            if names.is_empty() {
+                return events;
+            }
+        }
     }
 
     fn describe(&self, event: ReceiveEvent) -> Line {
@@ -336,6 +398,8 @@ impl Receive {
                     "the stream does not go on from the state of '{name}', so nothing is renamed or pruned"
                 ));
             }
+            // `zfs receive -F` prunes where it can, and is given with every kind of stream.
+            ReceiveEvent::Unprunable { .. } if dialect::is_zfs() => return Line::Silent,
             ReceiveEvent::Unprunable { name } => {
                 return Line::Warning(format!(
                     "nothing is pruned from '{name}': that takes a stream from 'send -R' of this version"

@@ -1,12 +1,14 @@
 //! Which datasets, snapshots and bookmarks `get` and `list` cover.
 
 use std::collections::BTreeMap;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 
-use cenote_store::{Entry, Error, Name, Selection};
+use cenote_store::{Entry, Error, MountPoint, Name, Selection};
 use clap::{Args, ValueEnum};
 
 use crate::context::Context;
-use crate::failure::Result;
+use crate::failure::{Failure, Result};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Type {
@@ -21,6 +23,21 @@ pub enum Type {
     Snapshot,
     Bookmark,
     All,
+}
+
+/// The dataset or snapshot whose mount a path lies in.
+fn mounted_at(context: &Context, path: &Path) -> Result<Name> {
+    let (path, points) = (path.canonicalize()?, MountPoint::all()?);
+    let device = path.metadata()?.dev();
+    let point = points
+        .iter()
+        .find(|point| point.device == device)
+        .ok_or(Failure::other("not a cenote file system"))?;
+    let name: Name = point.name.parse()?;
+    // It may have been renamed since it was mounted.
+    let all = context.pool(name.dataset()).and_then(|pool| Ok(pool.placements(pool.name(), usize::MAX)?))?;
+    let found = all.into_iter().find(|it| it.mounted.as_ref().is_some_and(|point| point.device == device));
+    Ok(found.map_or(name, |it| it.name.into()))
 }
 
 #[derive(Args)]
@@ -68,7 +85,11 @@ impl Scope {
         let names = if names.is_empty() { &context.pool_names()? } else { names };
         let mut by_pool: BTreeMap<String, Vec<Name>> = BTreeMap::new();
         context.for_each("open", names, |name| {
-            let name: Name = name.parse()?;
+            let name = if name.starts_with(['/', '.']) {
+                mounted_at(context, Path::new(name))?
+            } else {
+                name.parse()?
+            };
             context.pool_holding(&name)?;
             by_pool.entry(name.dataset().pool().into()).or_default().push(name);
             Ok(())

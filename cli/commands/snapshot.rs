@@ -1,12 +1,15 @@
 //! Snapshots, and what is made from them: clones, holds and bookmarks.
 
-use cenote_store::{BookmarkName, DatasetName, DestroyOptions, Error, Name, Pool, Selection, SnapshotName};
+use cenote_store::{
+    BookmarkName, DatasetName, DestroyOptions, Error, Name, Pool, Selection, SnapshotName, Urgency,
+};
 use clap::{Args, Subcommand};
 
 use super::dataset::{Creation, prepare_arrival, warn_if_exposed};
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
+use crate::mount::following::destroying;
 use crate::table::{Cell, Column, Style, Table, text};
 
 #[derive(Subcommand)]
@@ -31,6 +34,9 @@ pub enum Command {
         /// As -r, and destroy their clones too
         #[arg(short = 'R')]
         dependents: bool,
+        /// With -R, unmount the clones even while programs use them
+        #[arg(short)]
+        force: bool,
         snapshot: String,
     },
     /// Make a writable dataset that starts as a snapshot
@@ -97,11 +103,12 @@ impl Command {
             Self::Snapshot { recursive, settings, names } => {
                 take(context, &names, recursive, &settings).about("create snapshot", &names[0])
             }
-            Self::Rollback { recursive, dependents, snapshot } => {
+            Self::Rollback { recursive, dependents, force, snapshot } => {
                 let mut options = DestroyOptions::default();
                 options.recursive = recursive || dependents;
                 options.dependents = dependents;
-                rollback(context, &snapshot, &options).about("rollback to", &snapshot)
+                rollback(context, &snapshot, &options, Urgency::forced_if(force))
+                    .about("rollback to", &snapshot)
             }
             Self::Clone { options, snapshot, dataset } => {
                 clone(context, &snapshot, &dataset, &options).about("create", &dataset)
@@ -151,17 +158,19 @@ fn take(context: &Context, names: &[String], recursive: bool, settings: &[String
     Ok(())
 }
 
-fn rollback(context: &Context, name: &str, options: &DestroyOptions) -> Result {
+fn rollback(context: &Context, name: &str, options: &DestroyOptions, urgency: Urgency) -> Result {
     let name: SnapshotName = name.parse()?;
-    Ok(context.pool(name.dataset())?.rollback(&name, options)?)
+    let pool = context.pool(name.dataset())?;
+    let doomed = || Ok(pool.doomed_by_rollback(&name, options)?);
+    destroying(context, &pool, urgency, doomed, || Ok(pool.rollback(&name, options)?))
 }
 
-fn clone(context: &Context, origin: &str, name: &str, options: &Creation) -> Result {
+fn clone(context: &Context, origin: &str, name: &str, creation: &Creation) -> Result {
     let origin: SnapshotName = origin.parse().about("open", origin)?;
-    let (name, options): (DatasetName, _) = (name.parse()?, options.parse()?);
+    let (name, options): (DatasetName, _) = (name.parse()?, creation.parse()?);
     let pool = context.pool_holding(&origin.clone().into())?;
     prepare_arrival(context, &pool, &name, options.parents)?;
-    pool.clone_snapshot(&origin, &name, &options)?;
+    creation.make(context, &pool, &name, || Ok(pool.clone_snapshot(&origin, &name, &options)?))?;
     warn_if_exposed(&pool, &name)
 }
 

@@ -1,7 +1,13 @@
 //! `cenote mount`, `unmount`, `share`, `unshare` and `serve`.
 
-mod daemon;
+pub mod automatic;
+mod background;
+pub mod directories;
+pub mod following;
+mod listing;
 mod logging;
+mod mount_command;
+pub mod mounting;
 mod serving;
 mod sharing;
 mod unmounting;
@@ -11,7 +17,7 @@ use std::path::PathBuf;
 use cenote_store::Endpoint;
 use clap::{ArgGroup, Subcommand};
 
-pub use self::unmounting::unmount_all;
+pub use self::unmounting::{unmount_all, unmount_doomed, unmount_nested};
 use crate::context::Context;
 use crate::failure::{About, Result};
 use crate::table::Style;
@@ -20,20 +26,6 @@ const SHARE_USAGE: &str = "cenote share <VOLUME[@SNAPSHOT]> <SOCKET>
        cenote share <VOLUME[@SNAPSHOT]> --listen <HOST:PORT> [--tls <DIR>]
        cenote share [-Hj]";
 
-const MOUNT_HELP: &str = "\
-Mount options:
-  ro            refuse changes
-  allow_other   let other users in, as permissions allow
-  noexec        run no programs
-  suid, dev     honour set-ID bits, and device nodes (root only)
-  memory=SIZE   the most that the pool's server uses for changes and caches;
-                of several mounts, the largest counts [default: 256M]
-
-States:
-  live          on its directory, and served
-  lingering     on no directory here, but still used by another namespace or an open file
-  dead          its server has died; unmount it, and mount again";
-
 fn memory(text: &str) -> Result<u64, &'static str> {
     cenote_store::parse_size(text).filter(|&bytes| bytes >= 16 << 20).ok_or("expected a size of at least 16M")
 }
@@ -41,30 +33,10 @@ fn memory(text: &str) -> Result<u64, &'static str> {
 #[derive(Subcommand)]
 pub enum Command {
     /// Mount a dataset or snapshot on a directory, or a volume on a file, or list what is mounted
-    #[command(after_help = MOUNT_HELP)]
-    Mount {
-        /// Mount options, separated by commas
-        #[arg(short, value_name = "OPTIONS", requires = "name")]
-        options: Vec<String>,
-        /// Return only when it has been unmounted, which an interrupt does
-        #[arg(long, requires = "name")]
-        foreground: bool,
-        /// With -H or -j, list states and lingering mounts too
-        #[arg(short, conflicts_with = "name")]
-        verbose: bool,
-        #[command(flatten)]
-        style: Style,
-        #[arg(value_name = "DATASET[@SNAPSHOT]", requires = "directory")]
-        name: Option<String>,
-        #[arg(value_name = "DIR|FILE")]
-        directory: Option<PathBuf>,
-    },
+    Mount(mount_command::Mount),
     /// Unmount, and wait until every write is durable
     #[command(visible_alias = "umount")]
-    Unmount {
-        #[arg(required = true, value_name = "DIR|DATASET")]
-        targets: Vec<PathBuf>,
-    },
+    Unmount(unmounting::Unmount),
     /// Serve a volume or its snapshot over NBD, or list what is shared
     #[command(group(ArgGroup::new("endpoint").args(["socket", "listen"]).requires("name")))]
     #[command(override_usage = SHARE_USAGE)]
@@ -93,6 +65,9 @@ pub enum Command {
         /// The most to use for changes and caches, whatever its mounts ask for
         #[arg(long, value_name = "SIZE", value_parser = memory)]
         memory: Option<u64>,
+        /// Serve for the command that has started this one
+        #[arg(long, hide = true, conflicts_with = "memory")]
+        background: bool,
         #[arg(value_name = "POOL")]
         name: String,
     },
@@ -101,12 +76,8 @@ pub enum Command {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::Mount { options, foreground, name: Some(name), directory: Some(directory), .. } => {
-                let parsed = name.parse().and_then(|name| Ok((name, options.join(",").parse()?)));
-                let (parsed, options) = parsed.about("mount", &name)?;
-                serving::mount(context, &parsed, &directory, &options, foreground).about("mount", &name)
-            }
-            Self::Mount { style, verbose, .. } => unmounting::list(style, verbose),
+            Self::Mount(mount) => mount.run(context),
+            Self::Unmount(unmount) => unmount.run(context),
             Self::Share { name, socket, listen, tls, style } => {
                 let endpoint =
                     socket.map(Endpoint::Socket).or(listen.map(|address| Endpoint::Tcp { address, tls }));
@@ -119,13 +90,8 @@ impl Command {
                 context.for_each("unshare", &names, |name| sharing::unshare(context, name));
                 Ok(())
             }
-            Self::Serve { memory, name } => serving::serve(context, &name, memory).about("serve", &name),
-            Self::Unmount { targets } => {
-                for target in &targets {
-                    context.check(unmounting::unmount(context, target).about("unmount", target.display()));
-                }
-                Ok(())
-            }
+            Self::Serve { background: true, name, .. } => background::serve(context, &name),
+            Self::Serve { memory, name, .. } => serving::serve(context, &name, memory).about("serve", &name),
         }
     }
 }

@@ -2,27 +2,15 @@
 
 use cenote_store::{Endpoint, Error, Name, Pool};
 
-use super::daemon::{self, Role};
-use super::serving;
+use super::background::with_server;
 use crate::context::Context;
-use crate::failure::{About, Exit, Result};
-use crate::signals;
+use crate::failure::{About, Result};
 use crate::table::{Cell, Column, Style, Table, text};
 
-/// Shares from a child process, which becomes the pool's server if that has none.
 pub fn share(context: &Context, name: &str, endpoint: &Endpoint) -> Result {
     let name: Name = name.parse()?;
-    let parent = match daemon::fork()? {
-        Role::Parent(child) => return child.await_release(),
-        Role::Child(parent) => parent,
-    };
-    let share = serving::pool_to_serve(context, &name)?.share(&name, endpoint)?;
-    if share.is_served_here() {
-        signals::on_termination(serving::stop_serving)?;
-        parent.release(Exit::Success)?;
-        share.serve_until_exit();
-    }
-    Ok(())
+    let pool = context.unlocked(&name)?;
+    with_server(context, &pool, || Ok(pool.share(&name, endpoint).map(drop)?))
 }
 
 pub fn unshare(context: &Context, name: &str) -> Result {

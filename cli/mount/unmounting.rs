@@ -1,16 +1,29 @@
-//! Finding mounts and their servers, to list them or to end them.
+//! `cenote unmount`, and finding the mounts that it is asked to end.
 
 use std::path::{Path, PathBuf};
+use std::rc::Rc;
 
-use cenote_store::{Error, MountPoint, MountState, Name, Pool, Servers};
+use cenote_store::{Error, MountPoint, MountState, Name, Pool, Servers, Site, Urgency};
+use clap::Args;
 
+use super::automatic::{Placed, clear_dead, remove_homes, with_inner_mounts};
+use super::listing::servers_nearby;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
-use crate::table::{Column, Style, Table, text};
 
-/// The servers in this network namespace that answer.
-fn servers_nearby() -> Servers {
-    Servers::in_namespace(|what| crate::text::say(format_args!("no answer from {what}")))
+#[derive(Args)]
+pub struct Unmount {
+    /// Unmount every file system that is at its mountpoint
+    #[arg(short, conflicts_with = "targets")]
+    all: bool,
+    /// Unmount even while programs use it; what they have written is kept, and their later calls fail
+    #[arg(short)]
+    force: bool,
+    /// Also unload the keys of the encryption roots that are unmounted
+    #[arg(short)]
+    unloads_keys: bool,
+    #[arg(required_unless_present = "all", value_name = "DIR|DATASET")]
+    targets: Vec<PathBuf>,
 }
 
 /// The server of a mount, if that is alive. One that is stopped, or in another network namespace, is found through its pool.
@@ -21,25 +34,6 @@ fn server_of(context: &Context, point: &MountPoint) -> Servers {
     }
     let pool = point.name.parse::<Name>().ok().and_then(|name| context.pool(name.dataset()).ok());
     pool.map_or(nearby, |pool| Servers::of(&pool))
-}
-
-/// Lists the mounts. Scripts that read two fields get two, and only the mounts that are on a directory, unless `is_verbose`.
-pub fn list(style: Style, is_verbose: bool) -> Result {
-    let (servers, has_state) = (servers_nearby(), is_verbose || !style.scripted);
-    let columns = &["name", "mountpoint", "state"][..2 + usize::from(has_state)];
-    let mut table = Table::new(style, columns.iter().copied().map(Column::left));
-    let attached = MountPoint::all()?.into_iter().map(|point| (servers.state_of(&point), point));
-    let lingering =
-        servers.mounts().filter(|(_, is_here)| !is_here && (is_verbose || (has_state && !style.json)));
-    for (state, point) in attached.chain(lingering.map(|(point, _)| (MountState::Lingering, point))) {
-        let state = match state {
-            MountState::Live => "live",
-            MountState::Lingering => "lingering",
-            MountState::Dead => "dead",
-        };
-        table.row(&[text(point.name), text(point.directory.display()), text(state)][..columns.len()])?;
-    }
-    Ok(table.finish()?)
 }
 
 /// The absolute path of a directory, which may be a mount that no longer answers.
@@ -74,23 +68,102 @@ fn find(context: &Context, target: &Path) -> Result<Vec<MountPoint>> {
     })
 }
 
-pub fn unmount(context: &Context, target: &Path) -> Result {
-    let points = find(context, target)?;
-    if points.is_empty() {
-        return Err(Failure::other("not currently mounted"));
-    }
-    points.iter().try_for_each(|point| Ok(server_of(context, point).unmount(point, false)?))
+/// The file system that a mount shows, if its pool has mount properties or it `is_needed`.
+fn placed_on(context: &Context, point: &MountPoint, is_needed: bool) -> Option<Placed> {
+    let name = point.name.parse().ok()?;
+    let pool =
+        context.pool(&name).ok().filter(|pool| is_needed || pool.has_mount_properties().unwrap_or(false))?;
+    let is_it = |it: &Placed| it.placement.mounted.as_ref() == Some(point);
+    // It may have been renamed since it was mounted.
+    [(&name, 0), (pool.name(), usize::MAX)]
+        .into_iter()
+        .find_map(|(top, depth)| Placed::within(&pool, top, depth).ok()?.into_iter().find(is_it))
 }
 
-/// Ends a pool's shares, and unmounts all that it has mounted here, innermost first. It fails if the pool is still served after that.
-pub fn unmount_all(pool: &Pool) -> Result {
+impl Unmount {
+    pub fn run(&self, context: &Context) -> Result {
+        if self.all {
+            let mut all = Placed::everywhere(context)?;
+            let mut points = MountPoint::all()?;
+            points
+                .retain(|point| all.iter().any(|it| it.home().is_some() && it.name().as_str() == point.name));
+            context.open_pools().iter().for_each(|pool| clear_dead(pool, points.clone()));
+            all.retain(Placed::is_at_home);
+            return self.unmount_each(context, all, |failure| {
+                context.report(failure);
+                Ok(())
+            });
+        }
+        for target in &self.targets {
+            context.check(self.unmount(context, target).about("unmount", target.display()));
+        }
+        Ok(())
+    }
+
+    fn unmount(&self, context: &Context, target: &Path) -> Result {
+        let points = find(context, target)?;
+        if points.is_empty() {
+            return Err(Failure::other("not currently mounted"));
+        }
+        for point in &points {
+            // Opening a pool is left out where nothing can come of it, as that may be slow or fail.
+            let has_inner =
+                MountPoint::all()?.iter().any(|it| it != point && it.directory.starts_with(&point.directory));
+            match (has_inner || self.unloads_keys)
+                .then(|| placed_on(context, point, self.unloads_keys))
+                .flatten()
+            {
+                Some(placed) => self.unmount_each(context, vec![placed], Err)?,
+                None => server_of(context, point).unmount(point, Urgency::forced_if(self.force))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// Unmounts file systems and the automatic mounts inside them, for as long as `on_failure` succeeds.
+    fn unmount_each(
+        &self,
+        context: &Context,
+        all: Vec<Placed>,
+        on_failure: impl Fn(Failure) -> Result,
+    ) -> Result {
+        let mut unmounted = Vec::new();
+        for placed in with_inner_mounts(all)?.into_iter().take_while(|_| !context.is_stopping()) {
+            match placed.unmount(Urgency::forced_if(self.force)) {
+                Ok(()) => unmounted.push(placed),
+                Err(failure) => on_failure(failure)?,
+            }
+        }
+        for placed in unmounted.iter().filter(|_| self.unloads_keys) {
+            let (pool, name) = (&placed.pool, placed.name());
+            if pool.encryption_root(name)?.as_ref() == Some(name) {
+                match pool.unload_key(name) {
+                    // Without a keyring, the key has gone with its last mount.
+                    Ok(_) | Err(Error::NoKeyring { .. }) => {}
+                    Err(error) => context.report(Failure::from(error).about("unload key for", name)),
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// Ends a pool's shares, unmounts all that it has mounted here, innermost first, and removes the directories that were made
+/// for that. It fails if the pool is still served afterwards.
+pub fn unmount_all(pool: &Rc<Pool>, urgency: Urgency) -> Result {
     super::sharing::unshare_idle(pool)?;
+    // A pool that is too damaged to say where its datasets belong can be unmounted all the same.
+    let placed = Placed::of_pool(pool).unwrap_or_default();
+    if !placed.is_empty() {
+        clear_dead(pool, MountPoint::all()?);
+    }
     let mut points: Vec<_> =
         Servers::of(pool).mounts().filter(|(_, is_here)| *is_here).map(|(point, _)| point).collect();
     points.sort_by(|one, other| other.directory.cmp(&one.directory));
     for point in points {
-        Servers::of(pool).unmount(&point, false).about("unmount", point.directory.display())?;
+        Servers::of(pool).unmount(&point, urgency).about("unmount", point.directory.display())?;
     }
+    remove_homes(placed.iter());
     let Some(process) = pool.server_process()? else { return Ok(()) };
     let reason = match Servers::of(pool).mounts().next() {
         Some((point, _)) => format!(
@@ -100,4 +173,35 @@ pub fn unmount_all(pool: &Pool) -> Result {
         None => format!("process {process} serves the pool; stop that first"),
     };
     Err(Error::Busy { reason }.into())
+}
+
+/// Unmounts what it can of several pools' automatic mounts, innermost first, since one pool's may lie inside another's.
+pub fn unmount_nested(context: &Context, pools: &[String]) {
+    let pools = pools.iter().filter(|_| pools.len() > 1).filter_map(|name| context.pool_named(name).ok());
+    let all = pools.flat_map(|pool| Placed::of_pool(&pool).unwrap_or_default()).filter(Placed::is_at_home);
+    // The export of each pool says what is wrong with it.
+    for placed in with_inner_mounts(all).unwrap_or_default() {
+        match placed.unmount(Urgency::IfIdle) {
+            Ok(()) => remove_homes([&placed].into_iter()),
+            Err(failure) if !failure.parts().cause.contains("is busy") => context.report(failure),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Readies a pool for its destruction. Unless that is forced, a share, or a mount without a `mountpoint`, stands in its way.
+pub fn unmount_doomed(pool: &Rc<Pool>, urgency: Urgency) -> Result {
+    if urgency == Urgency::Forced {
+        pool.shares()?.iter().try_for_each(|share| pool.unshare(&share.name))?;
+    } else {
+        let mut managed = Placed::of_pool(pool).unwrap_or_default();
+        managed.retain(|it| it.placement.site != Site::Unset);
+        let is_managed = |(point, _): (MountPoint, bool)| {
+            managed.iter().any(|it| it.placement.mounted.as_ref() == Some(&point))
+        };
+        if managed.is_empty() || !Servers::of(pool).mounts().all(is_managed) || !pool.shares()?.is_empty() {
+            return Ok(());
+        }
+    }
+    unmount_all(pool, urgency)
 }

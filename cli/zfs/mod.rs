@@ -5,12 +5,16 @@
 
 mod dataset_errors;
 mod datasets;
+pub mod json;
 mod pool_errors;
 pub mod pool_iostat;
 pub mod pool_json;
 pub mod pool_status;
 pub mod pool_vdevs;
 mod pools;
+pub mod reports;
+mod usage;
+pub mod values;
 
 use std::ffi::OsStr;
 
@@ -65,8 +69,8 @@ impl Program {
     /// What OpenZFS prints for a command line that is wrong, where that differs from what the parser says.
     pub fn reword_usage(self, error: &clap::Error) -> Option<String> {
         match self {
-            Self::Zfs => None,
-            Self::Zpool => pools::reword_usage(error),
+            Self::Zfs => usage::reword(self, &datasets::LACKING, error),
+            Self::Zpool => usage::reword(self, &pools::LACKING, error),
         }
     }
 
@@ -88,6 +92,8 @@ fn matches(
     definition: clap::Command,
     defaults: fn(&str, &ArgMatches) -> Defaults,
 ) -> Result<ArgMatches, clap::Error> {
+    // `getopt` lets an option be given again.
+    let definition = definition.args_override_self(true);
     let given = definition.clone().try_get_matches()?;
     let Some((verb, options)) = given.subcommand() else { return Ok(given) };
     let with_default = |command: clap::Command, (id, value): (&str, String)| {

@@ -1,10 +1,9 @@
 //! How the command line of `zpool` differs from that of `cenote pool`.
 
-use clap::error::{ContextKind, ErrorKind};
 use clap::{ArgMatches, Command};
 
 use super::Defaults;
-use crate::text::escape;
+use super::usage::Lacking;
 
 const LIST_COLUMNS: &str =
     "name,size,allocated,free,checkpoint,expandsize,fragmentation,capacity,dedupratio,health,altroot";
@@ -12,8 +11,9 @@ const LIST_COLUMNS: &str =
 /// The commands that take `--as-disks`, which `zpool` always implies.
 const WITH_DISKS: [&str; 6] = ["create", "add", "attach", "detach", "replace", "destroy"];
 
-/// OpenZFS's commands that cenote has no idea of, each with the reason.
-const FOREIGN_COMMANDS: [(&str, &str); 10] = [
+pub const LACKING: Lacking = Lacking { commands: FOREIGN_COMMANDS, options: FOREIGN_OPTIONS };
+
+const FOREIGN_COMMANDS: &[(&str, &str)] = &[
     ("checkpoint", "a pool cannot be rewound; take a recursive snapshot instead"),
     ("ddtprune", "the table of deduplicated records is never pruned"),
     ("events", "a pool keeps no log of events; 'zpool status' and 'zpool history' show what happened"),
@@ -26,8 +26,7 @@ const FOREIGN_COMMANDS: [(&str, &str); 10] = [
     ("upgrade", "a pool takes on a feature when that is first used"),
 ];
 
-/// The same for options: the commands, the letters, and the reason.
-const FOREIGN_OPTIONS: [(&str, &str, &str); 17] = [
+const FOREIGN_OPTIONS: &[(&str, &str, &str)] = &[
     ("create", "d", "a pool's features cannot be turned off"),
     ("create import", "t", "a pool has one name; 'zpool import NAME NEW' changes it"),
     ("attach replace", "s", "a resilver always verifies what it copies"),
@@ -61,51 +60,16 @@ pub fn respell(pool: Command) -> Command {
         .mut_subcommand("iostat", |iostat| iostat.mut_arg("json", |json| json.hide(true)))
 }
 
-pub fn defaults(verb: &str, _given: &ArgMatches) -> Defaults {
+pub fn defaults(verb: &str, given: &ArgMatches) -> Defaults {
+    let sets_mountpoint = || {
+        let mut settings = given.get_many::<String>("settings").into_iter().flatten();
+        settings.any(|setting| setting.to_lowercase().starts_with("mountpoint="))
+    };
     let mut defaults = match verb {
+        "create" if !sets_mountpoint() => vec![("mountpoint", "default".into())],
         "list" => vec![("properties", LIST_COLUMNS.into())],
         _ => Vec::new(),
     };
     defaults.extend(WITH_DISKS.contains(&verb).then(|| ("as_disks", "true".into())));
     defaults
-}
-
-/// What OpenZFS says of a command line that is wrong, and then why cenote lacks what was asked for.
-pub fn reword_usage(error: &clap::Error) -> Option<String> {
-    let context = |kind| error.get(kind).map(|value| escape(&value.to_string()).into_owned());
-    let verb = std::env::args_os().nth(1)?.to_string_lossy().into_owned();
-    let (line, reason) = match error.kind() {
-        ErrorKind::InvalidSubcommand => {
-            let word = context(ContextKind::InvalidSubcommand)?;
-            let reason = FOREIGN_COMMANDS.iter().find(|(name, _)| *name == word).map(|(_, reason)| *reason);
-            (format!("unrecognized command '{word}'"), reason)
-        }
-        ErrorKind::UnknownArgument => {
-            let word = context(ContextKind::InvalidArg)?;
-            let Some(option) = word.strip_prefix('-') else {
-                return Some(format!("too many arguments\n{error}"));
-            };
-            let is_meant = |(verbs, letters, _): &&(&str, &str, &str)| {
-                option.len() == 1 && letters.contains(option) && verbs.split(' ').any(|it| it == verb)
-            };
-            let reason = FOREIGN_OPTIONS.iter().find(is_meant).map(|(.., reason)| *reason);
-            (format!("invalid option '{}'", if option.len() == 1 { option } else { &word }), reason)
-        }
-        ErrorKind::InvalidValue if verb == "list" && context(ContextKind::InvalidArg)?.starts_with("-o") => {
-            (format!("bad property list: invalid property '{}'", context(ContextKind::InvalidValue)?), None)
-        }
-        ErrorKind::InvalidValue if verb == "wait" => {
-            (format!("invalid activity '{}'", context(ContextKind::InvalidValue)?), None)
-        }
-        ErrorKind::MissingRequiredArgument => match context(ContextKind::InvalidArg)? {
-            missing if missing.starts_with("<NAME>") => ("missing pool name argument".into(), None),
-            missing if missing.starts_with("<[LAYOUT]") => ("missing vdev specification".into(), None),
-            _ => return None,
-        },
-        _ => return None,
-    };
-    Some(match reason {
-        Some(reason) => format!("{line}\ncenote does not have it: {reason}\n"),
-        None => format!("{line}\n{error}"),
-    })
 }

@@ -117,7 +117,7 @@ pub use pool::{
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use pool::{Mount, Share, ShareStatus};
 #[doc(hidden)]
-pub use pool::{MountState, Placement, ServerGuard, Servers, Serving};
+pub use pool::{MountState, Placement, ServerGuard, Servers, Serving, Urgency};
 pub use progress::Progress;
 pub use recrypt::{RecryptOptions, RecryptPlan};
 pub use scrub::{CheckReport, Damaged, Health, Loss, ScrubOptions, ScrubReport, ScrubSummary};

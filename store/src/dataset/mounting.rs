@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use super::catalog::Catalog;
 use super::inherited::{Atime, resolve};
-use super::property::{LEGACY, NONE, Native};
+use super::property::{DEFAULT, LEGACY, NONE, Native};
 use crate::Result;
 use crate::format::catalog::Dataset;
 use crate::format::ids::ObjectId;
@@ -25,6 +25,7 @@ pub enum Site {
 
 impl Site {
     /// A dataset's site beneath an alternate root, if there is one, and how many levels up that is set.
+    /// The value `default` counts as set nowhere.
     pub(crate) fn of(
         catalog: Catalog<'_>,
         lineage: &[(ObjectId, Dataset)],
@@ -33,19 +34,18 @@ impl Site {
         let (value, Some(levels)) = resolve(catalog, lineage, Native::Mountpoint)? else {
             return Ok((Self::Unset, None));
         };
-        let site = match value.as_str() {
-            NONE => Self::Nowhere,
-            LEGACY => Self::Legacy,
-            path => {
-                // The name is checked as a whole, so that no stored component can lead out of the directory.
-                let name = catalog.name_of(lineage[0].0)?;
-                let below = name.components().skip(lineage.len() - levels);
-                let mut directory = alternate_root.unwrap_or(Path::new("/")).to_owned();
-                directory.extend(path.split('/').filter(|part| !part.is_empty()).chain(below));
-                Self::At(directory)
-            }
+        let (path, named_levels, source) = match value.as_str() {
+            NONE => return Ok((Self::Nowhere, Some(levels))),
+            LEGACY => return Ok((Self::Legacy, Some(levels))),
+            DEFAULT => ("", lineage.len(), None),
+            path => (path, levels, Some(levels)),
         };
-        Ok((site, Some(levels)))
+        // The name is checked as a whole, so that no stored component can lead out of the directory.
+        let name = catalog.name_of(lineage[0].0)?;
+        let below = name.components().skip(lineage.len() - named_levels);
+        let mut directory = alternate_root.unwrap_or(Path::new("/")).to_owned();
+        directory.extend(path.split('/').filter(|part| !part.is_empty()).chain(below));
+        Ok((Self::At(directory), source))
     }
 }
 

@@ -9,7 +9,7 @@ use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
 
-use rustix::fs::{AtFlags, CWD, StatxFlags};
+use rustix::fs::{AtFlags, CWD, StatVfsMountFlags, StatxFlags};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, UnmountFlags};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
@@ -129,22 +129,40 @@ impl MountPoint {
         }
     }
 
-    /// Changes those of `exec`, `suid`, `dev` and `atime` that differ between `old` and `new`, while the mount is in use.
-    /// False if it has to be mounted again for that, as for every user but root.
+    /// Takes the mount off its directory, and breaks its connection to the server. Only root can do the latter, so
+    /// another user's mount lingers.
+    pub(crate) fn cut_off(&self) -> Result<()> {
+        let flags = UnmountFlags::NOFOLLOW | UnmountFlags::FORCE | UnmountFlags::DETACH;
+        match rustix::mount::unmount(&self.directory, flags) {
+            Err(Errno::PERM) => self.detach(true),
+            unmounted => Ok(unmounted?),
+        }
+    }
+
+    /// Changes those of `exec`, `suid`, `dev`, `atime` and, if it `is_automatic`, `ro` that differ between `old` and `new`,
+    /// while the mount is in use. False if it has to be mounted again for them all to hold.
     #[doc(hidden)]
-    pub fn change_options(&self, old: StoredOptions, new: StoredOptions) -> Result<bool> {
-        let (old, new) =
-            (KernelOptions(old), KernelOptions(StoredOptions { is_read_only: old.is_read_only, ..new }));
-        let (changed, present) = (old.flags() ^ new.flags(), self.flags()?);
-        let flags = (present - changed) | (new.flags() & changed);
-        if flags == present {
-            return Ok(true);
-        }
-        match rustix::mount::mount_remount(&self.directory, flags | MountFlags::BIND, "") {
-            // The server keeps access times whatever the kernel shows, and only root's mounts honour set-ID bits or devices.
-            Err(Errno::PERM) => Ok(!(flags ^ present).contains(MountFlags::NOEXEC)),
-            changed => Ok(changed.map(|()| true)?),
-        }
+    pub fn change_options(
+        &self,
+        old: StoredOptions,
+        mut new: StoredOptions,
+        is_automatic: bool,
+    ) -> Result<bool> {
+        new.is_read_only = if is_automatic { new.is_read_only } else { old.is_read_only };
+        let wanted = KernelOptions(new).flags();
+        let (changed, present) = (KernelOptions(old).flags() ^ wanted, self.flags()?);
+        let flags = (present - changed) | (wanted & changed);
+        let remount = |flags| rustix::mount::mount_remount(&self.directory, flags | MountFlags::BIND, "");
+        // The server refuses changes and keeps access times whatever the kernel shows. Only root's mounts honour set-ID bits or devices.
+        let is_changed = match if flags == present { Ok(()) } else { remount(flags) } {
+            Err(Errno::BUSY) => remount(flags - MountFlags::RDONLY).map(|()| true)?,
+            Err(Errno::PERM) => !(flags ^ present).contains(MountFlags::NOEXEC),
+            changed => changed.map(|()| true)?,
+        };
+        let stays_read_only = old.is_read_only
+            && !new.is_read_only
+            && rustix::fs::statvfs(&self.directory)?.f_flag.contains(StatVfsMountFlags::RDONLY);
+        Ok(is_changed && !stays_read_only && old.allows_others == new.allows_others)
     }
 
     fn busy(&self) -> Error {

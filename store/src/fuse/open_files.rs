@@ -84,6 +84,8 @@ struct State {
     last_handle: u64,
     writers: HashMap<FileHandle, Writer>,
     cached_writers: usize,
+    /// Set once the kernel is about to be cut off, and must cache no more writes.
+    is_closing: bool,
     files: HashMap<Ino, File>,
     /// Why files have lost writes, and whether an `fsync` has said so.
     losses: HashMap<Ino, (Errno, bool)>,
@@ -146,7 +148,10 @@ impl OpenFiles {
     pub(super) fn open(&self, ino: Ino, size: u64, only_appends: bool) -> (FileHandle, FopenFlags) {
         let generation = self.vfs.handle.head.inodes.lock().generation(ino);
         let mut state = self.state.lock();
-        if state.caching == Caching::Asking && self.vfs.handle.start_caching(*CACHE_BYTES) {
+        if state.caching == Caching::Asking
+            && !state.is_closing
+            && self.vfs.handle.start_caching(*CACHE_BYTES)
+        {
             state.caching = Caching::Free;
         }
         // The cache would hide where in a file a write begins, and when it is made.
@@ -294,11 +299,19 @@ impl OpenFiles {
             && self.state.lock().caching != Caching::Free)
     }
 
+    /// Has every later write fail that the kernel would cache.
+    pub(crate) fn refuse_cached_writes(&self) {
+        self.state.lock().is_closing = true;
+        self.stop_caching();
+    }
+
     /// Decides on such a write, once the earlier ones have arrived. It must not be called while a request is being answered.
     pub(super) fn give_leave(&self, ino: Ino) -> Result<()> {
         self.evict(ino);
         let mut state = self.state.lock();
-        if state.caching == Caching::Asking && self.vfs.handle.start_caching(*CACHE_BYTES) {
+        if state.is_closing {
+            return Err(rustix::io::Errno::NOTCONN.into());
+        } else if state.caching == Caching::Asking && self.vfs.handle.start_caching(*CACHE_BYTES) {
             state.caching = Caching::Free;
             return Ok(());
         }

@@ -115,7 +115,7 @@ impl MountPoint {
     }
 
     /// The innermost directory beneath it that something else is mounted on.
-    pub(super) fn mount_beneath(&self) -> Option<PathBuf> {
+    pub(crate) fn mount_beneath(&self) -> Option<PathBuf> {
         let directories = mounts(|line| Some(unescape(line.directory))).ok()?.into_iter();
         directories.filter(|inner| inner.starts_with(&self.directory) && *inner != self.directory).max()
     }

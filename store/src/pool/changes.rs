@@ -7,7 +7,7 @@ use crate::dataset::inherited::Reduction;
 use crate::dataset::ledger::open_fs;
 use crate::dataset::{snapshots, volume};
 use crate::format::ids::{Ino, Txg};
-use crate::format::inode::{FileType, Link};
+use crate::format::inode::{FileType, Link, Timestamp};
 use crate::fs::{Follow, Fs};
 use crate::tree::{Difference, NodeReader, diff};
 use crate::{Error, Name, Result, SnapshotName};
@@ -38,6 +38,8 @@ pub struct Change {
     pub path: PathBuf,
     /// Its type.
     pub file_type: FileType,
+    /// When its inode last changed, in seconds since the Unix epoch and nanoseconds.
+    pub changed: (i64, u32),
 }
 
 /// The most changed inodes that wait for their paths.
@@ -49,11 +51,17 @@ struct Inode {
     first_link: Option<Link>,
     file_type: FileType,
     links: u32,
+    changed: Timestamp,
 }
 
 fn named(fs: &Fs, ino: Ino) -> Result<Option<Inode>> {
     let inode = fs.try_inode(ino)?.filter(|inode| inode.first_link.is_some() || ino == Ino::ROOT);
-    Ok(inode.map(|it| Inode { first_link: it.first_link, file_type: it.file_type, links: it.links }))
+    Ok(inode.map(|it| Inode {
+        first_link: it.first_link,
+        file_type: it.file_type,
+        links: it.links,
+        changed: it.changed,
+    }))
 }
 
 /// Whether a file that only `own` has and one that only `other` has are alike
@@ -103,7 +111,8 @@ fn change_of(old: &Fs, new: &Fs, [before, after]: [Option<Inode>; 2]) -> Result<
             _ => (ChangeKind::Renamed(path), before),
         },
     };
-    Ok(Some(Change { kind, path, file_type: inode.file_type }))
+    let Timestamp { seconds, nanos } = after.unwrap_or(inode).changed;
+    Ok(Some(Change { kind, path, file_type: inode.file_type, changed: (seconds, nanos) }))
 }
 
 impl Pool {

@@ -52,7 +52,7 @@ pub use replication::Outgoing;
 pub use shares::{Share, ShareStatus};
 pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use snapshots::Hold;
-pub use unmount::{MountState, Servers};
+pub use unmount::{MountState, Servers, Urgency};
 pub use writer::Writer;
 
 use crate::dataset::catalog::Catalog;

@@ -2,7 +2,6 @@
 
 use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
-use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
@@ -36,14 +35,9 @@ impl ServerHold {
         self.0.is_some()
     }
 
-    /// The server, if this was the last hold on it.
-    fn into_last(self) -> Option<Server> {
-        self.0.and_then(Arc::into_inner).and_then(|own| own.0)
-    }
-
-    /// As [`Server::wait`], if this was the last hold on it.
-    pub(super) fn wait(self) -> Vec<UnixStream> {
-        self.into_last().map(Server::wait).unwrap_or_default()
+    /// Waits until the server has ended, if this was the last hold on it.
+    fn wait(self) {
+        drop(self.0.and_then(Arc::into_inner).and_then(|own| own.0).map(Server::wait));
     }
 }
 
@@ -68,43 +62,23 @@ impl Mount {
     /// in this process, the call on this process's last mount also waits for the mounts of other processes.
     ///
     /// After an error, the dataset has all that was committed or `fsync`ed before it.
-    pub fn serve(self) -> Result<()> {
-        self.serve_then(None::<fn(_)>, drop)
-    }
-
-    /// The same, for a process that then exits. An `unmount` that has ended its server returns when it has.
-    /// If the server has more to do once this mount has ended, `outlives` is first told how that went.
-    #[doc(hidden)]
-    pub fn serve_until_exit(self, outlives: impl FnOnce(Result<()>)) -> Result<()> {
-        self.serve_then(Some(outlives), std::mem::forget)
-    }
-
-    fn serve_then(
-        mut self,
-        outlives: Option<impl FnOnce(Result<()>)>,
-        dismiss: fn(Vec<UnixStream>),
-    ) -> Result<()> {
+    pub fn serve(mut self) -> Result<()> {
         let mut client = self.client.take().ok_or(Error::Aborted)?;
         // A mount outlasts any outage.
         client.watch = None;
         let ended = client.ask_patiently(&Request::AwaitEnd);
         drop(client);
-        let loss = ended.and_then(|reply| expect_reply!(reply, Reply::Unmounted { loss, .. } => loss));
-        let mut outcome = loss.and_then(|loss| loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause })));
-        if let Some(server) = ServerHold(self.server.0.take()).into_last() {
-            if let Some(outlives) = outlives.filter(|_| !server.ends_soon()) {
-                outlives(std::mem::replace(&mut outcome, Ok(())));
-            }
-            dismiss(server.wait());
-        }
-        outcome
+        ServerHold(self.server.0.take()).wait();
+        let loss = expect_reply!(ended?, Reply::Unmounted { loss, .. } => loss)?;
+        loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
     }
 
-    /// Leaves it mounted if another process serves it, and otherwise gives it back, to be served.
+    /// Leaves it mounted, to the process that serves it. If that is this one, it fails and unmounts.
     #[doc(hidden)]
-    pub fn leave(mut self) -> Option<Self> {
-        self.client.take_if(|_| !self.server.is_here());
-        self.client.is_some().then_some(self)
+    pub fn leave(mut self) -> Result<()> {
+        let left = self.client.take_if(|_| !self.server.is_here());
+        left.map(drop)
+            .ok_or_else(|| Error::refused(&self.point.name, "the pool's server has just ended; try again"))
     }
 }
 
@@ -120,13 +94,18 @@ impl Drop for Mount {
 #[doc(hidden)]
 pub struct Serving {
     server: Server,
-    alive: Use,
+    alive: Option<Use>,
 }
 
 impl Serving {
-    /// Lets the server end once nothing is mounted and no command is running, and waits for that.
-    pub fn finish(self) {
-        drop(self.alive);
+    /// Lets the server end once nothing is mounted and no command is running.
+    pub fn let_go(&mut self) {
+        self.alive = None;
+    }
+
+    /// The same, and waits for that, in a process that then exits. An `unmount` that has ended the server returns when it has.
+    pub fn finish(mut self) {
+        self.let_go();
         std::mem::forget(self.server.wait());
     }
 }
@@ -245,7 +224,7 @@ impl Pool {
             Err(Error::Served { process }) => {
                 Err(Error::refused(&self.name, format!("process {process} serves it already")))
             }
-            started => started.map(|(server, alive)| Serving { server, alive }),
+            started => started.map(|(server, alive)| Serving { server, alive: Some(alive) }),
         }
     }
 

@@ -3,8 +3,11 @@
 use std::path::{Path, PathBuf};
 
 use super::Pool;
+use crate::dataset::catalog::Catalog;
 use crate::dataset::mounting::{CanMount, Site, StoredOptions};
+use crate::dataset::partial;
 use crate::format::feature::MOUNT_PROPERTIES;
+use crate::format::ids::ObjectId;
 use crate::server::{Client, Patience};
 use crate::{DatasetName, MountPoint, Result};
 
@@ -18,7 +21,7 @@ pub struct Placement {
     pub id: u64,
     /// Where it belongs.
     pub site: Site,
-    /// The dataset that `mountpoint` is set on.
+    /// The dataset that `mountpoint` is set on, unless its value is `default`.
     pub set_on: Option<DatasetName>,
     /// Whether it may be mounted.
     pub can_mount: CanMount,
@@ -54,13 +57,33 @@ impl Pool {
     /// The file systems at `top` and down to `depth` levels beneath it. There are none if it does not exist.
     #[doc(hidden)]
     pub fn placements(&self, top: &DatasetName, depth: usize) -> Result<Vec<Placement>> {
-        let mounts = self.mounted();
+        self.place(|catalog| {
+            catalog.try_find(top)?.map_or(Ok(Vec::new()), |id| catalog.subtree(id, top, depth))
+        })
+    }
+
+    /// Those that have these ids, and still exist.
+    #[doc(hidden)]
+    pub fn placements_of(&self, ids: &[u64]) -> Result<Vec<Placement>> {
+        self.place(|catalog| {
+            // A destroyed dataset keeps its record until its space has been freed, but not its name.
+            let named =
+                ids.iter().filter_map(|&id| Some((catalog.name_of(ObjectId(id)).ok()?, ObjectId(id))));
+            Ok(named.filter(|(name, id)| catalog.try_find(name).is_ok_and(|it| it == Some(*id))).collect())
+        })
+    }
+
+    fn place(
+        &self,
+        find: impl FnOnce(Catalog<'_>) -> Result<Vec<(DatasetName, ObjectId)>>,
+    ) -> Result<Vec<Placement>> {
+        let mounts = std::cell::LazyCell::new(|| self.mounted());
         self.inspect(|catalog, _| {
             let mut placements = Vec::new();
-            let Some(id) = catalog.try_find(top)? else { return Ok(placements) };
-            for (name, id) in catalog.subtree(id, top, depth)? {
+            for (name, id) in find(catalog)? {
                 let lineage = catalog.lineage(id)?;
-                if lineage[0].1.volume.is_some() {
+                // A dataset whose first stream has not all arrived has no files yet.
+                if lineage[0].1.volume.is_some() || partial::is_placeholder(catalog, id)? {
                     continue;
                 }
                 let (site, levels) = Site::of(catalog, &lineage, self.alternate_root())?;

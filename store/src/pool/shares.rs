@@ -29,13 +29,6 @@ impl Share {
     pub fn is_served_here(&self) -> bool {
         self.server.is_here()
     }
-
-    /// Waits until a server in this process has nothing left to serve, for a process that then
-    /// exits. An `unshare` that has ended the server returns when it has.
-    #[doc(hidden)]
-    pub fn serve_until_exit(self) {
-        std::mem::forget(self.server.wait());
-    }
 }
 
 /// How a share stands.

@@ -173,6 +173,14 @@ impl Pool {
         self.open_slots(name, secret, Search::All).map(|(master, _, slots)| Proof { master, slots })
     }
 
+    /// A proof for the only slot of an encryption root that this handle has unlocked. `None` if it has several.
+    #[doc(hidden)]
+    pub fn prove_by_key(&self, name: &DatasetName) -> Result<Option<Proof>> {
+        let (master, sets) = (self.master_of(name)?, self.sets_of(name)?);
+        let slots: Vec<_> = sets.slots()?.into_iter().cloned().collect();
+        Ok((slots.len() == 1).then_some(Proof { master, slots }))
+    }
+
     /// The slots of a dataset's key. It takes no key to list them.
     pub fn key_slots(&self, name: &DatasetName) -> Result<Vec<KeySlot>> {
         let sets = self.sets_of(name)?;

@@ -181,6 +181,12 @@ impl Pool {
         self.destroy_any(name, Some(selectors), options)
     }
 
+    /// The snapshots and datasets that a rollback would destroy.
+    #[doc(hidden)]
+    pub fn doomed_by_rollback(&self, name: &SnapshotName, options: &DestroyOptions) -> Result<Vec<Name>> {
+        self.inspect(|catalog, _| plan_rollback(catalog, name, options)?.names(catalog))
+    }
+
     /// Discards all that a dataset has become since one of its snapshots. A mount of it then shows the snapshot's files.
     pub fn rollback(&self, name: &SnapshotName, options: &DestroyOptions) -> Result<()> {
         if options.dry_run {

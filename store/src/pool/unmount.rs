@@ -23,6 +23,23 @@ pub enum MountState {
     Dead,
 }
 
+/// What an unmount does about programs that are using the mount.
+#[doc(hidden)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Urgency {
+    /// It fails.
+    IfIdle,
+    /// What they have written is kept, and their later calls fail.
+    Forced,
+}
+
+impl Urgency {
+    /// As a flag `-f` chooses.
+    pub fn forced_if(is_forced: bool) -> Self {
+        if is_forced { Self::Forced } else { Self::IfIdle }
+    }
+}
+
 /// The servers that this process can reach, and what they have mounted.
 #[doc(hidden)]
 pub struct Servers {
@@ -103,8 +120,7 @@ impl Servers {
     }
 
     /// Unmounts, and waits until every write is durable. What a dead server has left is in its log, and needs nothing done.
-    /// If `is_forced`, programs that are using the mount are no obstacle, and it lingers until they have finished.
-    pub fn unmount(self, point: &MountPoint, is_forced: bool) -> Result<()> {
+    pub fn unmount(self, point: &MountPoint, urgency: Urgency) -> Result<()> {
         let own = self.servers.into_iter().find_map(|(client, mounts)| {
             Some((client, mounts.into_iter().find(|mount| mount.device == point.device)?))
         });
@@ -119,7 +135,15 @@ impl Servers {
 
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;
-        point.detach(is_forced)?;
+        match point.detach(false) {
+            Err(Error::Busy { .. }) if urgency == Urgency::Forced && point.mount_beneath().is_none() => {
+                // The kernel drops its cache with the connection, so it must hold no write by then.
+                client.ask(&Request::RefuseWrites)?;
+                client.gather_writes(vec![mount.id])?;
+                point.cut_off()
+            }
+            detached => detached,
+        }?;
         let loss = client.conclude(&Request::Unmounted, "it is unmounted, and its writes")?;
         loss.map_or(Ok(()), |cause| Err(Error::WritesLost { cause }))
     }

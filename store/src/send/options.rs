@@ -82,6 +82,8 @@ pub enum ReceiveEvent {
     Destroyed { name: Name },
     /// `name` is not at the sender, and has not been pruned, for `reason`.
     Kept { name: Name, reason: String },
+    /// As `Kept`, and `name` would have been pruned if the file systems that have a `mountpoint` were not mounted.
+    KeptByMount { name: Name, reason: String },
     /// The stream is older than the replica `name`, or starts from a snapshot that this lacks. So the
     /// sender's names, promotions and clearing of properties have not been followed, and nothing is pruned.
     Outdated { name: DatasetName },

@@ -2,7 +2,7 @@
 
 use super::options::ReceiveOptions;
 use crate::dataset::catalog::{Catalog, names};
-use crate::dataset::property::{Native, value_of};
+use crate::dataset::property::{DEFAULT, Native, value_of};
 use crate::dataset::received::{self, Treatment};
 use crate::dataset::{local, settings, users};
 use crate::format::catalog::Kind;
@@ -55,7 +55,9 @@ impl Carriage {
 /// A property as a setting, if it is one that may travel. What concerns keys never does.
 fn setting_of(property: &SentProperty) -> Option<Setting> {
     let setting = Setting::new(property.name.parse().ok()?, &property.value).ok()?;
-    (!setting.is_about_keys()).then_some(setting)
+    // A replica takes its place from its own pool, unless the sender's was chosen.
+    let is_default_site = setting.native() == Some(Native::Mountpoint) && setting.value == DEFAULT;
+    (!setting.is_about_keys() && !is_default_site).then_some(setting)
 }
 
 fn settings_of(properties: &[SentProperty], is_on_snapshot: bool) -> Vec<Setting> {

@@ -148,6 +148,11 @@ impl Connection<'_> {
                 self.selected = Some(mounts.on_device(device).ok_or(Error::NotFound)?);
                 Ok(Reply::Done)
             }
+            Request::RefuseWrites => {
+                let mount = self.selected.as_ref().ok_or_else(out_of_order)?;
+                mount.contents.files().inspect(|files| files.refuse_cached_writes());
+                Ok(Reply::Done)
+            }
             Request::Unmounted => {
                 let mount = self.selected.take().ok_or_else(out_of_order)?;
                 mounts.settle();

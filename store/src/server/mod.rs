@@ -33,13 +33,9 @@ use crate::{Error, Result};
 /// After this long without changes, the host gets back the space that it has set aside for them.
 const IDLE_TIME: Duration = Duration::from_secs(5);
 
-/// About how long a command keeps its connection after an unmount.
-const HANG_UP_TIME: Duration = Duration::from_millis(200);
-
 /// A server that runs on threads of this process. It ends once it has no [`Use`] left.
 pub(crate) struct Server {
     pub id: ServerId,
-    shared: Weak<Shared>,
     supervisor: JoinHandle<Vec<UnixStream>>,
 }
 
@@ -95,7 +91,6 @@ impl Server {
             if id.is_read_only() { ", read-only" } else { "" }
         );
 
-        let watched = Arc::downgrade(&shared);
         let supervisor = spawn("server", move || {
             shared.has_ended.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
             let ending = store.announce_ending(id);
@@ -120,15 +115,7 @@ impl Server {
             drop((lock, announced, ending));
             std::mem::take(&mut shared.activity.lock().farewells)
         })?;
-        Ok((Self { id, shared: watched, supervisor }, first_use))
-    }
-
-    /// Whether it is ending, or begins to as soon as a command that is finishing has hung up.
-    pub(crate) fn ends_soon(&self) -> bool {
-        let Some(shared) = self.shared.upgrade() else { return true };
-        let mut activity = shared.activity.lock();
-        shared.has_ended.wait_while_for(&mut activity, |activity| !activity.is_ending, HANG_UP_TIME);
-        activity.is_ending
+        Ok((Self { id, supervisor }, first_use))
     }
 
     /// Waits until it has ended. An `unmount` that has ended it returns once the connections that this returns are closed.

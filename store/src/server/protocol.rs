@@ -106,6 +106,8 @@ pub(crate) enum Request {
     Select {
         device: u64,
     },
+    /// Has the kernel cache no more writes to it, since the client is about to cut it off.
+    RefuseWrites,
     /// Commits after the client has unmounted it.
     Unmounted,
     /// Waits until it has ended.

@@ -268,13 +268,14 @@ impl Entry<'_> {
             }
             _ => (Site::Unset, None),
         };
+        let otherwise = if site == Site::Unset { Source::None } else { Source::Default };
         let value = match site {
             Site::Unset => self.mounted_on(id).map_or(PropertyValue::Absent, |it| text(it.display())),
             Site::Nowhere => text(NONE),
             Site::Legacy => text(LEGACY),
             Site::At(directory) => text(directory.display()),
         };
-        Ok((value, levels.map_or(Ok(Source::None), |levels| self.source(levels))?))
+        Ok((value, levels.map_or(Ok(otherwise), |levels| self.source(levels))?))
     }
 
     /// The files of a snapshot, or else those of the dataset.

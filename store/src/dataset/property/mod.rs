@@ -10,6 +10,7 @@ use std::str::FromStr;
 use table::Definition;
 pub(crate) use table::{Access, Native};
 pub(crate) use values::AUTO;
+pub(crate) use values::DEFAULT;
 pub(super) use values::{FILE_SCHEME, LEGACY, NONE};
 
 use crate::{DatasetName, Error, Name, Result};
@@ -48,6 +49,12 @@ impl Property {
             Which::Native(native) => native.definition().name,
             Which::User(name) | Which::WrittenSince(name) => name,
         }
+    }
+
+    /// Every property that cenote defines.
+    #[doc(hidden)]
+    pub fn all() -> Vec<Self> {
+        Native::ALL.iter().copied().map(Self::from).collect()
     }
 
     /// Its heading in a table.

@@ -107,7 +107,7 @@ properties! {
     VolSize: "volsize", "VOLSIZE", true, Volume(volume_size), "a size above 0, up to 1E";
     VolBlockSize: "volblocksize", "VOLBLOCK", true, Volume(record_size), "a power of two from 4K to 1M";
     RecordSize: "recordsize", "RECSIZE", true, Inherited(record_size, "131072"), "a power of two from 4K to 1M";
-    Mountpoint: "mountpoint", "MOUNTPOINT", false, Inherited(mountpoint, "-"), "an absolute path, none or legacy";
+    Mountpoint: "mountpoint", "MOUNTPOINT", false, Inherited(mountpoint, "-"), "an absolute path, none, legacy, or default for /NAME";
     Compression: "compression", "COMPRESS", false, Inherited(compression, "on"), "on, off, lz4, zstd, or zstd-1 to zstd-19";
     Dedup: "dedup", "DEDUP", false, Inherited(on_off, "off"), "on or off";
     Copies: "copies", "COPIES", true, Inherited(|it| one_of(it, &["1", "2", "3"]), "1"), "1, 2 or 3";

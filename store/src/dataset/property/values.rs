@@ -15,6 +15,9 @@ pub(crate) const AUTO: &str = "auto";
 /// The `mountpoint` of a file system that has no place.
 pub(crate) const NONE: &str = "none";
 
+/// The `mountpoint` that is a slash and the dataset's name, as in ZFS when nothing is set.
+pub(crate) const DEFAULT: &str = "default";
+
 /// The `mountpoint` of a file system that is left to `mount(8)`.
 pub(crate) const LEGACY: &str = "legacy";
 
@@ -28,7 +31,7 @@ pub(super) fn one_of(value: &str, words: &[&str]) -> Option<String> {
 
 /// A path is stored without needless slashes. One with `..` could lead out of an alternate root.
 pub(super) fn mountpoint(value: &str) -> Option<String> {
-    let Some(path) = value.strip_prefix('/') else { return one_of(value, &[NONE, LEGACY]) };
+    let Some(path) = value.strip_prefix('/') else { return one_of(value, &[NONE, LEGACY, DEFAULT]) };
     let parts: Vec<_> = path.split('/').filter(|part| !matches!(*part, "" | ".")).collect();
     let is_sound = |part: &&str| *part != ".." && part.len() <= 255 && !part.contains(char::is_control);
     (parts.iter().all(is_sound) && value.len() < 4096).then(|| format!("/{}", parts.join("/")))

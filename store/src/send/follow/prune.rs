@@ -5,14 +5,46 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::arrange::Arranger;
 use super::manifest::Position;
 use crate::dataset::destroy::Doomed;
+use crate::dataset::mounting::Site;
 use crate::dataset::{rebuild, snapshots};
 use crate::format::ids::ObjectId;
 use crate::send::options::ReceiveEvent;
 use crate::{DestroyOptions, Name, Result};
 
+/// What is to go, and what stays although the sender does not have it.
+struct Plan {
+    datasets: BTreeSet<ObjectId>,
+    snapshots: BTreeSet<ObjectId>,
+    kept: Vec<(Name, String)>,
+}
+
+/// Whether a plan takes the mounts of file systems that have a `mountpoint` as they are.
+#[derive(Clone, Copy, PartialEq)]
+enum Mounts {
+    Stay,
+    ComeOff,
+}
+
 impl Arranger<'_> {
     /// Prunes the snapshots of the datasets in `datasets`, and with `takes_strays` whole datasets too.
     pub(super) fn prune(&mut self, datasets: &[Position], takes_strays: bool) -> Result<()> {
+        let (catalog, plan) = (self.stage.catalog(), self.plan(datasets, takes_strays, Mounts::Stay)?);
+        let kept_for_good = match plan.kept.is_empty() {
+            true => Vec::new(),
+            false => self.plan(datasets, takes_strays, Mounts::ComeOff)?.kept,
+        };
+        let doomed = Doomed::these(catalog, plan.datasets, plan.snapshots, &DestroyOptions::default())?;
+        self.events.extend(doomed.names(catalog)?.into_iter().map(|name| ReceiveEvent::Destroyed { name }));
+        self.events.extend(plan.kept.into_iter().map(|(name, reason)| {
+            match kept_for_good.iter().find(|(other, _)| *other == name).cloned() {
+                Some((name, reason)) => ReceiveEvent::Kept { name, reason },
+                None => ReceiveEvent::KeptByMount { name, reason },
+            }
+        }));
+        if doomed.is_empty() { Ok(()) } else { self.stage.destroy(doomed) }
+    }
+
+    fn plan(&self, datasets: &[Position], takes_strays: bool, mounts: Mounts) -> Result<Plan> {
         let (catalog, mut kept) = (self.stage.catalog(), Vec::<(Name, String)>::new());
         let mut strays = BTreeSet::new();
         for id in self.survey.strays().filter(|_| takes_strays) {
@@ -25,7 +57,7 @@ impl Arranger<'_> {
         loop {
             let before = strays.len();
             for id in strays.clone() {
-                if let Some(reason) = self.reason_to_keep_dataset(id, &strays)? {
+                if let Some(reason) = self.reason_to_keep_dataset(id, &strays, mounts)? {
                     strays.remove(&id);
                     reasons.insert(catalog.name_of(id)?, reason);
                 }
@@ -45,10 +77,7 @@ impl Arranger<'_> {
                 }
             }
         }
-        let doomed = Doomed::these(catalog, strays, snapshots, &DestroyOptions::default())?;
-        self.events.extend(doomed.names(catalog)?.into_iter().map(|name| ReceiveEvent::Destroyed { name }));
-        self.events.extend(kept.into_iter().map(|(name, reason)| ReceiveEvent::Kept { name, reason }));
-        if doomed.is_empty() { Ok(()) } else { self.stage.destroy(doomed) }
+        Ok(Plan { datasets: strays, snapshots, kept })
     }
 
     /// The snapshots of a dataset that the sender does not have. Those after its newest one that the sender
@@ -79,19 +108,29 @@ impl Arranger<'_> {
                 return Ok(Some(format!("has the clone '{}'", catalog.name_of(clone)?)));
             }
         }
-        self.reason_to_wait(id, catalog.snapshot(id)?.dataset)
+        self.reason_to_wait(id, catalog.snapshot(id)?.dataset, false)
     }
 
-    fn reason_to_wait(&self, id: ObjectId, dataset: ObjectId) -> Result<Option<String>> {
+    fn reason_to_wait(&self, id: ObjectId, dataset: ObjectId, comes_off: bool) -> Result<Option<String>> {
         Ok(match rebuild::of(self.stage.catalog(), dataset)? {
             Some(_) => Some("is being re-encrypted".into()),
-            None => self.stage.is_in_use(id).then(|| "is mounted, shared or being written".into()),
+            None => {
+                (!comes_off && self.stage.is_in_use(id)).then(|| "is mounted, shared or being written".into())
+            }
         })
     }
 
-    fn reason_to_keep_dataset(&self, id: ObjectId, doomed: &BTreeSet<ObjectId>) -> Result<Option<String>> {
+    fn reason_to_keep_dataset(
+        &self,
+        id: ObjectId,
+        doomed: &BTreeSet<ObjectId>,
+        mounts: Mounts,
+    ) -> Result<Option<String>> {
         let catalog = self.stage.catalog();
-        if let Some(reason) = self.reason_to_wait(id, id)? {
+        let comes_off = mounts == Mounts::ComeOff
+            && catalog.dataset(id)?.volume.is_none()
+            && Site::of(catalog, &catalog.lineage(id)?, None)?.0 != Site::Unset;
+        if let Some(reason) = self.reason_to_wait(id, id, comes_off)? {
             return Ok(Some(format!("it {reason}")));
         }
         for snapshot in catalog.snapshots(id, None) {
