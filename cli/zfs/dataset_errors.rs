@@ -33,7 +33,6 @@ const WORDINGS: &[(&str, &str, &str)] = &[
     ("create", "parent does not exist", "{failed}: parent does not exist"),
     ("create", "cannot have datasets beneath it", "{failed}: parent is not a filesystem"),
     ("create", "passphrase is too short", "{failed}: Passphrase too short (min 8)."),
-    ("create", "no passphrase on standard input", "{failed}: encryption root's key is not loaded or provided"),
     ("create", "same pool", "{failed}: source and target pools differ"),
     ("create", "a sparse volume has", "{failed}: out of space"),
     ("create bookmark", "already exists", "{failed}: bookmark exists"),
@@ -76,8 +75,8 @@ const WORDINGS: &[(&str, &str, &str)] = &[
     ("receive", "holds the partial state", "cannot receive incremental stream: destination {quoted} contains partially-complete state from \"zfs receive -s\"."),
     ("receive", "the stream is empty", "cannot receive: failed to read from stream"),
     ("receive", "not a cenote stream", "cannot receive: invalid stream (bad magic number)"),
-    ("receive", "the stream is truncated", "cannot receive new filesystem stream: checksum mismatch or incomplete stream"),
-    ("receive", "the stream is damaged", "cannot receive new filesystem stream: checksum mismatch or incomplete stream"),
+    ("receive", "the stream is truncated", "cannot receive new filesystem stream: checksum mismatch or incomplete stream."),
+    ("receive", "the stream is damaged", "cannot receive new filesystem stream: checksum mismatch or incomplete stream."),
 
     ("", "the pool is read-only", "{failed}: pool is read-only"),
     ("", "out of space", "{failed}: out of space"),

@@ -29,6 +29,7 @@ mod loaded_keys;
 mod losses;
 mod manual;
 mod members;
+mod mountpoints;
 mod mounts;
 #[path = "../../cli/bench/nbd.rs"]
 mod nbd;
@@ -50,4 +51,5 @@ mod snapshots;
 mod space;
 mod support;
 mod volumes;
+mod zfs;
 mod zfs_properties;

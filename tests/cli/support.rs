@@ -174,8 +174,9 @@ impl Sandbox {
 /// Every test ends with a check and a scrub of the pools that it leaves.
 impl Drop for Sandbox {
     fn drop(&mut self) {
-        for point in MountPoint::all().unwrap().iter().filter(|point| point.directory.starts_with(&self.root))
-        {
+        let mut points = MountPoint::all().unwrap();
+        points.sort_by(|one, other| other.directory.cmp(&one.directory));
+        for point in points.iter().filter(|point| point.directory.starts_with(&self.root)) {
             let outcome = self.outcome(&format!("cenote unmount '{}'", point.directory.display()));
             assert!(outcome.0 == 0 || thread::panicking(), "{}", outcome.1);
         }
