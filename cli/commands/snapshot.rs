@@ -9,7 +9,7 @@ use super::dataset::{Creation, prepare_arrival, warn_if_exposed};
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
-use crate::mount::following::destroying;
+use crate::mount::following::{Following, destroying};
 use crate::table::{Cell, Column, Style, Table, text};
 
 #[derive(Subcommand)]
@@ -162,7 +162,11 @@ fn rollback(context: &Context, name: &str, options: &DestroyOptions, urgency: Ur
     let name: SnapshotName = name.parse()?;
     let pool = context.pool(name.dataset())?;
     let doomed = || Ok(pool.doomed_by_rollback(&name, options)?);
-    destroying(context, &pool, urgency, doomed, || Ok(pool.rollback(&name, options)?))
+    let mut following = Following::begin(context, &pool, name.dataset())?;
+    following.mounts_new = false;
+    following.through(name.dataset(), || {
+        destroying(context, &pool, urgency, doomed, || Ok(pool.rollback(&name, options)?))
+    })
 }
 
 fn clone(context: &Context, origin: &str, name: &str, creation: &Creation) -> Result {

@@ -87,6 +87,14 @@ impl Placed {
         Ok(all)
     }
 
+    /// Takes its key from its mount, which may be all that holds it, so that it can be mounted again.
+    pub fn keep_key(&self) -> Result {
+        if self.directory().is_some() && !self.pool.is_unlocked(self.name())? {
+            self.pool.unlock_with_loaded_key(self.name())?;
+        }
+        Ok(())
+    }
+
     pub fn unmount(&self, urgency: Urgency) -> Result {
         let Some(point) = &self.placement.mounted else { return Ok(()) };
         Servers::of(&self.pool).unmount(point, urgency).about("unmount", point.directory.display())
@@ -133,10 +141,7 @@ impl Lifted {
         let server = picked.first().map(|it| it.pool.hold_server()).transpose()?.flatten();
         let mut lifted = Self { all: Vec::new(), _server: server };
         for placed in picked {
-            // The mount may be all that holds its key.
-            if !placed.pool.is_unlocked(placed.name())? {
-                placed.pool.unlock_with_loaded_key(placed.name())?;
-            }
+            placed.keep_key()?;
             if let Err(failure) = placed.unmount(urgency) {
                 lifted.put_back(context);
                 return Err(failure);

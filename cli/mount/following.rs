@@ -39,6 +39,7 @@ impl<'a> Following<'a> {
 
     fn begin_if(context: &'a Context, pool: &Rc<Pool>, top: &DatasetName, looks: bool) -> Result<Self> {
         let all = if looks { Placed::within(pool, top, usize::MAX)? } else { Vec::new() };
+        all.iter().try_for_each(Placed::keep_key)?;
         let before = all.into_iter().map(|it| (it.placement.id, it)).collect();
         Ok(Self {
             context,
@@ -113,12 +114,15 @@ impl<'a> Following<'a> {
             |old: &&Placed| after.get(&old.placement.id).is_none_or(|new| new.home() != old.home());
         remove_homes(self.before.values().filter(has_left));
 
-        let is_due = |new: &Placed| match (
-            taken_off.contains_key(&new.placement.id),
-            self.before.get(&new.placement.id),
-        ) {
-            (true, _) => new.home().is_some() && new.placement.can_mount != CanMount::Off,
-            (false, old) => self.mounts_new && new.is_due() && old.is_none_or(|old| old.home().is_none()),
+        let is_due = |new: &Placed| {
+            let old = self.before.get(&new.placement.id);
+            // The kernel ends a mount whose directory is taken away, as a rollback or a stream can do in its parent.
+            let is_uprooted = new.directory().is_none()
+                && old.is_some_and(|old| old.is_at_home() && old.directory().is_some_and(|it| !it.exists()));
+            match is_uprooted || taken_off.contains_key(&new.placement.id) {
+                true => new.home().is_some() && new.placement.can_mount != CanMount::Off,
+                false => self.mounts_new && new.is_due() && old.is_none_or(|old| old.home().is_none()),
+            }
         };
         let due = after.into_values().filter(is_due).collect();
         Mounter::new(self.context).mount_each(due, |_, outcome| outcome.unwrap_or_else(|it| self.report(it)));

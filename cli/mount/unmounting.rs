@@ -9,6 +9,7 @@ use clap::Args;
 use super::automatic::{Placed, clear_dead, remove_homes, with_inner_mounts};
 use super::listing::servers_nearby;
 use crate::context::Context;
+use crate::dialect;
 use crate::failure::{About, Failure, Result};
 
 #[derive(Args)]
@@ -114,7 +115,12 @@ impl Unmount {
                 .flatten()
             {
                 Some(placed) => self.unmount_each(context, vec![placed], Err)?,
-                None => server_of(context, point).unmount(point, Urgency::forced_if(self.force))?,
+                None => {
+                    let subject = if dialect::is_zfs() { &point.directory } else { target };
+                    server_of(context, point)
+                        .unmount(point, Urgency::forced_if(self.force))
+                        .about("unmount", subject.display())?
+                }
             }
         }
         Ok(())

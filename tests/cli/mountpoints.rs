@@ -237,6 +237,16 @@ fn a_replica_mounts_renames_and_prunes_as_its_sender_does() {
 }
 
 #[test]
+fn a_rollback_of_a_parent_leaves_its_children_mounted() {
+    let Some(sandbox) = placed() else { return };
+    let printed = sandbox.run(
+        "cenote create tank/plain/old; cenote snapshot tank/plain@1; cenote create $ENCRYPTED tank/plain/new <<< 'a passphrase'
+         echo old > t/plain/old/f; echo new > t/plain/new/f; cenote rollback tank/plain@1; cat t/plain/{old,new}/f",
+    );
+    assert_eq!(printed, "old\nnew\n");
+}
+
+#[test]
 fn a_dataset_without_a_mountpoint_is_left_alone() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     sandbox.transcript(

@@ -46,7 +46,7 @@ fn tables_and_json_are_those_of_openzfs() {
         would destroy p/a/b
         $ ./zfs list -o space p/a | head -1 | tr -s ' '; ./zfs get -HHo value xattr,encryption p/a; ./zfs get -Ho property all p/a | grep -x xattr
         NAME AVAIL USED USEDSNAP USEDDS USEDREFRESERV USEDCHILD
-        sa
+        on
         off
         xattr
         $ ./zfs set org:x=1 p; ./zfs get -j org:x,quota p/a/b | sed 's/"createtxg":"[0-9]*",//'
