@@ -9,6 +9,16 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, PermissionsExt};
 use std::path::Path;
 
+/// With the default of 64 KiB, the two ends of a pipe spend their time waking each other.
+const PIPE_BYTES: usize = 1 << 20;
+
+/// A standard stream without the library's buffer, which would copy every byte once more.
+pub fn unbuffered(stream: impl AsFd) -> io::Result<File> {
+    // It fails if this is no pipe, or the system allows less.
+    let _ = rustix::pipe::fcntl_setpipe_size(&stream, PIPE_BYTES);
+    Ok(stream.as_fd().try_clone_to_owned()?.into())
+}
+
 pub fn close(file: File) -> io::Result<()> {
     Ok(nix::unistd::close(file)?)
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use cenote_store::{Change, ChangeKind, FileType, Name, SnapshotName};
 use clap::Args;
 
-use super::replication::relative_to;
+use super::send::relative_to;
 use crate::context::Context;
 use crate::failure::{About, Result, host};
 use crate::text::escape_bytes;

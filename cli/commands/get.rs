@@ -117,9 +117,12 @@ impl Get {
         let listed = (self.properties != "all").then(|| self.properties.split(',').map(str::parse).collect());
         let listed: Option<Vec<Property>> =
             listed.transpose().map_err(|error| Failure::new(Exit::Usage, error))?;
+        // Under its own name, `get all` shows the last commit, and waits for nothing.
+        let wanted =
+            listed.clone().unwrap_or_else(|| if dialect::is_zfs() { Property::all() } else { Vec::new() });
         let mut table = Table::new(self.style, self.fields.columns());
         let mut document = Document::begin("zfs get", "datasets", self.style);
-        self.scope.visit(context, &self.names, Type::All, |entry| {
+        self.scope.visit(context, &self.names, (Type::All, &Vec::from_iter(&wanted)), |entry| {
             let properties = match &listed {
                 Some(listed) => listed,
                 None if dialect::is_zfs() => &entry.all_properties()?,

@@ -142,7 +142,7 @@ impl List {
             _ => unreachable!("the style decides both"),
         };
         let mut unsorted = Vec::new();
-        self.scope.visit(context, &self.names, Type::Dataset, |entry| {
+        self.scope.visit(context, &self.names, (Type::Dataset, &properties), |entry| {
             let row = match self.style.json && dialect::is_zfs() {
                 true => {
                     let shown = properties.iter().map(|&property| {

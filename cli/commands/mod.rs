@@ -2,7 +2,9 @@
 
 pub mod bucket;
 mod copy;
+mod create;
 mod dataset;
+mod destroy;
 mod diff;
 pub mod disks;
 mod each_pool;
@@ -27,9 +29,11 @@ pub mod pool_reports;
 mod pool_scrub;
 mod pool_settings;
 mod properties;
+mod receive;
 mod recrypt;
-mod replication;
+mod rename;
 mod scope;
+mod send;
 mod snapshot;
 
 use cenote_store::Setting;
@@ -58,8 +62,11 @@ pub enum Command {
     Snapshot(snapshot::Command),
     /// List the files that differ between a snapshot and a later state
     Diff(diff::Command),
-    #[command(flatten)]
-    Replication(replication::Command),
+    /// Write a snapshot, or the changes up to it, to standard output; needs no key
+    Send(send::Send),
+    /// Make snapshots from a stream on standard input; needs no key
+    #[command(visible_alias = "recv")]
+    Receive(receive::Receive),
     #[command(flatten)]
     Keys(keys::Command),
     #[command(flatten)]
@@ -86,7 +93,8 @@ impl Command {
             Self::Files(command) => command.run(context),
             Self::Snapshot(command) => command.run(context),
             Self::Diff(command) => command.run(context),
-            Self::Replication(command) => command.run(context),
+            Self::Send(command) => command.run(context),
+            Self::Receive(command) => command.run(context),
             Self::Keys(command) => command.run(context),
             Self::Mount(command) => command.run(context),
             Self::Recrypt(command) => command.run(context),

@@ -5,10 +5,10 @@ use std::io::{self, Write};
 use clap::Args;
 
 use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
+use super::get::Fields;
 use super::pool_parts::{self, Part};
 use super::pool_properties::{PoolProperty, Subject};
 use super::pool_reports::{Naming, Schedule};
-use super::properties::Fields;
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use cenote_store::{DatasetName, Name, Pool, Property, Setting, Site, Urgency};
 use clap::Subcommand;
 
-pub use super::get::Fields;
 use super::get::Get;
 use super::{parse_settings, properties_help};
 use crate::context::Context;

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use cenote_store::{Entry, Error, MountPoint, Name, Selection};
+use cenote_store::{Entry, Error, MountPoint, Name, Property, Selection};
 use clap::{Args, ValueEnum};
 
 use crate::context::Context;
+use crate::dialect;
 use crate::failure::{Failure, Result};
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -38,6 +39,14 @@ fn mounted_at(context: &Context, path: &Path) -> Result<Name> {
     let all = context.pool(name.dataset()).and_then(|pool| Ok(pool.placements(pool.name(), usize::MAX)?))?;
     let found = all.into_iter().find(|it| it.mounted.as_ref().is_some_and(|point| point.device == device));
     Ok(found.map_or(name, |it| it.name.into()))
+}
+
+/// Whether a property has to count what mounts have not committed yet. Tools ask for `written` to learn whether a snapshot
+/// is due. Scripts for ZFS run `sync` before they ask about space, and that does not reach a FUSE mount.
+fn must_be_fresh(property: &Property) -> bool {
+    let is_of_space =
+        ["used", "referenced", "available", "compressratio"].iter().any(|it| property.name().contains(it));
+    (is_of_space && dialect::is_zfs()) || property.name().starts_with("written")
 }
 
 #[derive(Args)]
@@ -74,11 +83,12 @@ impl Scope {
     }
 
     /// Visits what is selected at and beneath `names`, or in every pool. Bad names are reported and passed over.
+    /// `default` is the type to visit if none is given, and `properties` are those that will be read.
     pub fn visit(
         &self,
         context: &Context,
         names: &[String],
-        default: Type,
+        (default, properties): (Type, &[&Property]),
         mut visit: impl FnMut(&Entry<'_>) -> Result<(), Error>,
     ) -> Result {
         let selection = self.selection(!names.is_empty(), default);
@@ -101,7 +111,11 @@ impl Scope {
         };
         let pools: Vec<_> = by_pool.keys().collect();
         context.for_each("list", &pools, |&pool| {
-            Ok(context.pool_named(pool)?.list(&by_pool[pool], &selection, &mut visit)?)
+            let (pool, names) = (context.pool_named(pool)?, &by_pool[pool]);
+            if selection.datasets && properties.iter().copied().any(must_be_fresh) {
+                pool.commit_mounts_within(names);
+            }
+            Ok(pool.list(names, &selection, &mut visit)?)
         });
         Ok(())
     }

@@ -5,7 +5,7 @@ use cenote_store::{
 };
 use clap::{Args, Subcommand};
 
-use super::dataset::{Creation, prepare_arrival, warn_if_exposed};
+use super::create::{Creation, prepare_arrival, warn_if_exposed};
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};

@@ -65,6 +65,18 @@ fn tables_and_json_are_those_of_openzfs() {
 }
 
 #[test]
+fn space_counts_what_has_just_been_written() {
+    let Some(sandbox) = with_links() else { return };
+    sandbox.run("./zfs snapshot p/a@1");
+    let grown = |property| {
+        sandbox
+            .number(&format!("exec 3>> p/a/f; head -c 1M /dev/urandom >&3; ./zfs get -Hpo value {property}"))
+            >> 20
+    };
+    assert_eq!([grown("written@1 p/a"), grown("used p"), grown("referenced p/a")], [1, 2, 3]);
+}
+
+#[test]
 fn keys_stay_loaded_and_are_never_read_unasked() {
     let Some(sandbox) = with_links() else { return };
     sandbox.transcript(

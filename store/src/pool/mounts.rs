@@ -370,6 +370,28 @@ impl Pool {
         Ok(())
     }
 
+    /// Has the mounts and shares of `names`, and of all beneath them, commit, so that a listing counts what has been
+    /// written to them. A server that is slow to answer, or refuses, is passed over.
+    #[doc(hidden)]
+    pub fn commit_mounts_within(&self, names: &[Name]) {
+        let commit = || {
+            let Some(mut client) = Client::to_writer(&self.store, Patience::Brief)? else { return Ok(()) };
+            let mut ids: Vec<_> = client.mounts()?.into_iter().map(|mount| mount.id).collect();
+            self.inspect(|catalog, _| {
+                let is_named = |own: DatasetName| names.iter().any(|name| own.is_within(name.dataset()));
+                ids.retain(|&id| catalog.name_of(id).is_ok_and(is_named));
+                Ok(())
+            })?;
+            client.gather_writes(ids.clone())?;
+            for dataset in ids {
+                let Some(client) = Client::to_writer(&self.store, Patience::Brief)? else { break };
+                self.call(client, &Operation::Commit { dataset, may_replay: false }, None, None)?;
+            }
+            Ok::<_, Error>(())
+        };
+        let _ = commit();
+    }
+
     /// Brings a dataset's committed tree up to date with its mount, or with its log.
     pub(super) fn bring_up_to_date(&self, name: &DatasetName) -> Result<()> {
         self.commit_mount(name)?;
