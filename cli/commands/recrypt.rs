@@ -6,7 +6,7 @@ use std::time::Duration;
 use cenote_store::{DatasetName, Pool, RecryptOptions, RecryptPlan, Secret};
 use clap::Args;
 
-use super::dataset::warn_if_exposed;
+use super::create::warn_if_exposed;
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
