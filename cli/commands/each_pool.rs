@@ -2,9 +2,9 @@
 
 use cenote_store::{Members, Pool};
 
-use crate::context::Context;
-use crate::dialect;
-use crate::failure::{Exit, Result};
+use crate::context::{Context, parse_pool_name};
+use crate::failure::{Exit, Failure, Result};
+use crate::{dialect, registry, text};
 
 /// Visits the named pools, or all, whichever of them fail.
 pub fn for_each_pool(context: &Context, names: &[String], mut visit: impl FnMut(&Pool) -> Result) -> Result {
@@ -23,7 +23,12 @@ pub fn for_each_pool_or_faulted(
     context.for_each("read", names, |name| match context.pool_named(name) {
         Ok(pool) => visit(name, Ok(&pool)),
         Err(failure) => {
-            let members = context.faulted(name).ok_or(failure)?;
+            let members = match context.faulted(name) {
+                Some(members) => members,
+                // A monitor that reads what `zpool` prints would take a pool that is left out for sound.
+                None if dialect::is_zfs() => unreadable(name, failure)?,
+                None => return Err(failure),
+            };
             if !dialect::is_zfs() {
                 context.raise(Exit::Failure);
             }
@@ -31,4 +36,15 @@ pub fn for_each_pool_or_faulted(
         }
     });
     Ok(())
+}
+
+/// The members of an imported pool that has met with `failure`, which is told unless their files are simply gone.
+fn unreadable(name: &str, failure: Failure) -> Result<Members> {
+    let files = if parse_pool_name(name).is_ok() { registry::find(name)? } else { Vec::new() };
+    if files.is_empty() {
+        return Err(failure);
+    } else if files.iter().any(|file| !matches!(file.try_exists(), Ok(false))) {
+        text::say(failure);
+    }
+    Ok(Members::all_missing(files))
 }

@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::time::{Duration, SystemTime};
 
 use cenote_store::{
-    Activity, Damaged, DatasetName, Health, Loss, MemberState, MemberStatus, Members, Pool, PoolStatus,
-    ScrubSummary, format_size,
+    Activity, Damaged, DatasetName, Health, Loss, MemberState, MemberStatus, Members, Placement, Pool,
+    PoolStatus, ScrubSummary, format_size,
 };
 use clap::Args;
 use serde_json::json;
@@ -233,6 +233,13 @@ fn last_scan(pool: &Pool, status: &PoolStatus, health: &Health) -> Result<Option
     Ok(LastScan::new(running, scrub, Scan::last(pool.name().as_str(), status.guid)))
 }
 
+/// A line that begins with `DATASET:/PATH`, with the path by which the mounted dataset has that file.
+fn within_mount(places: &[Placement], line: &str) -> Option<String> {
+    let (name, path) = line.split_once(":/")?;
+    let mount = places.iter().find(|place| place.name.as_str() == name)?.mounted.as_ref()?;
+    Some(escape_bytes(mount.directory.join(path).as_os_str().as_bytes()))
+}
+
 impl Status {
     pub fn run(&self, context: &Context) -> Result {
         if self.json_flat_vdevs && !dialect::is_zfs() {
@@ -267,7 +274,9 @@ impl Status {
             report.scan = last_scan(pool, status, health)?;
             let damaged = health.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged));
             let lost = health.losses.iter().map(|loss| loss_line(context, pool, loss));
-            report.errors = Some(damaged.chain(lost).chain(unlisted(health.unlisted_blocks)).collect());
+            let places = pool.placements(pool.name(), usize::MAX).unwrap_or_default();
+            let listed = damaged.chain(lost).map(|line| within_mount(&places, &line).unwrap_or(line));
+            report.errors = Some(listed.chain(unlisted(health.unlisted_blocks)).collect());
             let scrub = health.last_scrub.as_ref().filter(|_| !health.damaged.is_empty());
             report.tree.count_damage(members, scrub.map_or(0, |scrub| scrub.damaged_blocks));
         }

@@ -4,14 +4,14 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use cenote_store::CryptoProvider;
-use clap::{CommandFactory, Subcommand};
+use clap::{Args, CommandFactory, Subcommand};
 use clap_complete::Shell;
 use clap_mangen::Man;
 use clap_mangen::roff::{Roff, roman};
 
 use crate::Cli;
 use crate::failure::{About, Exit, Failure, Result};
-use crate::output;
+use crate::{dialect, output, zfs};
 
 /// A command's help shows every line that runs it.
 const EXAMPLES: &str = include_str!("../examples.txt");
@@ -29,11 +29,17 @@ pub enum Command {
         dir: Option<PathBuf>,
     },
     /// Print the version
-    Version {
-        /// Also name the cryptographic module that serves fips=on
-        #[arg(short, long)]
-        verbose: bool,
-    },
+    Version(Version),
+}
+
+#[derive(Args)]
+pub struct Version {
+    /// Also name the cryptographic module that serves fips=on
+    #[arg(short, long)]
+    verbose: bool,
+    /// Print JSON
+    #[arg(short, long, conflicts_with = "verbose", hide = !dialect::is_zfs())]
+    json: bool,
 }
 
 impl Command {
@@ -43,8 +49,15 @@ impl Command {
             Self::Completions { shell } => {
                 clap_complete::generate(shell, &mut definition(), "cenote", &mut text)
             }
-            Self::Version { verbose } => {
-                text = definition().render_version().into();
+            Self::Version(Version { verbose, json }) => {
+                text = match dialect::is_zfs() {
+                    true => zfs::version::text(json),
+                    false if json => {
+                        return Err(Failure::new(Exit::Usage, "-j applies only to zfs and zpool"));
+                    }
+                    false => definition().render_version(),
+                }
+                .into();
                 if verbose {
                     let CryptoProvider { name, certificate, .. } = CryptoProvider::current();
                     let certificate = certificate.map_or("none".into(), |number| number.to_string());

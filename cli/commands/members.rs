@@ -252,7 +252,7 @@ fn resilver(context: &Context, pool: &Pool, waits: bool) -> Result<Option<String
         record(pool)?;
     }
     if lost_blocks > 0 {
-        context.raise(Exit::Damage);
+        context.raise(if dialect::is_zfs() { Exit::Failure } else { Exit::Damage });
         text::say(format_args!(
             "{lost_blocks} blocks are damaged beyond repair, so no member was detached; 'cenote pool scrub {}' names the files",
             pool.name()

@@ -10,7 +10,7 @@ use clap::{Args, Subcommand};
 use super::disks::{AsDisks, is_block_device};
 use super::each_pool::for_each_pool;
 use super::pool_reports::Naming;
-use super::pool_settings::PoolSetting;
+use super::pool_settings::{PoolSetting, alternate_root, take_alternate_root};
 use super::{
     bucket, health, members, parse_settings, pool_activity, pool_groups, pool_import, pool_listing,
     pool_scrub,
@@ -132,7 +132,7 @@ pub struct Create {
 impl Command {
     pub fn run(self, context: &Context) -> Result {
         match self {
-            Self::Create(create) => create.run(context).about("create", &create.name),
+            Self::Create(mut create) => create.run(context).about("create", &create.name),
             Self::List(list) => list.run(context),
             Self::Status(status) => status.run(context),
             Self::Scrub(scrub) => scrub.run(context),
@@ -185,12 +185,6 @@ pub fn namesakes(name: &str, files: &[PathBuf]) -> Result<Vec<PathBuf>> {
     Ok(recorded)
 }
 
-pub fn alternate_root(text: &str) -> Result<PathBuf, &'static str> {
-    Some(Path::new(text).components().collect::<PathBuf>())
-        .filter(|it| it.is_absolute())
-        .ok_or("expected an absolute path")
-}
-
 impl Create {
     /// The root dataset's properties. It refuses a `mountpoint` that could not be mounted on.
     fn root_settings(&self) -> Result<Vec<Setting>> {
@@ -211,7 +205,8 @@ impl Create {
         }
     }
 
-    fn run(&self, context: &Context) -> Result {
+    fn run(&mut self, context: &Context) -> Result {
+        take_alternate_root(&mut self.pool_settings, &mut self.alternate_root)?;
         let Some(unlocked) = self.create(context)? else { return Ok(()) };
         registry::set_alternate_root(&self.name, self.alternate_root.as_deref())?;
         if !unlocked.has_mount_properties()? {
@@ -245,7 +240,7 @@ impl Create {
         let mut options = PoolOptions::default();
         options.force = self.force;
         options.size = size.unwrap_or_else(|| self.disks.filesize(&files));
-        // Only with --as-disks is a pool safe from being made again over its own files.
+        // Without --as-disks, -f may make a pool again over its own files.
         let reused = if self.disks.as_disks { &[] } else { &files[..] };
         if let others @ [_, ..] = &namesakes(name.as_str(), reused)?[..] {
             return Err(Failure::other(format_args!("pool already exists, in {}", quoted(others))));

@@ -8,8 +8,9 @@ use clap::{Args, Subcommand};
 
 use super::disks::{AsDisks, member_named};
 use super::members;
+use super::pool_import::Import;
 use super::pool_reports::Naming;
-use super::pool_settings::PoolSetting;
+use super::pool_settings::{PoolSetting, alternate_root};
 use crate::context::{Context, parse_pool_name};
 use crate::dialect;
 use crate::discovery::quoted;
@@ -25,7 +26,7 @@ const FOREIGN_WORDS: [&str; 9] =
 pub enum Command {
     /// Add groups of members to a pool, for more room
     Add(Add),
-    /// Turn one side of each mirror into a pool of its own, which is left exported
+    /// Turn one side of each mirror into a pool of its own, which is left exported without -R
     Split(Split),
 }
 
@@ -57,6 +58,15 @@ pub struct Split {
     is_dry_run: bool,
     #[command(flatten)]
     naming: Naming,
+    /// Import the new pool, with every mountpoint beneath this directory
+    #[arg(short = 'R', value_name = "DIR", value_parser = alternate_root)]
+    alternate_root: Option<PathBuf>,
+    /// Give that import a property, such as readonly=on
+    #[arg(short = 'o', value_name = "PROPERTY=VALUE", requires = "alternate_root")]
+    settings: Vec<String>,
+    /// Have that import load every key
+    #[arg(short, requires = "alternate_root")]
+    load_keys: bool,
     name: String,
     /// The name of the new pool
     new: String,
@@ -150,9 +160,11 @@ impl Split {
                 side.iter().map(|member| (Layout::Single, vec![self.naming.of_member(member).into()]));
             return print_creation(new.as_str(), &groups.collect::<Vec<_>>(), self.naming);
         }
+        self.settings.iter().try_for_each(|setting| PoolSetting::parse(setting).map(drop))?;
+        let mut files = Vec::new();
         members::change(context, name, |pool| {
-            let files = pool.split(&new, &chosen(pool))?;
-            if dialect::is_zfs() {
+            files = pool.split(&new, &chosen(pool))?;
+            if dialect::is_zfs() || self.alternate_root.is_some() {
                 return Ok(());
             }
             let summary = format!(
@@ -160,6 +172,8 @@ impl Split {
                 quoted(&files)
             );
             Ok(writeln!(io::stdout(), "{}", escape(&summary))?)
-        })
+        })?;
+        let Some(root) = &self.alternate_root else { return Ok(()) };
+        Import::of_files(&files, root, &self.settings, self.load_keys)?.run(context)
     }
 }

@@ -8,8 +8,8 @@ use cenote_store::{DatasetName, Error, Members, Pool};
 use clap::Args;
 
 use super::keys::roots_within;
-use super::pool::{alternate_root, namesakes};
-use super::pool_settings::PoolSetting;
+use super::pool::namesakes;
+use super::pool_settings::{PoolSetting, alternate_root, take_alternate_root};
 use super::{bucket, disks, members, pool_parts};
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{self, PoolFiles, Sorted, quoted};
@@ -19,7 +19,7 @@ use crate::text::{self, escape};
 use crate::zfs::pool_status::print_importable;
 use crate::{dialect, io_counts, registry};
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Import {
     /// Look for pools in this directory, or at this member; it may be repeated [default: .]
     #[arg(short = 'd', value_name = "DIR")]
@@ -51,7 +51,15 @@ pub struct Import {
 }
 
 impl Import {
-    pub fn run(&self, context: &Context) -> Result {
+    /// The import of the pool in `files`, with these values for `-R`, `-o` and `-l`.
+    pub fn of_files(files: &[PathBuf], root: &Path, settings: &[String], load_keys: bool) -> Result<Self> {
+        let operands = files.iter().map(std::path::absolute).collect::<io::Result<_>>()?;
+        let (alternate_root, settings) = (Some(root.into()), settings.to_vec());
+        Ok(Self { operands, alternate_root, settings, load_keys, ..Self::default() })
+    }
+
+    pub fn run(mut self, context: &Context) -> Result {
+        take_alternate_root(&mut self.settings, &mut self.alternate_root).about("import", "the pool")?;
         let outcome = self.import_all(context);
         context.hide_pool_warnings();
         let pools = self.imported.take();

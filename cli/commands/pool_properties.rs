@@ -1,5 +1,7 @@
 //! The properties of pools.
 
+use std::path::PathBuf;
+
 use cenote_store::{BucketStatus, Members, Pool, PoolStatus, Source};
 use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
@@ -8,10 +10,10 @@ use super::disks::is_block_device;
 use super::health::state;
 use super::pool_facts::{ALIASES, Fact};
 use super::pool_parts::{self, Part};
-use crate::dialect;
 use crate::failure::Result;
 use crate::table::{Cell, Column, text, word};
 use crate::zfs::pool_vdevs;
+use crate::{dialect, registry};
 
 #[derive(Clone, Copy, PartialEq, PartialOrd, ValueEnum)]
 #[value(rename_all = "lower")]
@@ -72,6 +74,10 @@ impl<'a> Subject<'a> {
 
 fn in_dialect(state: &'static str) -> &'static str {
     if dialect::is_zfs() { pool_vdevs::state(state) } else { state }
+}
+
+fn alternate_root(name: &str) -> Option<PathBuf> {
+    registry::alternate_root(name).ok()?
 }
 
 pub fn has_block_devices(members: &Members) -> bool {
@@ -160,7 +166,9 @@ impl PoolProperty {
             Self::ReadOnly if !pool.is_in_bucket() => text(if pool.is_read_only() { "on" } else { "off" }),
             Self::DedupRatio => Cell::Ratio(status.dedup_ratio),
             Self::Guid => Cell::Number(status.guid),
-            Self::AltRoot => Cell::Absent,
+            Self::AltRoot => {
+                alternate_root(pool.name().as_str()).map_or(Cell::Absent, |root| text(root.display()))
+            }
             Self::Fact(fact) => match fact.value(has_block_devices(members)) {
                 "-" => Cell::Absent,
                 value => value.parse().map_or(text(value), Cell::Number),
@@ -187,6 +195,7 @@ impl PoolProperty {
             Self::Size | Self::FileSize if subject.status().is_some_and(|it| it.cap.is_some()) => {
                 Source::Local
             }
+            Self::AltRoot if alternate_root(subject.name).is_some() => Source::Local,
             Self::Size | Self::FileSize | Self::AltRoot => Source::Default,
             Self::Fact(fact) if fact.is_feature() => Source::Local,
             Self::Fact(fact) if !fact.is_read_only() => Source::Default,

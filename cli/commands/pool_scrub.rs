@@ -80,7 +80,7 @@ fn unlock_all(context: &Context, pool: &Pool) -> Result<Vec<Failure>> {
 
 fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
     if report.has_damage() {
-        context.raise(Exit::Damage);
+        context.raise(if dialect::is_zfs() { Exit::Failure } else { Exit::Damage });
     }
     for loss in report.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged)) {
         text::say(format_args!("damaged beyond repair: {loss}"));

@@ -1,6 +1,6 @@
 //! The properties that a pool can be given, by `-o` or `pool set`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use cenote_store::{Credentials, Pool, parse_size};
 
@@ -19,6 +19,26 @@ pub enum PoolSetting {
     ReadOnly(bool),
     /// A value for a property that has only one, which is yet to be compared with that.
     Fact(Fact, String),
+}
+
+pub fn alternate_root(text: &str) -> Result<PathBuf, &'static str> {
+    Some(Path::new(text).components().collect::<PathBuf>())
+        .filter(|it| it.is_absolute())
+        .ok_or("expected an absolute path")
+}
+
+/// Takes `altroot=DIR` out of the `-o` options of a command, as another way to write its `-R`.
+pub fn take_alternate_root(settings: &mut Vec<String>, root: &mut Option<PathBuf>) -> Result {
+    const PREFIX: &str = "altroot=";
+    for setting in settings.extract_if(.., |setting| setting.to_ascii_lowercase().starts_with(PREFIX)) {
+        let value = &setting[PREFIX.len()..];
+        let given = alternate_root(value)
+            .map_err(|_| Failure::other(format_args!("bad alternate root '{value}'")))?;
+        if root.replace(given.clone()).is_some_and(|other| other != given) {
+            return Err(Failure::other("two different alternate roots are given"));
+        }
+    }
+    Ok(())
 }
 
 impl PoolSetting {
@@ -52,6 +72,11 @@ impl PoolSetting {
             PoolProperty::Credentials => Self::Credentials(value.parse()?),
             PoolProperty::Fsync => Self::SyncsToBucket(either("cache", "bucket")?),
             PoolProperty::ReadOnly => Self::ReadOnly(either("off", "on")?),
+            PoolProperty::AltRoot => {
+                return Err(Failure::other(
+                    "property 'altroot' can only be set during pool creation or import",
+                ));
+            }
             PoolProperty::Fact(fact) => Self::Fact(fact, value.into()),
             _ => return Err(Failure::other(format_args!("'{name}' is read-only"))),
         })

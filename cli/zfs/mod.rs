@@ -15,12 +15,13 @@ mod pools;
 pub mod reports;
 mod usage;
 pub mod values;
+pub mod version;
 
 use std::ffi::OsStr;
 
-use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser};
+use clap::{ArgMatches, CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{Command, pool};
+use crate::commands::{Command, manual, pool};
 use crate::context::Globals;
 use crate::failure::{Exit, Failure};
 use crate::{Cli, dialect};
@@ -36,9 +37,17 @@ pub enum Program {
 #[command(name = "zpool", version)]
 struct Zpool {
     #[command(subcommand)]
-    command: pool::Command,
+    command: ZpoolCommand,
     #[command(flatten)]
     globals: Globals,
+}
+
+#[derive(Subcommand)]
+enum ZpoolCommand {
+    #[command(flatten)]
+    Pool(pool::Command),
+    /// Print the version
+    Version(manual::Version),
 }
 
 /// The options that a command line leaves out, and that OpenZFS takes to have these values. Each is named by its id.
@@ -61,7 +70,11 @@ impl Program {
             Self::Zpool => {
                 let Zpool { command, globals } =
                     Zpool::from_arg_matches(&matches(pools::respell(Zpool::command()), pools::defaults)?)?;
-                Ok(Cli { command: Command::Pool(command), globals })
+                let command = match command {
+                    ZpoolCommand::Pool(command) => Command::Pool(command),
+                    ZpoolCommand::Version(version) => Command::Manual(manual::Command::Version(version)),
+                };
+                Ok(Cli { command, globals })
             }
         }
     }
@@ -93,7 +106,7 @@ fn matches(
     defaults: fn(&str, &ArgMatches) -> Defaults,
 ) -> Result<ArgMatches, clap::Error> {
     // `getopt` lets an option be given again.
-    let definition = definition.args_override_self(true);
+    let definition = version::respell(definition).args_override_self(true);
     let given = definition.clone().try_get_matches()?;
     let Some((verb, options)) = given.subcommand() else { return Ok(given) };
     let with_default = |command: clap::Command, (id, value): (&str, String)| {

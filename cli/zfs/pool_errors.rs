@@ -36,6 +36,9 @@ fn first_line(Parts { verb, name, cause, .. }: Parts<'_>) -> Option<String> {
         _ if has("is the same file as") => {
             Some(format!("cannot {verb} '{name}': one or more vdevs refer to the same device"))
         }
+        "create" if has("'size' must be at least") => {
+            Some(format!("cannot create '{name}': one or more devices is less than the minimum size (8M)"))
+        }
         "create" if has("pool already exists") => {
             Some(format!("cannot create '{name}': pool already exists"))
         }

@@ -6,19 +6,19 @@ use cenote_store::{Members, PoolStatus, Source};
 use clap::Args;
 use serde_json::{Map, Value, json};
 
+use super::json::{Numbers, output_version};
 use super::pool_status::{LastScan, Report, SCAN_DATE};
 use super::pool_vdevs::{self, Vdev};
 use crate::commands::pool_parts::Part;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};
-use crate::table::{Cell, show};
+use crate::table::Cell;
 use crate::text::local_time;
 
 #[derive(Args, Clone, Copy)]
 pub struct JsonOptions {
-    /// With -j, give numbers as integers and not as strings
-    #[arg(long, requires = "json", hide = !dialect::is_zfs())]
-    json_int: bool,
+    #[command(flatten)]
+    numbers: Numbers,
     /// With -j, list each pool under its guid and not under its name
     #[arg(long, requires = "json", hide = !dialect::is_zfs())]
     json_pool_key_guid: bool,
@@ -46,16 +46,11 @@ pub type Row = (String, Cell, Source);
 impl Document {
     /// Whether a percentage is to be a bare number.
     pub fn is_exact(&self) -> bool {
-        self.exact || self.options.json_int
+        self.exact || self.options.numbers.json_int
     }
 
     fn value(&self, cell: &Cell) -> Value {
-        match cell {
-            Cell::Bytes(number) | Cell::Number(number) if self.options.json_int => (*number).into(),
-            Cell::NoLimit if self.options.json_int => 0.into(),
-            Cell::Text(text) => text.as_str().into(),
-            cell => show(cell, self.is_exact()).into(),
-        }
+        self.options.numbers.value(cell, self.exact)
     }
 
     fn number(&self, number: u64) -> Value {
@@ -63,14 +58,16 @@ impl Document {
     }
 
     fn count(&self, number: u64) -> Value {
-        if self.options.json_int { number.into() } else { pool_vdevs::count(number, self.exact).into() }
+        if self.options.numbers.json_int {
+            number.into()
+        } else {
+            pool_vdevs::count(number, self.exact).into()
+        }
     }
 
     fn properties(&self, rows: Vec<Row>) -> Value {
-        let property = |(name, cell, source): Row| {
-            let kind = if source == Source::None { "NONE".into() } else { source.to_string().to_uppercase() };
-            (name, json!({ "value": self.value(&cell), "source": { "type": kind, "data": "-" } }))
-        };
+        let property =
+            |(name, cell, source): Row| (name, self.options.numbers.property(&cell, &source, self.exact));
         rows.into_iter().filter(|(name, ..)| name != "name").map(property).collect()
     }
 
@@ -124,7 +121,7 @@ impl Document {
 
     fn scan(&self, scan: &LastScan) -> Value {
         let time = |time: i64| -> Value {
-            if self.options.json_int { time.into() } else { local_time(time, SCAN_DATE).into() }
+            if self.options.numbers.json_int { time.into() } else { local_time(time, SCAN_DATE).into() }
         };
         let mut object = json!({
             "function": if scan.is_resilver { "RESILVER" } else { "SCRUB" },
@@ -187,7 +184,7 @@ impl Document {
     }
 
     pub fn print(self, command: &str) -> io::Result<()> {
-        let version = json!({ "command": format!("zpool {command}"), "vers_major": 0, "vers_minor": 1 });
+        let version = output_version(&format!("zpool {command}"));
         writeln!(io::stdout(), "{}", json!({ "output_version": version, "pools": self.pools }))
     }
 }

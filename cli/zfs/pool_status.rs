@@ -85,7 +85,12 @@ impl Report<'_> {
     }
 
     pub fn print(&self, verbose: bool, exact: bool) -> io::Result<()> {
-        let mut out = io::stdout().lock();
+        // In one piece, so that `grep -q` does not close the pipe on the rest.
+        let mut text = Vec::new();
+        self.write(&mut text, verbose, exact).and_then(|()| io::stdout().write_all(&text))
+    }
+
+    fn write(&self, out: &mut impl Write, verbose: bool, exact: bool) -> io::Result<()> {
         writeln!(out, "  pool: {}\n state: {}", self.tree.name, self.tree.state)?;
         if !self.troubles.is_empty() {
             let [status, action] = self.advice().map(|lines| lines.join("\n\t"));
@@ -95,7 +100,7 @@ impl Report<'_> {
         writeln!(out, "config:\n")?;
         let is_resilvering =
             self.scan.as_ref().is_some_and(|scan| scan.is_resilver && scan.outcome.is_none());
-        self.tree.print(&mut out, Some(ErrorView { exact, is_resilvering }))?;
+        self.tree.print(out, Some(ErrorView { exact, is_resilvering }))?;
         match self.errors.as_deref() {
             None => Ok(()),
             Some([]) => writeln!(out, "\nerrors: No known data errors"),
@@ -112,13 +117,15 @@ impl Report<'_> {
 
 /// Prints a pool that `zpool import` has found: its members and what can be done, or why they cannot be read.
 pub fn print_importable(name: &str, guid: u64, found: Result<(&Members, &str), String>) -> io::Result<()> {
-    let mut out = io::stdout().lock();
+    let mut out = Vec::new();
     writeln!(out, "   pool: {}\n     id: {guid}", escape(name))?;
-    let (members, action) = match found {
-        Ok(found) => found,
-        Err(cause) => return writeln!(out, "  state: UNAVAIL\n status: {}", escape(&cause)),
-    };
-    let state = pool_vdevs::state(pool_parts::state(members));
-    writeln!(out, "  state: {state}\n action: {action}\n config:\n")?;
-    Vdev::root(name, state, members, Naming::default()).print(&mut out, None)
+    match found {
+        Err(cause) => writeln!(out, "  state: UNAVAIL\n status: {}", escape(&cause))?,
+        Ok((members, action)) => {
+            let state = pool_vdevs::state(pool_parts::state(members));
+            writeln!(out, "  state: {state}\n action: {action}\n config:\n")?;
+            Vdev::root(name, state, members, Naming::default()).print(&mut out, None)?;
+        }
+    }
+    io::stdout().write_all(&out)
 }

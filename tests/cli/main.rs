@@ -53,3 +53,4 @@ mod support;
 mod volumes;
 mod zfs;
 mod zfs_properties;
+mod zpool;

@@ -236,6 +236,28 @@ impl Members {
         })
     }
 
+    /// Stands for a pool of which no member can be read. Its layout is unknown, so each path is a group.
+    #[doc(hidden)]
+    pub fn all_missing(paths: Vec<PathBuf>) -> Self {
+        let layout = Layout::Single;
+        let group = |number| {
+            let name = format!("{layout}-{number}");
+            GroupStatus { name, layout, data_members: 1, redundancy: 0, spare: None, allocated: 0, free: 0 }
+        };
+        let member = |(group, path)| {
+            let (state, errors) = (MemberState::Missing, ErrorCounts::default());
+            MemberStatus { path, guid: 0, state, errors, replaces: None, group }
+        };
+        Self {
+            layout,
+            data_members: paths.len() as u32,
+            groups: (0..paths.len()).map(group).collect(),
+            members: paths.into_iter().enumerate().map(member).collect(),
+            spare: None,
+            strangers: Vec::new(),
+        }
+    }
+
     /// Those that are in `state`.
     pub fn in_state(&self, state: MemberState) -> impl Iterator<Item = &MemberStatus> {
         self.members.iter().filter(move |member| member.state == state)
