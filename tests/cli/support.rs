@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::sync::OnceLock;
 use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
@@ -67,8 +68,11 @@ impl Sandbox {
     /// As [`Self::with_mount`], for a test that acts as other users, or makes namespaces, devices or mounts of its own.
     pub fn with_mount_as_root() -> Option<Self> {
         let sandbox = Self::with_mount()?;
-        let (status, cause) =
-            sandbox.outcome("test $EUID = 0 && unshare -mn true && losetup -f > /dev/null && chmod 755 .");
+        // A new namespace holds the other tests' mounts for a moment, so this is tried only once.
+        static PROBE: OnceLock<(i32, String)> = OnceLock::new();
+        let probe = || sandbox.outcome("test $EUID = 0 && unshare -mn true && losetup -f > /dev/null");
+        let (status, cause) = PROBE.get_or_init(probe).clone();
+        sandbox.run("chmod 755 .");
         if status != 0 {
             assert!(env::var_os("CENOTE_REQUIRE_FUSE").is_none(), "this test needs root: {cause}");
             let test = thread::current().name().unwrap_or_default().to_owned();

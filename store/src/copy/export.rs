@@ -102,7 +102,7 @@ impl Finisher<'_, '_> {
             }
             Making::Special(spot) => {
                 let (kind, device) =
-                    (inode.file_type.on_host(), sys::makedev(inode.device_major, inode.device_minor));
+                    (inode.file_type.on_host(), sys::makedev(inode.device().0, inode.device().1));
                 spot.publish(|directory, name| {
                     sys::mknodat(directory, name, kind, Mode::RUSR | Mode::WUSR, device)
                 })?;

@@ -1,13 +1,13 @@
 //! Files on the host: their identities, attributes and extended attributes.
 
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustix::fs::{self as sys, AtFlags, Gid, Mode, OFlags, Stat, Timespec, Timestamps, Uid, XattrFlags};
 use rustix::io::Errno;
 
-use crate::device::Vdev;
+use crate::device::{Vdev, descriptor_path};
 use crate::error::as_path;
 use crate::format::inode::{Attributes, FileType, MAX_XATTR_BYTES, Timestamp};
 use crate::fs::{ACCESS_ACL, DEFAULT_ACL, Xattr, acl_in_step, is_acl, mode_without_acl};
@@ -108,14 +108,6 @@ impl PathStack {
         self.lengths.pop();
         let length = self.lengths.last().copied().unwrap_or_default();
         self.deepest = as_path(&self.deepest.as_os_str().as_bytes()[..length]).into();
-    }
-}
-
-/// The path under which this process sees an open descriptor.
-pub(super) fn descriptor_path(fd: BorrowedFd<'_>) -> PathBuf {
-    match fd.as_raw_fd() {
-        libc::AT_FDCWD => ".".into(),
-        fd => format!("/proc/self/fd/{fd}").into(),
     }
 }
 

@@ -8,9 +8,9 @@ use std::sync::{Arc, LazyLock};
 use rustix::fs::{self as sys, AtFlags, CWD, Mode, OFlags};
 use rustix::io::Errno;
 
-use super::host::descriptor_path;
 use crate::Result;
 use crate::crypto::random_guid;
+use crate::device::descriptor_path;
 
 /// A file without a name can be given one only through /proc.
 static HAS_PROC: LazyLock<bool> = LazyLock::new(|| Path::new("/proc/self/fd").exists());

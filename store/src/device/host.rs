@@ -4,7 +4,7 @@
 
 use std::fs::{self, File, Metadata, OpenOptions};
 use std::io::{self, ErrorKind};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsFd, AsRawFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
@@ -43,18 +43,22 @@ pub(super) fn identity(metadata: &Metadata) -> (u64, u64) {
     (metadata.dev(), metadata.ino())
 }
 
-pub(super) fn link_to(file: &File) -> PathBuf {
-    format!("/proc/self/fd/{}", file.as_raw_fd()).into()
+/// The path under which this process sees an open descriptor.
+pub(crate) fn descriptor_path(descriptor: impl AsFd) -> PathBuf {
+    match descriptor.as_fd().as_raw_fd() {
+        libc::AT_FDCWD => ".".into(),
+        number => format!("/proc/self/fd/{number}").into(),
+    }
 }
 
 /// Where an open file is now.
 pub(super) fn present_path(file: &File) -> Option<PathBuf> {
-    fs::read_link(link_to(file)).ok()
+    fs::read_link(descriptor_path(file)).ok()
 }
 
 /// Opens `file` once more, with `open`. Without `/proc` it must still be at `path`.
 pub(super) fn reopen(file: &File, path: &Path, open: impl Fn(&Path) -> io::Result<File>) -> io::Result<File> {
-    let again = match open(&link_to(file)) {
+    let again = match open(&descriptor_path(file)) {
         Err(error) if error.kind() == ErrorKind::NotFound => open(path)?,
         again => again?,
     };

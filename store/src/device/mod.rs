@@ -39,7 +39,7 @@ pub(crate) use buffer::{Buffer, HUGE_PAGE_BYTES};
 pub(crate) use extents::{Located, Route};
 pub(crate) use file::FileDevice;
 pub(crate) use fixed::ALL_COLUMNS;
-pub(crate) use host::is_stored_in;
+pub(crate) use host::{descriptor_path, is_stored_in};
 pub(crate) use locking::{Lock, Locking, WRITER_LOCK};
 pub(crate) use member_set::{Member, read_label};
 pub(crate) use membership::Joining;

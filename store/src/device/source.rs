@@ -36,7 +36,7 @@ impl Source {
     }
 
     fn direct(&self) -> Option<&Direct> {
-        let reopen = || File::open(host::link_to(&self.file)).ok();
+        let reopen = || File::open(host::descriptor_path(&self.file)).ok();
         self.direct.get_or_init(|| Direct::new(&self.file, reopen)).as_ref()
     }
 }

@@ -13,6 +13,7 @@ use super::state::State;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::ledger::Ledger;
 use crate::dataset::{accounting, log, losses};
+use crate::format::feature::FILE_FLAGS;
 use crate::format::health::LossCause;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::node::Key;
@@ -217,6 +218,9 @@ impl Engine {
             state.files.fs.skip_inos(Ino::ROOT)?;
             state.has_spilled = true;
             ledger.store(txn, &mut state.files.fs)?;
+            if state.files.fs.is_known_to_use_flags() {
+                txn.root.write_features.add(FILE_FLAGS);
+            }
         }
         (state.base, state.base_edits) = (ledger.record.version.root.clone(), state.files.fs.tree.edits());
         (state.is_committing, log.cursor) = (true, None);

@@ -170,12 +170,14 @@ impl Handle {
     /// Keeps commands from replacing inodes that the kernel has named in a request. It fails with `ESTALE` if one has
     /// been, and its number may be another file's. The kernel then looks the path up again.
     pub(crate) fn pin_inodes(&self, inos: &[Ino]) -> Result<Gate> {
-        let generations = || {
-            let inodes = self.head.inodes.lock();
-            inos.iter().map(|&ino| inodes.known_generation(ino)).collect::<Option<SmallVec<[_; 2]>>>()
-        };
-        let (before, gate) = (generations(), self.head.requests.read_arc());
-        if before.is_some() && before == generations() { Ok(gate) } else { Err(Errno::STALE.into()) }
+        let (before, gate) = (self.known_generations(inos)?, self.head.requests.read_arc());
+        if before == self.known_generations(inos)? { Ok(gate) } else { Err(Errno::STALE.into()) }
+    }
+
+    /// The generations that the kernel means by these numbers. It fails with `ESTALE` if a command has replaced one.
+    pub(crate) fn known_generations(&self, inos: &[Ino]) -> Result<SmallVec<[u64; 2]>> {
+        let inodes = self.head.inodes.lock();
+        inos.iter().map(|&ino| Ok(inodes.known_generation(ino).ok_or(Errno::STALE)?)).collect()
     }
 
     /// Commits what the dataset's log has been replayed into, and removes the orphans that a crash has left.

@@ -199,8 +199,9 @@ impl Engine {
             };
             let kept = after.names_of(ino).unwrap_or_default();
             // After a receive, an inode with none of its old names may be another file or directory altogether.
-            let kind = |fs: &Fs| fs.try_inode(ino).ok().flatten().map(|inode| inode.file_type);
-            let is_other = kind(before) != kind(after)
+            let identity =
+                |fs: &Fs| fs.try_inode(ino).ok().flatten().map(|inode| (inode.file_type, inode.generation()));
+            let is_other = identity(before) != identity(after)
                 || (ino != Ino::ROOT && !kept.is_empty() && !names.iter().any(|name| kept.contains(name)));
             if is_other || is_rewritten || trusted(before) != trusted(after) {
                 inodes.expire_contents(ino, names);

@@ -16,6 +16,9 @@ pub(crate) const GROUPS: &str = "groups";
 /// The write feature of a pool in which `mountpoint`, or another property that concerns mounts, has been set.
 pub(crate) const MOUNT_PROPERTIES: &str = "mount_properties";
 
+/// The write feature of a pool in which a file has had the flags of `chattr`, and the feature of a stream that brings them.
+pub(crate) const FILE_FLAGS: &str = "file_flags";
+
 /// The feature of a pool that has had a volume, and of a stream that holds one.
 pub(crate) const VOLUMES: &str = "volumes";
 
@@ -88,6 +91,7 @@ impl Features {
     pub(crate) fn check_for_writing(&self) -> Result<(), Newer> {
         self.check_beyond(&[
             DEFERRED_DESTROY,
+            FILE_FLAGS,
             LOSSES,
             MOUNT_PROPERTIES,
             OFFLINE,
@@ -98,7 +102,7 @@ impl Features {
 
     /// Fails unless this build implements them all, for the features that a stream requires.
     pub(crate) fn check_for_receiving(&self) -> Result<(), Newer> {
-        self.check_beyond(&[REFERENCES])
+        self.check_beyond(&[FILE_FLAGS, REFERENCES])
     }
 
     fn check_beyond(&self, known: &[&str]) -> Result<(), Newer> {

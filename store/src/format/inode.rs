@@ -34,9 +34,16 @@ pub(crate) enum Kind {
     Record = 4,
     /// Under inode 0, empty, at the number of an inode that has no name and awaits removal.
     Orphan = 5,
+    /// The flags of `chattr`, at index 0. Under inode 0, an empty mark that some file has had flags.
+    Flags = 6,
 }
 
 impl Kind {
+    /// The key that a tree has if it takes the `file_flags` feature. Keys are not sealed, so anybody can find it.
+    pub(crate) fn flags_mark() -> Key {
+        Self::Flags.of(Ino(0))
+    }
+
     /// The first key of this kind under `ino`.
     pub(crate) fn of(self, ino: Ino) -> Key {
         Key::new(ino.0, self as u64, 0)
@@ -165,12 +172,48 @@ wire_struct! {
         /// The space that its records take.
         pub allocated_bytes: u64,
         pub record_bytes: u32,
+        /// A device node's numbers. Any other inode keeps its [generation](Inode::generation) in these two.
         pub device_major: u32,
         pub device_minor: u32,
     }
     valid = |i| i.size <= MAX_FILE_BYTES
         && RECORD_BYTES.contains(&i.record_bytes)
         && i.record_bytes.is_power_of_two();
+}
+
+/// The bits of a minor device number on Linux.
+const MINOR_BITS: u32 = 20;
+
+impl Inode {
+    fn is_device(&self) -> bool {
+        matches!(self.file_type, FileType::CharDevice | FileType::BlockDevice)
+    }
+
+    /// The major and minor numbers of a device node, and zeros for anything else.
+    pub(crate) fn device(&self) -> (u32, u32) {
+        if self.is_device() { (self.device_major, self.device_minor) } else { (0, 0) }
+    }
+
+    /// What tells it from another inode that had its number before a rollback, a receive or a crash.
+    /// Device nodes are told apart by their devices alone.
+    pub(crate) fn generation(&self) -> u32 {
+        self.device_major << MINOR_BITS | self.device_minor
+    }
+
+    pub(crate) fn set_generation(&mut self, generation: u32) {
+        if !self.is_device() {
+            (self.device_major, self.device_minor) =
+                (generation >> MINOR_BITS, generation % (1 << MINOR_BITS));
+        }
+    }
+}
+
+/// A generation for the inodes that are made from now on. Two of its bits are fixed, so that it always takes five bytes.
+pub(crate) fn new_generation() -> u32 {
+    let now = Timestamp::now();
+    ((now.seconds as u32).wrapping_mul(1_000_000_000).wrapping_add(now.nanos))
+        | 1 << 31
+        | 1 << (MINOR_BITS - 1)
 }
 
 wire_struct! {

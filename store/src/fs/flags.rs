@@ -1,7 +1,6 @@
 //! The flags that `chattr` sets, and the changes that they forbid.
 //!
-//! A file's flags are an extended attribute that no program can name. The root directory has that attribute
-//! too, once any file has had it, so a dataset that uses no flags never looks one up.
+//! The tree has a mark once any file has had flags, so a dataset that uses none never looks any up.
 
 use rustix::fs::IFlags;
 use rustix::io::Errno;
@@ -9,48 +8,48 @@ use rustix::io::Errno;
 use super::{DirEntry, Fs};
 use crate::Result;
 use crate::format::ids::Ino;
-
-pub(super) const FLAGS_XATTR: &[u8] = b"system.cenote.flags";
+use crate::format::inode::Kind;
 
 /// The flags that keep a file from being changed or removed.
 pub(crate) const PROTECTIVE_FLAGS: IFlags = IFlags::IMMUTABLE.union(IFlags::APPEND);
 const KNOWN_FLAGS: IFlags = PROTECTIVE_FLAGS.union(IFlags::NODUMP);
 
-impl Fs {
-    /// A damaged leaf counts as having none, since its files must stay removable.
-    fn stored_flags(&self, ino: Ino) -> Result<Option<IFlags>> {
-        let value = match self.xattr(ino, FLAGS_XATTR) {
-            Err(error) if error.is_damage() => None,
-            value => value?,
-        };
-        let bits = value.and_then(|bytes| Some(u32::from_le_bytes(*bytes.first_chunk()?)));
-        Ok(bits.map(|bits| IFlags::from_bits_retain(bits) & KNOWN_FLAGS))
-    }
+/// A damaged leaf counts as having no flags, since its files must stay removable.
+fn unless_damaged<T>(item: Result<Option<T>>) -> Result<Option<T>> {
+    item.or_else(|error| if error.is_damage() { Ok(None) } else { Err(error) })
+}
 
+impl Fs {
     fn uses_flags(&self) -> Result<bool> {
         if let Some(&known) = self.uses_flags.get() {
             return Ok(known);
         }
-        let is_marked = self.stored_flags(Ino::ROOT)?.is_some();
+        let is_marked = unless_damaged(self.tree.get(Kind::flags_mark()))?.is_some();
         Ok(*self.uses_flags.get_or_init(|| is_marked))
     }
 
+    /// Whether the tree's mark has been seen or made. This reads nothing.
+    pub(crate) fn is_known_to_use_flags(&self) -> bool {
+        self.uses_flags.get() == Some(&true)
+    }
+
     pub(crate) fn flags(&self, ino: Ino) -> Result<IFlags> {
-        Ok(if self.uses_flags()? { self.stored_flags(ino)? } else { None }.unwrap_or(IFlags::empty()))
+        let bits =
+            if self.uses_flags()? { unless_damaged(self.tree.get_as(Kind::Flags.of(ino)))? } else { None };
+        Ok(IFlags::from_bits_retain(bits.unwrap_or(0u32)) & KNOWN_FLAGS)
     }
 
     pub(crate) fn set_flags(&mut self, ino: Ino, flags: IFlags) -> Result<()> {
         if !KNOWN_FLAGS.contains(flags) {
             return Err(Errno::NOTSUP.into());
         }
-        let xattr = |flags: IFlags| (FLAGS_XATTR.into(), flags.bits().to_le_bytes().into());
         if !self.uses_flags()? {
-            self.set_xattr(Ino::ROOT, &xattr(IFlags::empty()))?;
+            self.tree.put(Kind::flags_mark(), &())?;
             self.uses_flags = true.into();
         }
-        match flags.is_empty() && ino != Ino::ROOT {
-            true => self.remove_xattr(ino, FLAGS_XATTR),
-            false => self.set_xattr(ino, &xattr(flags)),
+        match flags.is_empty() {
+            true => self.tree.remove(Kind::Flags.of(ino)).map(drop),
+            false => self.tree.put(Kind::Flags.of(ino), &flags.bits()),
         }
     }
 

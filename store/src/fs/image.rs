@@ -24,8 +24,9 @@ impl Inode {
 impl Fs {
     /// Makes a volume of a file system that is empty.
     pub(crate) fn add_image(&mut self, size: VolumeSize) -> Result<()> {
-        let (ino, attributes) = (self.allocate_ino()?, self.inode(Ino::ROOT)?.attributes);
-        self.link(&DirEntry::of_image(), ino, Inode::of_image(size, attributes))
+        let mut inode = Inode::of_image(size, self.inode(Ino::ROOT)?.attributes);
+        let ino = self.allocate_ino(&mut inode)?;
+        self.link(&DirEntry::of_image(), ino, inode)
     }
 
     /// A volume's image. Copying another in gives it a new inode.

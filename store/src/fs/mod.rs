@@ -36,6 +36,7 @@ use crate::crypto::NameHasher;
 use crate::format::ids::Ino;
 use crate::format::inode::{
     Attributes, Entry, FileType, Inode, Kind, MAX_NAME_BYTES, MAX_XATTR_BYTES, Timestamp, is_file_name,
+    new_generation,
 };
 use crate::format::node::Key;
 use crate::format::wire::ensure;
@@ -51,6 +52,8 @@ pub(crate) struct Fs {
     hasher: NameHasher,
     /// The next inode number, once one has been handed out.
     next_ino: Option<Ino>,
+    /// The generation of the inodes that it makes. One `Fs` never hands out a number twice.
+    generation: u32,
     census: Census,
     trail: Mutex<Trail>,
     /// Whether any file has had flags, once that has been looked up.
@@ -117,6 +120,7 @@ impl Fs {
             hasher: tree.encoding().seal.name_hasher(),
             tree,
             next_ino: None,
+            generation: new_generation(),
             census: Census::START,
             trail: Mutex::default(),
             uses_flags: OnceLock::new(),
@@ -151,8 +155,10 @@ impl Fs {
         }
     }
 
-    pub(crate) fn allocate_ino(&mut self) -> Result<Ino> {
+    /// Gives a new inode its generation, and returns its number.
+    pub(crate) fn allocate_ino(&mut self, inode: &mut Inode) -> Result<Ino> {
         let ino = self.next_ino()?;
+        inode.set_generation(self.generation);
         self.next_ino = Some(Ino(ino.0 + 1));
         Ok(ino)
     }
@@ -238,11 +244,9 @@ impl Fs {
         Names::new(Kind::Xattr.of(ino), self.hasher.clone())
     }
 
-    /// A file's extended attributes, without the one that holds its flags.
     pub(crate) fn xattrs(&self, ino: Ino) -> Result<Vec<Xattr>> {
         self.xattr_names(ino)
             .all(&self.tree)
-            .filter(|xattr| !xattr.as_ref().is_ok_and(|xattr| *xattr.name == *flags::FLAGS_XATTR))
             .map(|xattr| xattr.map(|xattr| (xattr.name, xattr.value)))
             .collect()
     }

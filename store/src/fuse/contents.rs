@@ -70,8 +70,7 @@ impl Contents {
     pub(crate) fn serve(&self, device: OwnedFd, threads: usize, owner: (u32, u32)) -> Result<Answering> {
         match self {
             Self::Files(files) => {
-                let session =
-                    greet(Adapter { vfs: files.vfs.clone(), files: files.clone() }, device, threads)?;
+                let session = greet(Adapter::new(files.clone()), device, threads)?;
                 files.connect(session.notifier());
                 Ok(Box::new(move || session.run().map_err(Error::host)))
             }

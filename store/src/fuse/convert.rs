@@ -81,7 +81,7 @@ pub(super) fn attributes(stat: &Stat) -> FileAttr {
         nlink: inode.links,
         uid: own.uid,
         gid: own.gid,
-        rdev: rustix::fs::makedev(inode.device_major, inode.device_minor) as u32,
+        rdev: rustix::fs::makedev(inode.device().0, inode.device().1) as u32,
         blksize: inode.record_bytes,
         flags: 0,
     }

@@ -67,6 +67,8 @@ struct File {
     writers: u32,
     /// How many of those may only append.
     appenders: u32,
+    /// Whether it has been made immutable since. Its attributes are then kept out of date, so that writes can be refused.
+    is_immutable: bool,
     written: Written,
     /// The bytes that have arrived since the last write was given leave.
     burst_bytes: u64,
@@ -165,6 +167,7 @@ impl OpenFiles {
         let file = state.files.entry(ino).or_insert(File {
             writers: 0,
             appenders: 0,
+            is_immutable: false,
             written: Written::new(size),
             burst_bytes: 0,
             leave: None,
@@ -218,10 +221,13 @@ impl OpenFiles {
     /// Whether cached writes to a file need leave, so that the kernel must not trust its attributes.
     pub(super) fn is_asking(&self, node: Node) -> bool {
         let state = self.state.lock();
-        state.caching != Caching::Free
-            && state.cached_writers > 0
-            && node.is_live()
-            && state.files.contains_key(&node.ino())
+        let needs_leave = |file: &File| state.caching != Caching::Free || file.is_immutable;
+        state.cached_writers > 0 && node.is_live() && state.files.get(&node.ino()).is_some_and(needs_leave)
+    }
+
+    pub(super) fn note_immutable(&self, ino: Ino, is_immutable: bool) {
+        self.state.lock().files.entry(ino).and_modify(|file| file.is_immutable = is_immutable);
+        self.expire_attributes(ino);
     }
 
     /// Notes that the kernel is about to be given a file's attributes, and to trust them.
@@ -295,8 +301,10 @@ impl OpenFiles {
 
     /// Whether a request for attributes through this handle stands for a cached write that needs leave.
     pub(super) fn needs_leave(&self, handle: FileHandle) -> Result<bool, Errno> {
-        Ok(self.current(handle)?.is_some_and(|writer| writer.is_cached)
-            && self.state.lock().caching != Caching::Free)
+        match self.current(handle)?.filter(|writer| writer.is_cached) {
+            Some(writer) if self.vfs.is_immutable(Node(writer.ino.0)) => Err(Errno::EPERM),
+            writer => Ok(writer.is_some() && self.state.lock().caching != Caching::Free),
+        }
     }
 
     /// Has every later write fail that the kernel would cache.
@@ -376,6 +384,9 @@ impl OpenFiles {
                         Some(ino),
                         LossCause::DamagedRecord,
                     );
+                }
+                // The kernel must not go on showing what has been refused.
+                if error.is_damage() || error.errno() == libc::EPERM {
                     self.aside(move |this| _ = this.evict(ino));
                 }
                 return Err(errno(error));
@@ -384,7 +395,7 @@ impl OpenFiles {
             Ok(()) if self.current(handle).is_err() => self.cut_at_gap(ino),
             Ok(()) => self.note_written(ino, offset, bytes.len() as u64),
         }
-        Ok(())
+        self.vfs.handle.sync_if_always().map_err(errno)
     }
 
     pub(super) fn note_written(&self, ino: Ino, offset: u64, length: u64) {

@@ -24,7 +24,7 @@ use super::convert::{
 use crate::engine::Origin;
 use crate::format::UNIT;
 use crate::format::inode::{FileType, MAX_NAME_BYTES};
-use crate::vfs::{Changes, Creation, Existence, Rename, Vfs};
+use crate::vfs::{Cause, Changes, Creation, Existence, Rename, Vfs};
 
 pub(super) const MAX_REQUEST_BYTES: u32 = 1 << 20;
 /// The least that an empty file takes, from which `df -i` is told how many more would fit.
@@ -69,7 +69,10 @@ impl Filesystem for Adapter {
         Ok(())
     }
 
-    fn lookup(&self, _: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+    fn lookup(&self, request: &Request, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
+        if name == ".." {
+            self.expect_search(node(parent), request.pid());
+        }
         reply_entry(
             reply,
             self.check_known(node(parent))
@@ -120,17 +123,24 @@ impl Filesystem for Adapter {
         drops_privileges: bool,
         reply: ReplyAttr,
     ) {
+        // For a file whose writes it caches, the kernel fills in the present time itself.
+        let is_touch = matches!(accessed, Some(TimeOrNow::Now))
+            && modified
+                .is_some_and(|it| it == TimeOrNow::Now || Some(it) == changed.map(TimeOrNow::SpecificTime));
         let (accessed, modified, changed) =
             (accessed.map(timestamp), modified.map(timestamp), changed.map(Into::into));
         // A request that sets nothing is how the kernel asks for the set-ID bits to be cleared before `fallocate` or a range copy.
-        let is_empty =
-            (mode, uid, gid, size) == (None, None, None, None) && (accessed, modified) == (None, None);
+        let sets_only_times = (mode, uid, gid, size) == (None, None, None, None);
+        let is_empty = sets_only_times && (accessed, modified) == (None, None);
         let (node, caller) = (node(ino), caller(request));
         let unprivileged = (drops_privileges || (is_empty && changed.is_none())).then_some(&caller);
-        // A program that sets times names no handle, and the kernel does when it passes on those of a write.
-        let is_implied = is_empty
-            || (handle.is_some() && (mode, uid, gid, size, accessed) == (None, None, None, None, None));
-        let changes = Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged, is_implied };
+        let cause = match sets_only_times {
+            // A program that sets times names no handle, and the kernel does when it passes on those of a write.
+            true if is_empty || (handle.is_some() && accessed.is_none()) => Cause::Write,
+            true if is_touch => Cause::Touch,
+            _ => Cause::Choice,
+        };
+        let changes = Changes { mode, uid, gid, size, accessed, modified, changed, unprivileged, cause };
         let changed = self.change([ino], |vfs| vfs.set_attributes(node, &changes));
         size.filter(|_| changed.is_ok()).inspect(|&size| self.files.note_size(node.ino(), size));
         reply_attributes(reply, changed.map(|stat| self.files.hand_out(stat)));
@@ -161,7 +171,7 @@ impl Filesystem for Adapter {
         let device = (rustix::fs::major(device.into()), rustix::fs::minor(device.into()));
         let new = FileType::of_mode(mode)
             .map(|file_type| Creation { device, ..creation(file_type, mode, umask, owner) });
-        reply_entry(reply, new.and_then(|new| self.make(parent, Some(name), &new)));
+        reply_entry(reply, new.and_then(|new| self.make(parent, Some(name), &new, |stat| stat)));
     }
 
     fn mkdir(
@@ -175,7 +185,7 @@ impl Filesystem for Adapter {
         reply: ReplyEntry,
     ) {
         let new = creation(FileType::Directory, mode, umask, owner);
-        reply_entry(reply, self.make(parent, Some(name), &new));
+        reply_entry(reply, self.make(parent, Some(name), &new, |stat| stat));
     }
 
     fn symlink(
@@ -191,7 +201,7 @@ impl Filesystem for Adapter {
             target: target.as_os_str().as_bytes(),
             ..creation(FileType::Symlink, 0o777, 0, owner)
         };
-        reply_entry(reply, self.make(parent, Some(name), &new));
+        reply_entry(reply, self.make(parent, Some(name), &new, |stat| stat));
     }
 
     fn create(
@@ -226,7 +236,11 @@ impl Filesystem for Adapter {
     fn link(&self, _: &Request, ino: INodeNo, parent: INodeNo, name: &OsStr, reply: ReplyEntry) {
         reply_entry(
             reply,
-            self.change([ino, parent], |vfs| vfs.link(node(ino), node(parent), name.as_bytes())),
+            self.add_name(
+                [ino, parent],
+                |vfs| vfs.link(node(ino), node(parent), name.as_bytes()),
+                |stat| stat,
+            ),
         );
     }
 
@@ -269,7 +283,8 @@ impl Filesystem for Adapter {
         let drops_cache = sets_atime(flags) && self.vfs.awaits_access(node);
         let opened = match flags.acc_mode() {
             OpenAccMode::O_RDONLY => {
-                self.check_known(node).map(|()| (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE))
+                let known = self.check_known(node).and_then(|()| self.vfs.check_present(node));
+                known.map(|()| (FileHandle(0), FopenFlags::FOPEN_KEEP_CACHE))
             }
             _ => self.pinned([ino], |vfs| {
                 let size = node
@@ -440,8 +455,15 @@ impl Filesystem for Adapter {
         reply_empty(reply, self.vfs.handle.sync());
     }
 
-    fn readdir(&self, _: &Request, ino: INodeNo, _: FileHandle, offset: u64, mut reply: ReplyDirectory) {
-        match self.list(ino, offset, false, |offset, name, stat| {
+    fn readdir(
+        &self,
+        request: &Request,
+        ino: INodeNo,
+        _: FileHandle,
+        offset: u64,
+        mut reply: ReplyDirectory,
+    ) {
+        match self.list(request.pid(), ino, offset, false, |offset, name, stat| {
             reply.add(INodeNo(stat.node.0), offset, kind(stat), name)
         }) {
             Ok(()) => reply.ok(),
@@ -451,13 +473,13 @@ impl Filesystem for Adapter {
 
     fn readdirplus(
         &self,
-        _: &Request,
+        request: &Request,
         ino: INodeNo,
         _: FileHandle,
         offset: u64,
         mut reply: ReplyDirectoryPlus,
     ) {
-        let listed = self.list(ino, offset, true, |offset, name, stat| {
+        let listed = self.list(request.pid(), ino, offset, true, |offset, name, stat| {
             reply.add(
                 INodeNo(stat.node.0),
                 offset,
@@ -484,10 +506,7 @@ impl Filesystem for Adapter {
         output_bytes: u32,
         reply: ReplyIoctl,
     ) {
-        match self.control(ino, command, input, output_bytes, &caller(request)) {
-            Ok(output) => reply.ioctl(0, &output),
-            Err(error) => reply.error(errno(error)),
-        }
+        self.control(ino, command, input, output_bytes, caller(request), reply);
     }
 
     fn statfs(&self, _: &Request, _: INodeNo, reply: ReplyStatfs) {

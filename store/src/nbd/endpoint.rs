@@ -3,7 +3,7 @@
 use std::ffi::OsString;
 use std::io;
 use std::net::{TcpListener, ToSocketAddrs};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +14,7 @@ use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
 use super::tls::Credentials;
+use crate::device::descriptor_path;
 use crate::{Error, Result};
 
 const BACKLOG: i32 = 128;
@@ -124,9 +125,8 @@ fn bind_path(path: &Path) -> io::Result<Bound> {
     let (parent, name) = path.parent().zip(path.file_name()).filter(|_| names_file).ok_or(Errno::ISDIR)?;
     let directory = sys::open(parent, OFlags::PATH | OFlags::DIRECTORY | OFlags::CLOEXEC, Mode::empty())?;
     // A socket's address is too short for some paths, which a client can still reach from nearby.
-    let address = SocketAddrUnix::new(&path).or_else(|_| {
-        SocketAddrUnix::new(Path::new(&format!("/proc/self/fd/{}", directory.as_raw_fd())).join(name))
-    })?;
+    let address = SocketAddrUnix::new(&path)
+        .or_else(|_| SocketAddrUnix::new(descriptor_path(&directory).join(name)))?;
     let status = || sys::statat(&directory, name, AtFlags::SYMLINK_NOFOLLOW);
     match status() {
         Err(Errno::NOENT) => {}

@@ -57,7 +57,7 @@ impl Metadata {
             modified: inode.attributes.modified.into(),
             inode: ino.0,
             allocated_bytes: inode.allocated_bytes,
-            device: (inode.device_major, inode.device_minor),
+            device: inode.device(),
         }
     }
 }

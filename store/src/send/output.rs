@@ -12,8 +12,9 @@ use crate::dataset::catalog::Catalog;
 use crate::device::Buffer;
 use crate::device::Vdev;
 use crate::format::Mode;
-use crate::format::feature::{FIPS, Features, REFERENCES, VOLUMES};
+use crate::format::feature::{FILE_FLAGS, FIPS, Features, REFERENCES, VOLUMES};
 use crate::format::ids::Txg;
+use crate::format::inode::Kind;
 use crate::format::node::{Key, Shape, StoredNode};
 use crate::format::pointer::{Codec, MAX_LOGICAL_BYTES, Pointer};
 use crate::format::stream::{
@@ -135,10 +136,13 @@ impl Visitor for Framer<'_> {
     }
 
     fn leave(&mut self, pointer: &Pointer, block: &[u8]) -> Result<()> {
+        let StoredNode { level, entries, payload, .. } = StoredNode::decode(block, &pointer.portable)?;
+        if level == 0 && entries.iter().any(|(key, _)| *key == Kind::flags_mark()) {
+            self.message(&requires(FILE_FLAGS))?;
+        }
         if self.skips() {
             return Ok(());
         }
-        let StoredNode { level, entries, payload, .. } = StoredNode::decode(block, &pointer.portable)?;
         let is_sent =
             entries.iter().filter_map(|(_, child)| Some(child.as_ref()?.birth() > self.base)).collect();
         let entries =

@@ -1,6 +1,7 @@
 //! Making a received tree a dataset's contents, and its newest snapshot.
 
 use super::target::{Incoming, Target};
+use crate::block::read_block;
 use crate::crypto::Seal;
 use crate::dataset::catalog::Catalog;
 use crate::dataset::ledger::Ledger;
@@ -8,8 +9,12 @@ use crate::dataset::{
     accounting, clones, create, history, key_roots, keyring, log, partial, received, reclaim, snapshots,
     users, volume,
 };
+use crate::device::Vdev;
 use crate::format::catalog::{Dataset, Encryption, Trust, Version};
+use crate::format::feature::FILE_FLAGS;
 use crate::format::ids::ObjectId;
+use crate::format::inode::Kind;
+use crate::format::node::StoredNode;
 use crate::format::pointer::{Pointer, Usage};
 use crate::tree::{NodeReader, Side, diff};
 use crate::txn::Txn;
@@ -73,6 +78,9 @@ pub(super) fn publish(
             _ => Ok(()),
         }
     })?;
+    if has_flags_mark(reader.vdev(), &tree.root)? {
+        txn.root.write_features.add(FILE_FLAGS);
+    }
     let record = &mut ledger.record;
     record.version = Version { root: tree.root, mac: tree.mac, referenced: record.version.referenced };
     if refquota.is_some_and(|quota| record.version.referenced.allocated > quota) {
@@ -89,6 +97,22 @@ pub(super) fn publish(
         snapshots::take(txn, id, &incoming.name, incoming.begin.position.guid, incoming.begin.created)?;
     set_properties(txn, incoming, id, snapshot)?;
     history::record(&mut txn.catalog, &incoming.command()).map(|()| (id, snapshot))
+}
+
+/// Whether a file in a tree has had flags. It takes no key. A damaged node hides the mark, as it does from a mount.
+fn has_flags_mark(vdev: &Vdev, root: &Pointer) -> Result<bool> {
+    let mut pointer = root.clone();
+    loop {
+        let block = match read_block(vdev, &pointer.local) {
+            Err(error) if error.is_damage() => return Ok(false),
+            block => block?,
+        };
+        let StoredNode { level, entries, .. } = StoredNode::decode(&block, &pointer.portable)?;
+        match entries.into_iter().rfind(|(key, _)| *key <= Kind::flags_mark()) {
+            Some((_, Some(child))) if level > 0 => pointer = *child,
+            entry => return Ok(entry.is_some_and(|(key, _)| key == Kind::flags_mark())),
+        }
+    }
 }
 
 fn roll_back(txn: &mut Txn, incoming: &Incoming<'_>, id: ObjectId, base: ObjectId) -> Result<()> {

@@ -6,7 +6,7 @@
 
 use std::fs::Permissions;
 use std::io;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::os::unix::net::{SocketAddr, UnixListener, UnixStream};
@@ -14,7 +14,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{Mode, OFlags};
 
-use crate::device::Vdev;
+use crate::device::{Vdev, descriptor_path};
 use crate::txn::ServerId;
 
 const ABSTRACT_PREFIX: &str = "cenote/server/";
@@ -42,7 +42,7 @@ pub(super) struct Place {
 
 impl Place {
     fn path(&self) -> PathBuf {
-        format!("/proc/self/fd/{}/{}", self.directory.as_raw_fd(), self.name).into()
+        descriptor_path(&self.directory).join(&self.name)
     }
 
     /// The places where a pool's server may be, best first.
@@ -89,7 +89,7 @@ pub(super) fn listen_by_path(vdev: &Vdev, server: ServerId) -> Option<(UnixListe
         let socket =
             rustix::fs::open(place.path(), OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())
                 .ok()?;
-        let own = PathBuf::from(format!("/proc/self/fd/{}", socket.as_raw_fd()));
+        let own = descriptor_path(&socket);
         // Whoever can write the directory may have put something else there by now.
         let is_socket =
             own.metadata().is_ok_and(|it| it.mode() & libc::S_IFMT == libc::S_IFSOCK && it.nlink() == 1);

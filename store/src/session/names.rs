@@ -114,7 +114,7 @@ pub(super) fn create_orphan(
     prepare: impl FnOnce(&mut Fs, Ino, &mut Inode) -> Result<()>,
 ) -> Result<Ino> {
     let ino = state.edit(|fs| {
-        let ino = fs.allocate_ino()?;
+        let ino = fs.allocate_ino(&mut inode)?;
         prepare(fs, ino, &mut inode)?;
         fs.put_inode(ino, &inode)?;
         fs.add_orphan(ino)?;

@@ -2,7 +2,8 @@
 
 use super::{Node, Vfs};
 use crate::dataset::inherited::Atime;
-use crate::engine::inode_of;
+use crate::engine::{Need, inode_of};
+use crate::format::UNIT;
 use crate::format::inode::{Inode, Timestamp};
 
 /// Under `relatime`, an access time is renewed once it is this old.
@@ -50,6 +51,8 @@ impl Vfs {
             .handle
             .read(|state| inode_of(&state.files.fs, ino))
             .is_ok_and(|it| is_outdated(&it, atime, now))
+            // It is not worth a commit to make room for this, nor the room that is kept for removing files.
+            && let Ok(Some(_room)) = self.handle.find_room(Need::bytes(UNIT as u64))
         {
             let _ = self.change(|state| {
                 let mut inode = inode_of(&state.files.fs, ino)?;

@@ -1,5 +1,6 @@
 //! A file's attributes, and its extended ones.
 
+use rustix::fs::IFlags;
 use rustix::io::Errno;
 
 use super::{Node, Stat, Vfs};
@@ -41,8 +42,19 @@ pub(crate) struct Changes<'a> {
     pub changed: Option<Timestamp>,
     /// Who makes the change, if it is to clear the set-ID bits.
     pub unprivileged: Option<&'a Caller>,
-    /// Whether the kernel makes it as part of a write, so that the file's flags do not forbid it.
-    pub is_implied: bool,
+    pub cause: Cause,
+}
+
+/// Why attributes change, which decides whether the file's flags allow it.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) enum Cause {
+    /// A program has chosen the new values.
+    #[default]
+    Choice,
+    /// A program sets both times to the present.
+    Touch,
+    /// The kernel makes the change as part of a write.
+    Write,
 }
 
 /// What must be so of an extended attribute for it to be set.
@@ -79,6 +91,21 @@ fn check_namespace(name: &[u8]) -> Result<()> {
 }
 
 impl Changes<'_> {
+    fn apply_within_flags(&self, fs: &mut Fs, ino: Ino, inode: &mut Inode) -> Result<()> {
+        match self.cause {
+            Cause::Choice => fs.check_unprotected(ino)?,
+            Cause::Touch => fs.check_mutable(ino)?,
+            // The time is that of a write from before the file became immutable, or of one that was refused.
+            Cause::Write if fs.flags(ino)?.contains(IFlags::IMMUTABLE) => {
+                let earlier = self.modified.filter(|modified| *modified <= inode.changed);
+                inode.attributes.modified = earlier.unwrap_or(inode.attributes.modified);
+                return Ok(());
+            }
+            Cause::Write => {}
+        }
+        self.apply(fs, ino, inode)
+    }
+
     pub(super) fn apply(&self, fs: &mut Fs, ino: Ino, inode: &mut Inode) -> Result<()> {
         if let Some(mode) = self.mode {
             fs.chmod_acl(ino, mode & 0o7777)?;
@@ -112,16 +139,17 @@ impl Vfs {
 
     pub(crate) fn set_attributes(&self, node: Node, changes: &Changes<'_>) -> Result<Stat> {
         let ino = node.writable()?;
-        if !changes.is_implied {
-            self.handle.read(|state| state.files.fs.check_unprotected(ino))?;
-        }
         match changes.size {
-            Some(size) => self.resize(ino, size, changes)?,
+            Some(size) => {
+                self.handle.read(|state| state.files.fs.check_unprotected(ino))?;
+                self.resize(ino, size, changes)?
+            }
             None => {
                 let change = |state: &mut State| {
                     let mut inode = inode_of(&state.files.fs, ino)?;
                     state.edit(|fs| {
-                        changes.apply(fs, ino, &mut inode).and_then(|()| fs.put_inode(ino, &inode))
+                        changes.apply_within_flags(fs, ino, &mut inode)?;
+                        fs.put_inode(ino, &inode)
                     })
                 };
                 // The kernel passes on the times of a cached write after it, and `readonly` may have been set since.

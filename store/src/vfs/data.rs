@@ -46,7 +46,7 @@ impl Vfs {
                 fs.check_may_write(ino, offset)?;
                 super::attributes::drop_privileges(fs, ino, inode, unprivileged)
             }
-            _ => Ok(()),
+            _ => fs.check_mutable(ino),
         })
     }
 

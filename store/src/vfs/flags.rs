@@ -37,8 +37,18 @@ impl Vfs {
             if !old.contains(flags) {
                 state.admit(Need::bytes(UNIT as u64))?;
             }
-            state.edit(|fs| fs.set_flags(ino, flags).and_then(|()| fs.put_inode(ino, &inode)))
+            let is_first = !state.files.fs.is_known_to_use_flags();
+            state.edit(|fs| fs.set_flags(ino, flags).and_then(|()| fs.put_inode(ino, &inode)))?;
+            if is_first {
+                // Only a commit lists the feature, so the log must not bring flags into a pool that lacks it.
+                state.files.abandon_journal();
+            }
+            Ok(())
         })
+    }
+
+    pub(crate) fn is_immutable(&self, node: Node) -> bool {
+        self.flags(node).is_ok_and(|flags| flags.contains(IFlags::IMMUTABLE))
     }
 
     /// Refuses to open a file for writing if its flags forbid that. True if it is append-only.

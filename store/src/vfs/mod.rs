@@ -12,7 +12,7 @@ mod usage;
 use parking_lot::Mutex;
 use rustix::io::Errno;
 
-pub(crate) use attributes::{Caller, Changes, Existence};
+pub(crate) use attributes::{Caller, Cause, Changes, Existence};
 pub(crate) use names::{Creation, Rename};
 pub(crate) use nodes::{Node, Stat};
 
@@ -29,8 +29,8 @@ pub(crate) struct Vfs {
     is_read_only: bool,
     /// What a mount option has put in the place of the `atime` and `relatime` properties.
     atime: Option<Atime>,
-    /// The first generation of its inodes. It comes from the dataset's guid, so that a file handle fits no other dataset.
-    first_generation: u32,
+    /// Mixed into its inodes' generations. It comes from the dataset's guid, so that a file handle fits no other dataset.
+    generation_salt: u32,
 }
 
 impl Vfs {
@@ -41,8 +41,8 @@ impl Vfs {
         let (store, id) = (&handle.engine.store, handle.head.state()?.dataset.id);
         let view = store.view()?;
         let guid = Catalog(&store.pool_tree(view.root.catalog.clone())).dataset(id)?.guid;
-        let first_generation = guid.number() as u32;
-        Ok(Self { handle, snapshots: Mutex::default(), is_read_only, atime, first_generation })
+        let generation_salt = guid.number() as u32;
+        Ok(Self { handle, snapshots: Mutex::default(), is_read_only, atime, generation_salt })
     }
 
     pub(crate) fn is_read_only(&self) -> bool {

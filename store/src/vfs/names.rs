@@ -97,7 +97,7 @@ impl Vfs {
 
     /// Looks up the node in a file handle, which the kernel may have had from an earlier mount.
     fn find_again(&self, node: Node) -> Result<Stat> {
-        self.meet(node)?;
+        self.check_present(node)?;
         if node.is_hidden() {
             return self.stat_hidden(node);
         }
@@ -192,7 +192,7 @@ impl Vfs {
             };
             (inode.device_major, inode.device_minor) = new.device;
             let ino = state.edit(|fs| {
-                let ino = fs.allocate_ino()?;
+                let ino = fs.allocate_ino(&mut inode)?;
                 fs.inherit_acls(parent, ino, &mut inode, new.umask)?;
                 match &dirent {
                     Some(dirent) => fs.link(dirent, ino, inode)?,
@@ -280,10 +280,10 @@ impl Vfs {
                 Rename::Exchange => fs.exchange(&from, &to).map(|()| None),
             }?;
             // The old name stays if both names are of one file.
-            if let Some(inode) = whiteout
+            if let Some(mut inode) = whiteout
                 && fs.lookup(from.directory, &from.name)?.is_none()
             {
-                let ino = fs.allocate_ino()?;
+                let ino = fs.allocate_ino(&mut inode)?;
                 fs.link(&from, ino, inode)?;
                 fs.sync()?;
             }

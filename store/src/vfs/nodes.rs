@@ -47,7 +47,7 @@ impl Node {
 
     /// Whether it is one of the directories that lead to the snapshots, which have no inode.
     pub(super) fn is_hidden(self) -> bool {
-        self.view() >= Self::VIEWS
+        matches!(self, Self::SNAPSHOTS | Self::ZFS | Self::ZFS_SNAPSHOTS)
     }
 
     /// Whether it is a directory of snapshots.
@@ -65,7 +65,8 @@ impl Node {
 #[derive(Clone, Debug)]
 pub(crate) struct Stat {
     pub node: Node,
-    /// Rises when another command changes the file's contents, so that the kernel forgets its length.
+    /// A file handle holds this beside the node. It rises when another command changes the file's
+    /// contents, so that the kernel forgets its length.
     pub generation: u64,
     pub inode: Inode,
 }
@@ -94,8 +95,8 @@ impl Vfs {
             return Stat { generation: self.snapshots.lock().generation(stat.node), ..stat };
         }
         // The kernel has chosen the root's generation itself.
-        let first = if stat.node == Node::ROOT { 0 } else { self.first_generation };
-        Stat { generation: u64::from(first) + self.handle.head.inodes.lock().hold(stat.node.ino()), ..stat }
+        let own = if stat.node == Node::ROOT { 0 } else { self.generation_salt ^ stat.inode.generation() };
+        Stat { generation: u64::from(own) + self.handle.head.inodes.lock().hold(stat.node.ino()), ..stat }
     }
 
     /// Takes back references that `lookup`, `create`, `link` and `list` have handed out.

@@ -25,6 +25,7 @@ use crate::tree::Tree;
 use crate::txn::View;
 use crate::{Error, Result};
 
+const SNAPSHOTS: &[u8] = b".snapshots";
 pub(super) const ZFS: &[u8] = b".zfs";
 pub(super) const ZFS_SNAPSHOTS: &[u8] = b"snapshot";
 /// Each snapshot has a slot, from 1 up to this. Its two views are twice that, and one more.
@@ -145,7 +146,7 @@ impl Vfs {
     /// The hidden directory that a name stands for, if no file has that name.
     pub(super) fn find_hidden(&self, directory: Node, name: &[u8]) -> Result<Stat> {
         let node = match (directory, name) {
-            (Node::ROOT, b".snapshots") => Node::SNAPSHOTS,
+            (Node::ROOT, SNAPSHOTS) => Node::SNAPSHOTS,
             (Node::ROOT, ZFS) => Node::ZFS,
             (Node::ZFS, ZFS_SNAPSHOTS) => Node::ZFS_SNAPSHOTS,
             _ => return Err(Error::NotFound),
@@ -154,14 +155,31 @@ impl Vfs {
     }
 
     /// Makes a node that comes from a file handle usable, although no path has led to it yet.
-    pub(super) fn meet(&self, node: Node) -> Result<()> {
+    fn meet(&self, node: Node) -> Result<()> {
         if node.is_live() {
             return Ok(());
         } else if self.snapdir()? == SnapDir::Disabled {
             return Err(Errno::STALE.into());
         }
+        // The snapshot may have been destroyed a moment ago.
+        self.recent(true)?;
         let is_met = || node.is_hidden() || self.snapshots.lock().met.contains_key(&(node.view() / 2));
         if is_met() { Ok(()) } else { self.list_snapshots(Node::SNAPSHOTS, 0, |_, _, _| Ok(!is_met())) }
+    }
+
+    /// Fails for a node in a snapshot that has been destroyed or hidden, which the kernel may still know.
+    pub(crate) fn check_present(&self, node: Node) -> Result<()> {
+        self.meet(node)?;
+        if node.is_hidden() { Ok(()) } else { self.snapshot_of(node).map(drop) }
+    }
+
+    /// The name of a directory that the root has and does not list.
+    pub(crate) fn unlisted_name(node: Node) -> Option<&'static [u8]> {
+        match node {
+            Node::SNAPSHOTS => Some(SNAPSHOTS),
+            Node::ZFS => Some(ZFS),
+            _ => None,
+        }
     }
 
     /// The directory that holds a hidden directory, or a snapshot's root.
