@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use crate::support::{Sandbox, contains};
 
-/// Tries every kind of change on a fresh tree in which `$TARGET` has `$FLAG`, and prints the outcome of each.
+/// Tries every kind of change on fresh trees in which a file or its directory has a flag, and prints each outcome.
 const PROBE: &str = r#"
-import ctypes, errno, fcntl, mmap, os, shutil, struct, sys
+import ctypes, errno, fcntl, os, shutil, struct, sys
 from os import O_APPEND, O_RDONLY, O_RDWR, O_TRUNC, O_WRONLY
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -191,6 +191,16 @@ fn commands_and_other_users_honour_flags() {
         m/free No_Dump
         ",
     );
+}
+
+#[test]
+fn a_file_can_be_exempt_from_access_times() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let unchanged = sandbox.run(
+        "cenote set atime=on tank; echo x | tee m/exempt m/other > /dev/null; chattr +A m/exempt
+         touch -ad @1000 m/*; cat m/* > /dev/null; stat -c '%n %X' m/* | grep ' 1000$'",
+    );
+    assert_eq!(unchanged, "m/exempt 1000\n");
 }
 
 #[test]

@@ -12,7 +12,7 @@ use crate::format::inode::Kind;
 
 /// The flags that keep a file from being changed or removed.
 pub(crate) const PROTECTIVE_FLAGS: IFlags = IFlags::IMMUTABLE.union(IFlags::APPEND);
-const KNOWN_FLAGS: IFlags = PROTECTIVE_FLAGS.union(IFlags::NODUMP);
+const KNOWN_FLAGS: IFlags = PROTECTIVE_FLAGS.union(IFlags::NODUMP).union(IFlags::NOATIME);
 
 /// A damaged leaf counts as having no flags, since its files must stay removable.
 fn unless_damaged<T>(item: Result<Option<T>>) -> Result<Option<T>> {

@@ -20,8 +20,8 @@ const GET_EXTENDED: u32 = opcode::read::<Extended>(b'X', 31) as _;
 const SET_EXTENDED: u32 = opcode::write::<Extended>(b'X', 32) as _;
 
 /// Each flag, with its bit in an [`Extended`].
-const EXTENDED_BITS: [(IFlags, u32); 3] =
-    [(IFlags::IMMUTABLE, 0x08), (IFlags::APPEND, 0x10), (IFlags::NODUMP, 0x80)];
+const EXTENDED_BITS: [(IFlags, u32); 4] =
+    [(IFlags::IMMUTABLE, 0x08), (IFlags::APPEND, 0x10), (IFlags::NOATIME, 0x40), (IFlags::NODUMP, 0x80)];
 
 fn to_extended(flags: IFlags) -> u32 {
     EXTENDED_BITS.iter().filter(|(flag, _)| flags.contains(*flag)).map(|(_, bit)| bit).sum()

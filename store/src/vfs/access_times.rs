@@ -1,5 +1,7 @@
 //! Keeping access times, as the `atime` and `relatime` properties ask.
 
+use rustix::fs::IFlags;
+
 use super::{Node, Vfs};
 use crate::dataset::inherited::Atime;
 use crate::engine::{Need, inode_of};
@@ -24,7 +26,9 @@ impl Vfs {
             return Atime::Never;
         }
         let settings = self.handle.settings().ok().filter(|settings| !settings.is_read_only);
-        settings.map_or(Atime::Never, |settings| self.atime.unwrap_or(settings.atime))
+        let is_exempt = || self.flags(node).is_ok_and(|flags| flags.contains(IFlags::NOATIME));
+        let atime = settings.map_or(Atime::Never, |settings| self.atime.unwrap_or(settings.atime));
+        if atime == Atime::Never || is_exempt() { Atime::Never } else { atime }
     }
 
     /// Whether the next read of a node may change its access time, and so must not be answered from the kernel's cache.
