@@ -78,3 +78,15 @@ fn measure(cipher: Cipher, aead: &Aead, buffer: &mut [u8], time: Duration) -> Ci
         open_bytes_per_second: bytes / opening.as_secs_f64(),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_benchmark_selects_one_kernel_for_each_suite() {
+        let speeds = measure_ciphers(Duration::ZERO);
+        let selected = speeds.iter().filter(|speed| speed.selected);
+        assert_eq!(selected.map(|speed| speed.cipher).collect::<Vec<_>>(), Cipher::ALL);
+    }
+}

@@ -5,7 +5,7 @@
 //! produces the same bytes, so the choice of kernel is no part of the format.
 
 mod library;
-#[cfg(target_arch = "x86_64")]
+#[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
 mod simd;
 #[cfg(test)]
 mod tests;
@@ -40,8 +40,11 @@ pub(crate) struct Message<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Kernel {
     /// The multi-message CCM kernel.
-    #[cfg(target_arch = "x86_64")]
-    Simd(simd::Isa),
+    #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+    Ccm(simd::Isa),
+    /// The GCM kernel, for the key length that `ring` lacks.
+    #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+    Gcm(simd::Isa),
     /// GCM from `ring`.
     Ring,
     /// The `ccm` or `aes-gcm` crate.
@@ -54,11 +57,14 @@ impl Kernel {
         let mut kernels = Vec::new();
         match cipher {
             Cipher::Aes128Ccm | Cipher::Aes192Ccm | Cipher::Aes256Ccm => {
-                #[cfg(target_arch = "x86_64")]
-                kernels.extend(simd::Isa::detect().map(Self::Simd));
+                #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+                kernels.extend(simd::Isa::detect().map(Self::Ccm));
             }
             Cipher::Aes128Gcm | Cipher::Aes256Gcm => kernels.push(Self::Ring),
-            Cipher::Aes192Gcm => {}
+            Cipher::Aes192Gcm => {
+                #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+                kernels.extend(simd::Isa::detect().map(Self::Gcm));
+            }
         }
         kernels.push(Self::Portable);
         kernels
@@ -70,8 +76,8 @@ impl Kernel {
 
     pub(super) fn name(self) -> &'static str {
         match self {
-            #[cfg(target_arch = "x86_64")]
-            Self::Simd(isa) => isa.name(),
+            #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+            Self::Ccm(isa) | Self::Gcm(isa) => isa.name(),
             Self::Ring => "ring",
             Self::Portable => "portable",
         }
@@ -120,8 +126,10 @@ impl Aead {
         debug_assert!(Kernel::available(cipher).contains(&kernel));
         let key = &key[..cipher.key_bytes()];
         let engine: Box<dyn Engine> = match kernel {
-            #[cfg(target_arch = "x86_64")]
-            Kernel::Simd(isa) => Box::new(simd::Ccm::new(isa, key)),
+            #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+            Kernel::Ccm(isa) => Box::new(simd::Ccm::new(isa, key)),
+            #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+            Kernel::Gcm(isa) => Box::new(simd::Gcm::new(isa, key)),
             Kernel::Ring => library::ring_gcm(key),
             Kernel::Portable => library::portable(cipher, key),
         };
@@ -165,9 +173,9 @@ impl Aead {
     /// How many messages it works on side by side.
     pub(crate) fn lanes(cipher: Cipher) -> usize {
         match Kernel::best(cipher) {
-            #[cfg(target_arch = "x86_64")]
-            Kernel::Simd(isa) => simd::max_lanes(isa),
-            Kernel::Ring | Kernel::Portable => 1,
+            #[cfg(any(target_arch = "aarch64", target_arch = "x86_64"))]
+            Kernel::Ccm(isa) => simd::max_lanes(isa),
+            _ => 1,
         }
     }
 

@@ -1,15 +1,13 @@
 //! The AES key schedule (FIPS 197, section 5.2), and AES on a single block.
 //!
-//! The `aes` crate keeps its round keys private, so the kernel needs its own.
+//! The `aes` crate keeps its round keys private, so the kernels need their own.
 
-#![expect(unsafe_code, reason = "AES-NI intrinsics")]
+#![expect(unsafe_code, reason = "SIMD intrinsics")]
 
-use std::arch::x86_64::{__m128i, _mm_aeskeygenassist_si128, _mm_cvtsi128_si32, _mm_set1_epi32};
-
-use crate::crypto::locked::Locked;
-
-use super::vector::Vector;
+use super::arch::Narrow;
+use super::vector::{Job, Vector};
 use super::{Block, Isa};
+use crate::crypto::locked::Locked;
 
 const ROUND_CONSTANTS: [u32; 10] = [0x01, 0x02, 0x04, 0x08, 0x10, 0x20, 0x40, 0x80, 0x1B, 0x36];
 
@@ -28,14 +26,12 @@ impl RoundKeys {
         let bytes = keys.as_flattened_mut();
         bytes[..key.len()].copy_from_slice(key);
         let (words, _) = bytes.as_chunks_mut::<4>();
-        // SAFETY: any `Isa` proves AES-NI.
-        let substitute = |word| unsafe { sub_word(word) };
         for index in key_words..4 * (rounds + 1) {
             let mut word = u32::from_le_bytes(words[index - 1]);
             if index % key_words == 0 {
-                word = substitute(word.rotate_right(8)) ^ ROUND_CONSTANTS[index / key_words - 1];
+                word = isa.sub_word(word.rotate_right(8)) ^ ROUND_CONSTANTS[index / key_words - 1];
             } else if key_words == 8 && index % key_words == 4 {
-                word = substitute(word);
+                word = isa.sub_word(word);
             }
             words[index] = (word ^ u32::from_le_bytes(words[index - key_words])).to_le_bytes();
         }
@@ -52,29 +48,50 @@ impl RoundKeys {
         (&self.keys, self.rounds)
     }
 
-    pub(super) fn encrypt(&self, block: Block) -> Block {
-        // SAFETY: any `Isa` proves AES-NI and SSSE3.
-        unsafe { encrypt(self, block) }
+    pub(super) fn encrypt(&self, mut block: Block) -> Block {
+        // SAFETY: this job has no conditions of its own.
+        unsafe { self.isa.run(self, Encrypt(&mut block)) };
+        block
     }
 }
 
-/// The S-box on each byte, with no table for the key to index.
-#[target_feature(enable = "aes")]
-fn sub_word(word: u32) -> u32 {
-    _mm_cvtsi128_si32(_mm_aeskeygenassist_si128::<0>(_mm_set1_epi32(word as i32))) as u32
-}
-
-#[target_feature(enable = "aes,ssse3")]
-fn encrypt(keys: &RoundKeys, mut block: Block) -> Block {
-    let (keys, rounds) = keys.schedule();
-    // SAFETY: this function enables the features of `__m128i`, whose one slot is stored
-    // to a local block.
-    unsafe {
-        let mut state = __m128i::splat(&block).xor(__m128i::splat(&keys[0]));
-        for key in &keys[1..rounds] {
-            state = state.round(__m128i::splat(key));
+/// Does the rest of AES after [`Vector::first_key`], with no loop. It calls the macro `$apply` with each
+/// further method of [`Vector`] and its key, so that a kernel can take several states through it side by side.
+macro_rules! later_rounds {
+    ($vector:ty, $keys:ident, $rounds:ident, $apply:ident) => {
+        later_rounds!($vector, $keys, $apply, middle_key[1, 2, 3, 4, 5, 6, 7, 8]);
+        if $rounds > 10 {
+            later_rounds!($vector, $keys, $apply, middle_key[9, 10]);
         }
-        state.last_round(__m128i::splat(&keys[rounds])).scatter(&[&raw mut block], 0);
+        if $rounds > 12 {
+            later_rounds!($vector, $keys, $apply, middle_key[11, 12]);
+        }
+        later_rounds!($vector, $keys, $apply, penultimate_key[$rounds - 1]);
+        later_rounds!($vector, $keys, $apply, last_key[$rounds]);
+    };
+    ($vector:ty, $keys:ident, $apply:ident, $method:ident[$($round:expr),*]) => {$(
+        let key = <$vector>::splat(&$keys[$round]);
+        $apply!($method, key);
+    )*};
+}
+pub(super) use later_rounds;
+
+struct Encrypt<'a>(&'a mut Block);
+
+impl Job for Encrypt<'_> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self, keys: &RoundKeys) {
+        let (keys, rounds) = keys.schedule();
+        // SAFETY: the features of any vector include those of the narrow one, which holds one block.
+        unsafe {
+            let mut state = Narrow::splat(self.0).first_key(Narrow::splat(&keys[0]));
+            macro_rules! apply {
+                ($method:ident, $key:ident) => {
+                    state = state.$method($key)
+                };
+            }
+            later_rounds!(Narrow, keys, rounds, apply);
+            state.store(self.0);
+        }
     }
-    block
 }

@@ -1,20 +1,41 @@
-//! The few operations that the kernel needs, at each vector width.
+//! The few operations that the kernels need of a CPU.
 
 #![expect(unsafe_code, reason = "SIMD intrinsics")]
 
-use std::arch::x86_64::*;
-
 use super::Block;
+use super::keys::RoundKeys;
 
-/// A register of `SLOTS` AES blocks, each from a different message.
+/// The most slots that any vector has.
+pub(super) const MAX_SLOTS: usize = 4;
+
+/// The order in which [`Vector::shuffle`] reverses each block.
+pub(super) const REVERSED: Block = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
+
+/// A register of `SLOTS` AES blocks.
+///
+/// AES is four methods, each of which takes one round key. Where a round ends between them is the
+/// CPU's affair: x86 adds a key after the round's other steps, and ARM before them.
 ///
 /// # Safety
 ///
 /// Every method needs the CPU features of its width, as `Isa::detect` lists them.
 /// `gather` and `scatter` also need the first `SLOTS` of `bases`, each advanced by
-/// `index` blocks, to be valid for reading or for writing one block.
+/// `index` blocks, to be valid for reading or for writing one block. `load` and `store`
+/// need the same of `SLOTS` blocks in a row.
 pub(super) trait Vector: Copy {
     const SLOTS: usize;
+
+    #[inline(always)]
+    unsafe fn load(blocks: *const Block) -> Self {
+        // SAFETY: the caller vouches for the address, and any bytes are a vector.
+        unsafe { (*blocks.cast::<Unaligned<Self>>()).0 }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, blocks: *mut Block) {
+        // SAFETY: the caller vouches for the address.
+        unsafe { *blocks.cast() = Unaligned(self) }
+    }
 
     unsafe fn splat(block: &Block) -> Self;
     unsafe fn gather(bases: &[*mut Block], index: usize) -> Self;
@@ -24,139 +45,93 @@ pub(super) trait Vector: Copy {
     unsafe fn add(self, other: Self) -> Self;
     /// Picks bytes within each slot.
     unsafe fn shuffle(self, order: Self) -> Self;
-    unsafe fn round(self, key: Self) -> Self;
-    unsafe fn last_round(self, key: Self) -> Self;
+    /// Exchanges the halves of each slot.
+    unsafe fn swap_halves(self) -> Self;
+    /// Puts the exclusive or of all slots in the first, and zeros in the others.
+    unsafe fn sum_slots(self) -> Self;
+
+    /// Begins AES. Its result depends only on the exclusive or of its operands.
+    unsafe fn first_key(self, key: Self) -> Self;
+    unsafe fn middle_key(self, key: Self) -> Self;
+    unsafe fn penultimate_key(self, key: Self) -> Self;
+    unsafe fn last_key(self, key: Self) -> Self;
+
+    /// The carry-less product of the low halves of each slot.
+    unsafe fn multiply_low(self, other: Self) -> Self;
+    /// The carry-less product of the high halves of each slot.
+    unsafe fn multiply_high(self, other: Self) -> Self;
 }
 
-/// Defines methods that are one intrinsic of two operands.
-macro_rules! binary {
-    ($($method:ident = $intrinsic:ident,)*) => {$(
+/// Unlike `read_unaligned` and the intrinsics, access through this stays one move in debug builds.
+#[derive(Clone, Copy)]
+#[repr(C, packed)]
+struct Unaligned<V>(V);
+
+/// Work that is written once for every vector. `Isa::run` compiles it with the features of each.
+pub(super) trait Job {
+    /// It must be `#[inline(always)]`, as must all that it calls, to be compiled with those features.
+    ///
+    /// # Safety
+    ///
+    /// The CPU must have the features of `V`, and the job's own conditions must hold.
+    unsafe fn run<V: Vector>(self, keys: &RoundKeys);
+}
+
+/// Defines the methods that move blocks, for a vector of one slot.
+macro_rules! one_slot {
+    () => {
+        const SLOTS: usize = 1;
+
         #[inline(always)]
-        unsafe fn $method(self, other: Self) -> Self {
+        unsafe fn splat(block: &Block) -> Self {
+            // SAFETY: a reference is readable.
+            unsafe { Self::load(block) }
+        }
+
+        #[inline(always)]
+        unsafe fn gather(bases: &[*mut Block], index: usize) -> Self {
+            // SAFETY: the caller vouches for the address.
+            unsafe { Self::load(bases[0].wrapping_add(index)) }
+        }
+
+        #[inline(always)]
+        unsafe fn scatter(self, bases: &[*mut Block], index: usize) {
+            // SAFETY: the caller vouches for the address.
+            unsafe { self.store(bases[0].wrapping_add(index)) }
+        }
+
+        #[inline(always)]
+        unsafe fn sum_slots(self) -> Self {
+            self
+        }
+    };
+}
+pub(super) use one_slot;
+
+/// Defines methods that are an expression of intrinsics over vectors. The first operand is `self`.
+macro_rules! operations {
+    ($($method:ident($this:ident $(, $other:ident)?) = $value:expr;)*) => {$(
+        #[inline(always)]
+        unsafe fn $method(self $(, $other: Self)?) -> Self {
+            let $this = self;
             // SAFETY: the caller vouches for the CPU features.
-            unsafe { $intrinsic(self, other) }
+            unsafe { $value }
         }
     )*};
 }
+pub(super) use operations;
 
-/// # Safety
-///
-/// `base`, advanced by `index` blocks, must be valid for reading one.
-#[inline(always)]
-unsafe fn load(base: *const Block, index: usize) -> __m128i {
-    // SAFETY: the caller vouches for the address, a `Block` needs no alignment, and any
-    // 16 bytes are a vector. Unlike the intrinsic, this stays one move in debug builds.
-    unsafe { std::mem::transmute::<Block, __m128i>(*base.wrapping_add(index)) }
-}
-
-/// # Safety
-///
-/// `base`, advanced by `index` blocks, must be valid for writing one.
-#[inline(always)]
-unsafe fn store(base: *mut Block, index: usize, value: __m128i) {
-    // SAFETY: as in `load`.
-    unsafe { *base.wrapping_add(index) = std::mem::transmute::<__m128i, Block>(value) }
-}
-
-impl Vector for __m128i {
-    const SLOTS: usize = 1;
-
-    #[inline(always)]
-    unsafe fn splat(block: &Block) -> Self {
-        // SAFETY: the caller vouches for the CPU features, and a reference is readable.
-        unsafe { load(block, 0) }
-    }
-
-    #[inline(always)]
-    unsafe fn gather(bases: &[*mut Block], index: usize) -> Self {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe { load(bases[0], index) }
-    }
-
-    #[inline(always)]
-    unsafe fn scatter(self, bases: &[*mut Block], index: usize) {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe { store(bases[0], index, self) }
-    }
-
-    binary! {
-        xor = _mm_xor_si128,
-        add = _mm_add_epi32,
-        shuffle = _mm_shuffle_epi8,
-        round = _mm_aesenc_si128,
-        last_round = _mm_aesenclast_si128,
-    }
-}
-
-impl Vector for __m256i {
-    const SLOTS: usize = 2;
-
-    #[inline(always)]
-    unsafe fn splat(block: &Block) -> Self {
-        // SAFETY: the caller vouches for the CPU features, and a reference is readable.
-        unsafe { _mm256_broadcastsi128_si256(load(block, 0)) }
-    }
-
-    #[inline(always)]
-    unsafe fn gather(bases: &[*mut Block], index: usize) -> Self {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe { _mm256_set_m128i(load(bases[1], index), load(bases[0], index)) }
-    }
-
-    #[inline(always)]
-    unsafe fn scatter(self, bases: &[*mut Block], index: usize) {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe {
-            store(bases[0], index, _mm256_castsi256_si128(self));
-            store(bases[1], index, _mm256_extracti128_si256::<1>(self));
+/// A loop over a constant range below 8, unrolled at any optimisation
+/// level. Arrays of vectors stay in registers only if every index is a constant.
+macro_rules! unrolled {
+    ($index:ident in $start:expr, $end:expr, $body:block) => {
+        unrolled!($index in $start, $end, $body, [0, 1, 2, 3, 4, 5, 6, 7])
+    };
+    ($index:ident in $start:expr, $end:expr, $body:block, [$($value:literal),*]) => {$(
+        if const { $value >= $start as isize && $value < $end as isize } {
+            let $index: usize = $value;
+            $body
         }
-    }
-
-    binary! {
-        xor = _mm256_xor_si256,
-        add = _mm256_add_epi32,
-        shuffle = _mm256_shuffle_epi8,
-        round = _mm256_aesenc_epi128,
-        last_round = _mm256_aesenclast_epi128,
-    }
+    )*};
 }
-
-impl Vector for __m512i {
-    const SLOTS: usize = 4;
-
-    #[inline(always)]
-    unsafe fn splat(block: &Block) -> Self {
-        // SAFETY: the caller vouches for the CPU features, and a reference is readable.
-        unsafe { _mm512_broadcast_i32x4(load(block, 0)) }
-    }
-
-    #[inline(always)]
-    unsafe fn gather(bases: &[*mut Block], index: usize) -> Self {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe {
-            let vector = _mm512_castsi128_si512(load(bases[0], index));
-            let vector = _mm512_inserti32x4::<1>(vector, load(bases[1], index));
-            let vector = _mm512_inserti32x4::<2>(vector, load(bases[2], index));
-            _mm512_inserti32x4::<3>(vector, load(bases[3], index))
-        }
-    }
-
-    #[inline(always)]
-    unsafe fn scatter(self, bases: &[*mut Block], index: usize) {
-        // SAFETY: the caller vouches for the CPU features and the addresses.
-        unsafe {
-            store(bases[0], index, _mm512_castsi512_si128(self));
-            store(bases[1], index, _mm512_extracti32x4_epi32::<1>(self));
-            store(bases[2], index, _mm512_extracti32x4_epi32::<2>(self));
-            store(bases[3], index, _mm512_extracti32x4_epi32::<3>(self));
-        }
-    }
-
-    binary! {
-        xor = _mm512_xor_si512,
-        add = _mm512_add_epi32,
-        shuffle = _mm512_shuffle_epi8,
-        round = _mm512_aesenc_epi128,
-        last_round = _mm512_aesenclast_epi128,
-    }
-}
+pub(super) use unrolled;

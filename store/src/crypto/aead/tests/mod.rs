@@ -6,7 +6,6 @@ use fastrand::Rng;
 
 use super::{Aead, BATCH_RECORDS, Kernel, MAX_DATA_BYTES, Message};
 use crate::format::Cipher;
-use crate::measure_ciphers;
 
 mod known_answers;
 
@@ -112,6 +111,16 @@ fn every_short_length_matches_the_oracle() {
     assert_matches_oracle(Cipher::ALL, 1, shapes);
 }
 
+/// The GCM kernel takes 32, 16, 8, 4, 2 or 1 blocks at a time. Each key has its own powers.
+#[test]
+fn every_count_of_blocks_matches_the_oracle() {
+    for blocks in 0..=100 {
+        let (bytes, others) = (16 * blocks, 16 * (100 - blocks));
+        let shapes = [(others, bytes), (others + 15, bytes + 1), (others + 1, bytes + 15)];
+        assert_matches_oracle(&[Cipher::Aes192Gcm], blocks as u64, shapes);
+    }
+}
+
 #[test]
 fn every_batch_size_matches_the_oracle() {
     for count in 0..=2 * BATCH_RECORDS + 1 {
@@ -136,7 +145,7 @@ fn ragged_batches_match_the_oracle() {
 fn full_records_and_a_short_one_match_the_oracle() {
     let mut shapes = vec![(16, 128 << 10); BATCH_RECORDS + 1];
     shapes.push((16, 1234));
-    assert_matches_oracle(&[Cipher::Aes256Ccm, Cipher::Aes256Gcm], 2, shapes);
+    assert_matches_oracle(&[Cipher::Aes256Ccm, Cipher::Aes192Gcm, Cipher::Aes256Gcm], 2, shapes);
 }
 
 #[test]
@@ -148,7 +157,7 @@ fn aad_matches_the_oracle_on_both_sides_of_the_long_encoding() {
 #[test]
 fn the_largest_messages_match_the_oracle() {
     let shapes = [(4 << 20, 5), (16, (8 << 20) + 1)];
-    assert_matches_oracle(&[Cipher::Aes256Ccm, Cipher::Aes256Gcm], 4, shapes);
+    assert_matches_oracle(&[Cipher::Aes256Ccm, Cipher::Aes192Gcm, Cipher::Aes256Gcm], 4, shapes);
 }
 
 #[test]
@@ -220,9 +229,13 @@ fn debug_output_does_not_depend_on_the_key() {
     }
 }
 
+/// `CENOTE_REQUIRE_KERNEL` names the kernel that must be chosen, so that an emulator without AES fails.
 #[test]
-fn the_benchmark_selects_one_kernel_for_each_suite() {
-    let speeds = measure_ciphers(std::time::Duration::ZERO);
-    let selected = speeds.iter().filter(|speed| speed.selected);
-    assert_eq!(selected.map(|speed| speed.cipher).collect::<Vec<_>>(), Cipher::ALL);
+fn a_cpu_with_aes_instructions_gets_no_portable_kernel() {
+    let required = std::env::var("CENOTE_REQUIRE_KERNEL").ok();
+    for cipher in [Cipher::Aes128Ccm, Cipher::Aes192Ccm, Cipher::Aes256Ccm, Cipher::Aes192Gcm] {
+        let kernel = Aead::new(cipher, &[0; 32]).kernel();
+        assert_eq!(kernel != "portable", aes::hardware_accelerated(), "{cipher} runs as {kernel}");
+        required.iter().for_each(|required| assert_eq!(kernel, required, "{cipher}"));
+    }
 }

@@ -7,15 +7,15 @@
 
 #![expect(unsafe_code, reason = "SIMD intrinsics over several buffers at once")]
 
-use std::arch::x86_64::{__m128i, __m256i, __m512i};
+use std::marker::PhantomData;
 use std::mem::offset_of;
 use std::ptr;
 
-use super::Block;
-use super::isa::{Isa, Width};
-use super::keys::RoundKeys;
-use super::vector::Vector;
 use crate::crypto::aead::BATCH_RECORDS;
+use crate::crypto::aead::simd::keys::{RoundKeys, later_rounds};
+use crate::crypto::aead::simd::text::Text;
+use crate::crypto::aead::simd::vector::{Job, REVERSED, Vector, unrolled};
+use crate::crypto::aead::simd::{Block, Isa};
 
 const MAX_VECTORS: usize = 8;
 
@@ -24,7 +24,6 @@ const MAX_VECTORS: usize = 8;
 const GROUP_VECTORS: usize = 4;
 
 const ONE: Block = 1u128.to_le_bytes();
-const REVERSED: Block = [15, 14, 13, 12, 11, 10, 9, 8, 7, 6, 5, 4, 3, 2, 1, 0];
 
 /// One message's state between blocks.
 #[repr(C)]
@@ -35,56 +34,6 @@ pub(super) struct Chain {
     /// The counter block that gave `keystream`, byte-reversed so that a vector add steps
     /// it. The limit on data keeps the count inside its three bytes.
     pub counter: Block,
-}
-
-/// Associated data: it only feeds the MAC.
-pub(super) struct Absorb<'a>(pub &'a [Block]);
-/// Plaintext, to be replaced by ciphertext.
-pub(super) struct Seal<'a>(pub &'a mut [Block]);
-/// Ciphertext, to be replaced by plaintext.
-pub(super) struct Open<'a>(pub &'a mut [Block]);
-
-/// A run of whole blocks, whose type says what is to be done with them.
-///
-/// # Safety
-///
-/// `blocks` must always return the same run, valid for reading, and also for writing
-/// if `APPLIES_KEYSTREAM`.
-pub(super) unsafe trait Text {
-    const APPLIES_KEYSTREAM: bool;
-    const IS_CIPHERTEXT: bool;
-
-    fn blocks(&mut self) -> *mut [Block];
-}
-
-// SAFETY: a shared slice, which is only read.
-unsafe impl Text for Absorb<'_> {
-    const APPLIES_KEYSTREAM: bool = false;
-    const IS_CIPHERTEXT: bool = false;
-
-    fn blocks(&mut self) -> *mut [Block] {
-        ptr::from_ref(self.0).cast_mut()
-    }
-}
-
-// SAFETY: an exclusive slice.
-unsafe impl Text for Seal<'_> {
-    const APPLIES_KEYSTREAM: bool = true;
-    const IS_CIPHERTEXT: bool = false;
-
-    fn blocks(&mut self) -> *mut [Block] {
-        self.0
-    }
-}
-
-// SAFETY: an exclusive slice.
-unsafe impl Text for Open<'_> {
-    const APPLIES_KEYSTREAM: bool = true;
-    const IS_CIPHERTEXT: bool = true;
-
-    fn blocks(&mut self) -> *mut [Block] {
-        self.0
-    }
 }
 
 /// A message's progress through one run of blocks.
@@ -107,21 +56,19 @@ impl<'a, T: Text> Lane<'a, T> {
 }
 
 pub(in crate::crypto) fn max_lanes(isa: Isa) -> usize {
-    match isa.width() {
-        Width::Bits128 => MAX_VECTORS,
-        Width::Bits256 | Width::Bits512 => BATCH_RECORDS,
-    }
+    BATCH_RECORDS.min(MAX_VECTORS * isa.slots())
 }
 
 /// Advances every lane by `max_blocks`, or until the first of them ends.
 pub(super) fn advance<T: Text>(keys: &RoundKeys, lanes: &mut [Lane<'_, T>], max_blocks: usize) {
     assert!((1..=max_lanes(keys.isa())).contains(&lanes.len()));
     let blocks = lanes.iter().map(Lane::blocks_left).fold(max_blocks, usize::min);
-    let mut slots = Slots {
+    let mut slots = Slots::<T> {
         text: [ptr::null_mut(); BATCH_RECORDS],
         chain: [ptr::null_mut(); BATCH_RECORDS],
         lanes: lanes.len(),
         blocks,
+        kind: PhantomData,
     };
     for (slot, lane) in lanes.iter_mut().enumerate() {
         let text = lane.text.blocks();
@@ -133,15 +80,9 @@ pub(super) fn advance<T: Text>(keys: &RoundKeys, lanes: &mut [Lane<'_, T>], max_
         slots.text[slot] = slots.text[slot - 1];
         slots.chain[slot] = slots.chain[slot - 1];
     }
-    // SAFETY: the `Isa` proves the features of its width. Every slot points into a lane
-    // that is borrowed for this call and had at least `blocks` blocks left.
-    unsafe {
-        match keys.isa().width() {
-            Width::Bits128 => steps_128::<T>(keys, &slots),
-            Width::Bits256 => steps_256::<T>(keys, &slots),
-            Width::Bits512 => steps_512::<T>(keys, &slots),
-        }
-    }
+    // SAFETY: every slot points into a lane that is borrowed for this call and had at
+    // least `blocks` blocks left.
+    unsafe { keys.isa().run(keys, &slots) }
 }
 
 /// Where each slot reads and writes.
@@ -150,50 +91,35 @@ pub(super) fn advance<T: Text>(keys: &RoundKeys, lanes: &mut [Lane<'_, T>], max_
 /// [`Text`] grants, and each `chain` is a writable [`Chain`]. Slots past `lanes` repeat
 /// the last lane: a vector is loaded whole before it is stored, so a repeated slot only
 /// writes the same bytes again.
-struct Slots {
+struct Slots<T> {
     text: [*mut Block; BATCH_RECORDS],
     chain: [*mut Block; BATCH_RECORDS],
     lanes: usize,
     blocks: usize,
+    kind: PhantomData<T>,
 }
 
 const MAC: usize = offset_of!(Chain, mac) / size_of::<Block>();
 const KEYSTREAM: usize = offset_of!(Chain, keystream) / size_of::<Block>();
 const COUNTER: usize = offset_of!(Chain, counter) / size_of::<Block>();
 
-/// Compiles [`steps`] with the features of one width, for each number of vectors.
-macro_rules! entry_point {
-    ($name:ident, $vector:ty, $features:literal, [$($vectors:literal),*]) => {
-        /// # Safety
-        ///
-        /// The CPU must have the enabled features, and `slots` must be valid for `T`.
-        #[target_feature(enable = $features)]
-        unsafe fn $name<T: Text>(keys: &RoundKeys, slots: &Slots) {
-            match slots.lanes.div_ceil(<$vector>::SLOTS) {
-                // SAFETY: the caller's promises are the callee's conditions.
-                $($vectors => unsafe { steps::<$vector, T, $vectors>(keys, slots) },)*
-                _ => unreachable!("more lanes than the kernel has"),
-            }
+/// Takes the slots, which must be valid, through their blocks.
+impl<T: Text> Job for &Slots<T> {
+    #[inline(always)]
+    unsafe fn run<V: Vector>(self, keys: &RoundKeys) {
+        macro_rules! by_vectors {
+            ($($vectors:literal),*) => {
+                match self.lanes.div_ceil(V::SLOTS) {
+                    $($vectors if const { $vectors * V::SLOTS <= BATCH_RECORDS } => {
+                        // SAFETY: the caller's promises are the callee's conditions.
+                        unsafe { steps::<V, T, $vectors>(keys, self) }
+                    })*
+                    _ => unreachable!("more lanes than the kernel has"),
+                }
+            };
         }
-    };
-}
-
-entry_point!(steps_128, __m128i, "aes,ssse3", [1, 2, 3, 4, 5, 6, 7, 8]);
-entry_point!(steps_256, __m256i, "aes,vaes,avx2", [1, 2, 3, 4, 5, 6, 7, 8]);
-entry_point!(steps_512, __m512i, "aes,vaes,avx512f,avx512bw", [1, 2, 3, 4]);
-
-/// A loop over a constant range below [`MAX_VECTORS`], unrolled at any optimisation
-/// level. Arrays of vectors stay in registers only if every index is a constant.
-macro_rules! unrolled {
-    ($index:ident in $start:expr, $end:expr, $body:block) => {
-        unrolled!($index in $start, $end, $body, [0, 1, 2, 3, 4, 5, 6, 7])
-    };
-    ($index:ident in $start:expr, $end:expr, $body:block, [$($value:literal),*]) => {$(
-        if const { $value >= $start as isize && $value < $end as isize } {
-            let $index: usize = $value;
-            $body
-        }
-    )*};
+        by_vectors!(1, 2, 3, 4, 5, 6, 7, 8);
+    }
 }
 
 /// [`Chain`]s in registers.
@@ -208,7 +134,7 @@ struct Chains<V, const N: usize> {
 /// The CPU must have the features of `V`, `slots` must be valid for `T`, and `N` must
 /// be the fewest vectors that hold its lanes.
 #[inline(always)]
-unsafe fn steps<V: Vector, T: Text, const N: usize>(keys: &RoundKeys, slots: &Slots) {
+unsafe fn steps<V: Vector, T: Text, const N: usize>(keys: &RoundKeys, slots: &Slots<T>) {
     // SAFETY: the caller vouches for the features and the chains, and every index is
     // below `slots.blocks`.
     unsafe {
@@ -247,7 +173,7 @@ unsafe fn steps<V: Vector, T: Text, const N: usize>(keys: &RoundKeys, slots: &Sl
 unsafe fn step<V: Vector, T: Text, const N: usize, const FIRST: usize>(
     (keys, rounds): (&[Block; 15], usize),
     Chains { mac, keystream, counter }: &mut Chains<V, N>,
-    slots: &Slots,
+    slots: &Slots<T>,
     index: usize,
 ) {
     macro_rules! group {
@@ -269,34 +195,21 @@ unsafe fn step<V: Vector, T: Text, const N: usize, const FIRST: usize>(
                     plain = output;
                 }
                 counter[v] = counter[v].add(V::splat(&ONE));
-                keystream[v] = counter[v].shuffle(V::splat(&REVERSED)).xor(key);
+                keystream[v] = counter[v].shuffle(V::splat(&REVERSED)).first_key(key);
             }
-            mac[v] = mac[v].xor(plain.xor(key));
+            // The block joins the key, which does not wait for the MAC of the block before.
+            mac[v] = mac[v].first_key(plain.xor(key));
         });
-        macro_rules! rounds {
-            ($($round:literal),*) => {$(
-                let key = V::splat(&keys[$round]);
+        macro_rules! apply {
+            ($method:ident, $key:ident) => {
                 group!(v, {
-                    mac[v] = mac[v].round(key);
+                    mac[v] = mac[v].$method($key);
                     if T::APPLIES_KEYSTREAM {
-                        keystream[v] = keystream[v].round(key);
+                        keystream[v] = keystream[v].$method($key);
                     }
-                });
-            )*};
+                })
+            };
         }
-        rounds!(1, 2, 3, 4, 5, 6, 7, 8, 9);
-        if rounds > 10 {
-            rounds!(10, 11);
-        }
-        if rounds > 12 {
-            rounds!(12, 13);
-        }
-        let key = V::splat(&keys[rounds]);
-        group!(v, {
-            mac[v] = mac[v].last_round(key);
-            if T::APPLIES_KEYSTREAM {
-                keystream[v] = keystream[v].last_round(key);
-            }
-        });
+        later_rounds!(V, keys, rounds, apply);
     }
 }

@@ -1,7 +1,8 @@
 //! Keeps the kernel's lanes busy when the messages of a batch differ in length.
 
-use super::kernel::{self, Lane, Text};
-use super::keys::RoundKeys;
+use super::kernel::{self, Lane};
+use crate::crypto::aead::simd::keys::RoundKeys;
+use crate::crypto::aead::simd::text::Text;
 
 /// Records a multiple of 4 KiB apart would walk through the same cache sets together,
 /// sixteen lines to a set of eight ways. So only this many long runs start at once, and
