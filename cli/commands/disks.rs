@@ -136,8 +136,11 @@ impl AsDisks {
         files.iter().filter(|_| self.as_disks).filter(is_misfit).map(warning).collect()
     }
 
-    /// Refuses a file that is too short to be a copy of a member.
+    /// Refuses a file that is too short to be a copy of a member. One that is replaced in its own place has shrunk before.
     pub fn check_fits(self, pool: &Pool, file: &Path) -> Result {
+        if pool.members()?.members.iter().any(|member| registry::is_same(&member.path, file)) {
+            return Ok(());
+        }
         match (self.as_disks.then(|| size_of(file)).flatten(), pool.status()?.cap) {
             (Some(size), Some(cap)) if size < cap => Err(Failure::other("device is too small").with_hint(
                 format_args!("it has {}, and the pool's filesize is {}", format_size(size), format_size(cap)),

@@ -1,6 +1,10 @@
 //! Running a command on each pool that it names, or on all pools.
 
+use std::path::PathBuf;
+
 use cenote_store::{Members, Pool};
+use rustix::fs::Access;
+use rustix::io::Errno;
 
 use crate::context::{Context, parse_pool_name};
 use crate::failure::{Exit, Failure, Result};
@@ -41,7 +45,9 @@ pub fn for_each_pool_or_faulted(
 /// The members of an imported pool that has met with `failure`, which is told unless their files are simply gone.
 fn unreadable(name: &str, failure: Failure) -> Result<Members> {
     let files = if parse_pool_name(name).is_ok() { registry::find(name)? } else { Vec::new() };
-    if files.is_empty() {
+    // That this user may not read a pool says nothing of its state.
+    let is_denied = |file: &PathBuf| rustix::fs::access(file, Access::READ_OK) == Err(Errno::ACCESS);
+    if files.is_empty() || files.iter().any(is_denied) {
         return Err(failure);
     } else if files.iter().any(|file| !matches!(file.try_exists(), Ok(false))) {
         text::say(failure);

@@ -12,8 +12,8 @@ use super::each_pool::for_each_pool;
 use super::pool_reports::Naming;
 use super::pool_settings::{PoolSetting, alternate_root, take_alternate_root};
 use super::{
-    bucket, health, members, parse_settings, pool_activity, pool_groups, pool_import, pool_listing,
-    pool_scrub,
+    bucket, members, parse_settings, pool_activity, pool_groups, pool_import, pool_listing, pool_scrub,
+    pool_status,
 };
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::quoted;
@@ -30,7 +30,7 @@ pub enum Command {
     /// List pools with their size and health
     List(pool_listing::List),
     /// Show a pool's members, state and known damage
-    Status(health::Status),
+    Status(pool_status::Status),
     /// Verify every block without a key, and repair from copies and parity
     Scrub(pool_scrub::Scrub),
     /// Recompute allocation and accounting, and compare them with what is stored

@@ -6,6 +6,7 @@ use std::path::Path;
 use cenote_store::{GroupStatus, Layout, MemberState, MemberStatus, Members, Pool, PoolStatus};
 use serde_json::json;
 
+use crate::dialect;
 use crate::table::Style;
 use crate::text::escape;
 
@@ -127,7 +128,8 @@ pub fn troubles(name: &str, members: &Members, is_just_scrubbed: bool) -> Vec<(S
         Some((format!("'{}' {what}", path.display()), remedy))
     };
     let lost = members.groups.iter().filter(|group| members.groups.len() > 1 && group.spare.is_none());
-    let lost = lost.map(|group| {
+    // To `zpool`, a group of one member is only that member.
+    let lost = lost.filter(|group| !dialect::is_zfs() || group.layout != Layout::Single).map(|group| {
         (
             format!("the group {} is lost", group.name),
             "The pool cannot be used until enough of its members are back.".into(),

@@ -24,6 +24,12 @@ fn first_line(Parts { verb, name, cause, .. }: Parts<'_>) -> Option<String> {
     let is_given_members = ["create", "add to", "attach", "replace"].contains(&verb);
     let is_taken = has("is not empty") || has("is already a member") || has("is part of active pool");
     match verb {
+        "create" if cause.starts_with("mountpoint '") => Some(cause.into()),
+        "unmount" if has("is busy") => Some(format!("cannot unmount '{name}': pool or dataset is busy")),
+        _ if has("must begin with a letter") => {
+            Some(format!("cannot {verb} '{name}': name must begin with a letter"))
+        }
+        _ if has("is reserved for a layout") => Some(format!("cannot {verb} '{name}': name is reserved")),
         "resolve path" => Some(format!("cannot resolve path '{name}'")),
         _ if is_given_members && (is_taken || has("has less redundancy")) => {
             Some("invalid vdev specification".into())

@@ -1,14 +1,20 @@
 //! The text of `zpool status`, and of the listing of `zpool import`.
 
 use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
 
-use cenote_store::{Members, format_size};
+use cenote_store::{Activity, Health, Members, Placement, Pool, PoolStatus, format_size};
 
 use super::pool_vdevs::{self, ErrorView, Vdev};
+use crate::commands::health::{
+    damage_lines, is_just_scrubbed, loss_line, loss_trouble, state, troubles, unlisted,
+};
 use crate::commands::pool_parts;
 use crate::commands::pool_reports::Naming;
+use crate::context::Context;
+use crate::failure::Result;
 use crate::scans::{Outcome, Scan};
-use crate::text::{escape, local_time};
+use crate::text::{escape, escape_bytes, local_time};
 
 pub const SCAN_DATE: &str = "%a %b %e %H:%M:%S %Y";
 
@@ -33,7 +39,7 @@ pub struct LastScan {
 
 impl LastScan {
     /// Puts together what is `running` (true for a resilver), the pool's record of its last `scrub`, and the `noted` scan.
-    pub fn new(running: Option<bool>, scrub: Option<Outcome>, noted: Option<Scan>) -> Option<Self> {
+    fn new(running: Option<bool>, scrub: Option<Outcome>, noted: Option<Scan>) -> Option<Self> {
         if let Some(is_resilver) = running {
             let own = noted.filter(|it| it.outcome.is_none());
             return Some(Self { is_resilver, started: own.map(|it| it.started), outcome: None });
@@ -69,7 +75,61 @@ impl LastScan {
     }
 }
 
-impl Report<'_> {
+/// The scrub or resilver that is under way, or else the last one.
+fn last_scan(pool: &Pool, status: &PoolStatus, health: &Health) -> Result<Option<LastScan>> {
+    let is_resilvering = pool.is_busy_with(Activity::Resilver)?;
+    let running = (is_resilvering || pool.is_busy_with(Activity::Scrub)?).then_some(is_resilvering);
+    let scrub = health.last_scrub.as_ref().map(|it| Outcome {
+        finished: it.finished,
+        bytes: it.repaired_bytes,
+        errors: it.damaged_blocks,
+    });
+    Ok(LastScan::new(running, scrub, Scan::last(pool.name().as_str(), status.guid)))
+}
+
+/// A line that begins with `DATASET:/PATH`, with the path by which the mounted dataset has that file.
+fn within_mount(places: &[Placement], line: &str) -> Option<String> {
+    let (name, path) = line.split_once(":/")?;
+    let mount = places.iter().find(|place| place.name.as_str() == name)?.mounted.as_ref()?;
+    Some(escape_bytes(mount.directory.join(path).as_os_str().as_bytes()))
+}
+
+impl<'a> Report<'a> {
+    /// The report on a pool, which is `open` unless it lacks the members for that.
+    pub fn new(
+        context: &Context,
+        name: &str,
+        open: Option<(&Pool, &PoolStatus, &Health)>,
+        members: &'a Members,
+        naming: Naming,
+    ) -> Result<Self> {
+        let state =
+            open.map_or(pool_parts::state(members), |(pool, status, health)| state(pool, status, health));
+        let mut report = Self {
+            tree: Vdev::root(name, pool_vdevs::state(state), members, naming),
+            troubles: pool_parts::troubles(
+                name,
+                members,
+                open.is_some_and(|(.., health)| is_just_scrubbed(health)),
+            ),
+            scan: None,
+            errors: None,
+        };
+        if let Some((pool, status, health)) = open {
+            let own = troubles(pool, status, health).into_iter().chain(loss_trouble(health));
+            report.troubles.extend(own.map(|(what, remedy)| (what, remedy.into())));
+            report.scan = last_scan(pool, status, health)?;
+            let damaged = health.damaged.iter().flat_map(|damaged| damage_lines(context, pool, damaged));
+            let lost = health.losses.iter().map(|loss| loss_line(context, pool, loss));
+            let places = pool.placements(pool.name(), usize::MAX).unwrap_or_default();
+            let listed = damaged.chain(lost).map(|line| within_mount(&places, &line).unwrap_or(line));
+            report.errors = Some(listed.chain(unlisted(health.unlisted_blocks)).collect());
+            let scrub = health.last_scrub.as_ref().filter(|_| !health.damaged.is_empty());
+            report.tree.count_damage(members, scrub.map_or(0, |scrub| scrub.damaged_blocks));
+        }
+        Ok(report)
+    }
+
     /// The lines of `status:` and those of `action:`.
     pub fn advice(&self) -> [Vec<String>; 2] {
         let (mut status, mut action): (Vec<_>, Vec<_>) = self

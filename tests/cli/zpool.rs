@@ -104,6 +104,8 @@ fn errors_begin_as_those_of_openzfs_do() {
         ("create -m none -f new $PWD/a", 1, "invalid vdev specification"),
         ("create -m none -f tank $PWD/a", 1, "cannot create 'tank': pool already exists"),
         ("create -m none -o colour=red new $PWD/c", 1, "property 'colour' is not a valid pool property"),
+        ("create -m $PWD new $PWD/c", 1, "mountpoint '$PWD' exists and is not empty"),
+        ("create -m none 1st $PWD/c", 1, "cannot create '1st': name must begin with a letter"),
         ("add tank $PWD/c", 1, "invalid vdev specification"),
         ("attach tank $PWD/a $PWD/short", 1, "cannot attach $PWD/short to $PWD/a: device is too small"),
         ("replace tank $PWD/c $PWD/d", 1, "cannot replace $PWD/c with $PWD/d: no such device in pool"),
@@ -213,6 +215,29 @@ fn a_pool_that_cannot_be_opened_is_still_listed() {
         UNAVAIL
           pool: tank
          state: UNAVAIL
+        ",
+    );
+}
+
+#[test]
+fn a_wrecked_member_is_replaced_in_its_own_place() {
+    with_mirror().transcript(
+        "
+        $ head -c 9M /dev/zero > b; ./zpool replace tank $PWD/b; ./zpool status -x
+        warning: cannot use '$PWD/b': '$PWD/b' is not a cenote pool
+        all pools are healthy
+        ",
+    );
+}
+
+#[test]
+fn a_pool_that_a_user_may_not_read_is_not_called_unavailable() {
+    let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
+    sandbox.transcript(
+        "
+        $ cp $(command -v cenote) zpool; chmod 600 tank.pool; as 1000 ./zpool list -H
+        cannot open 'tank': $PWD/tank.pool: permission denied
+        [1]
         ",
     );
 }
