@@ -9,28 +9,47 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use cenote_store::{DatasetName, Error, Members, Name, Pool};
-use clap::Args;
+use clap::{Args, ValueEnum};
 
 use crate::discovery::{self, PoolFiles};
 use crate::failure::{About, Exit, Failure, Result};
 use crate::keys::Keys;
 use crate::{io_counts, registry, text};
 
-#[derive(Args)]
+#[derive(Args, Default)]
 #[command(next_help_heading = "Global options")]
 pub struct Globals {
     /// Use a pool file that is not imported; repeat it for each member
     #[arg(long = "pool", global = true, env = "CENOTE_POOL", value_name = "FILE")]
-    pool_files: Vec<OsString>,
+    pub pool_files: Vec<OsString>,
     /// Read the dataset's current secret from this file or pipe
     #[arg(long, global = true, value_name = "FILE")]
-    key_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// Ask for secrets through systemd-ask-password, and not on standard input
+    #[arg(long, global = true)]
+    pub ask_password: bool,
+    /// Limit a command that covers every pool to those of one kind
+    #[arg(long, global = true, value_name = "KIND")]
+    pub only: Option<PoolKind>,
     /// Use at most this many worker threads
     #[arg(long, global = true, env = "CENOTE_THREADS", value_name = "N", value_parser = threads)]
-    threads: Option<NonZero<usize>>,
+    pub threads: Option<NonZero<usize>>,
     /// Show no progress
     #[arg(short, long, global = true)]
-    quiet: bool,
+    pub quiet: bool,
+}
+
+/// Whether a pool needs the network.
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum PoolKind {
+    Local,
+    Buckets,
+}
+
+impl PoolKind {
+    fn of(files: &[PathBuf]) -> Self {
+        if matches!(files, [file] if Pool::is_link(file)) { Self::Buckets } else { Self::Local }
+    }
 }
 
 fn threads(text: &str) -> Result<NonZero<usize>, &'static str> {
@@ -42,6 +61,7 @@ pub struct Context {
     pub threads: Option<NonZero<usize>>,
     pub quiet: bool,
     pool_files: Vec<PathBuf>,
+    only: Option<PoolKind>,
     /// The pools in `pool_files`.
     given_pools: OnceCell<Vec<PoolFiles>>,
     /// A handle keeps the keys that it has unlocked, so each pool is opened once.
@@ -61,7 +81,8 @@ type Wording = Box<dyn Fn(&Failure) -> (String, u8)>;
 impl Context {
     pub fn new(globals: Globals) -> Self {
         Self {
-            keys: Keys::new(globals.key_file),
+            keys: Keys::new(globals.key_file, globals.ask_password),
+            only: globals.only,
             threads: globals.threads,
             quiet: globals.quiet,
             pool_files: globals
@@ -192,12 +213,22 @@ impl Context {
         Ok(self.given_pools.get_or_init(|| pools))
     }
 
+    /// The imported pools, as far as `--only` covers them.
+    pub fn imported_pools(&self) -> Result<Vec<String>> {
+        let mut names = registry::names()?;
+        let kind = |name: &str| PoolKind::of(&registry::find(name).unwrap_or_default());
+        names.retain(|name| self.only.is_none_or(|only| only == kind(name)));
+        Ok(names)
+    }
+
     /// The pools that a command without operands covers: those given with `--pool`, else the imported.
     pub fn pool_names(&self) -> Result<Vec<String>> {
         if self.pool_files.is_empty() {
-            return registry::names();
+            return self.imported_pools();
         }
-        let names: BTreeSet<_> = self.given_pools()?.iter().map(|pool| pool.name.clone()).collect();
+        let is_covered = |pool: &&PoolFiles| self.only.is_none_or(|only| only == PoolKind::of(&pool.files));
+        let names: BTreeSet<_> =
+            self.given_pools()?.iter().filter(is_covered).map(|pool| pool.name.clone()).collect();
         Ok(names.into_iter().collect())
     }
 

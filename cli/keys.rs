@@ -13,13 +13,16 @@ use cenote_store::{DatasetName, Error, KernelKeyring, KeyFormat, KeyLocation, Ke
 use rustix::process::{DumpableBehavior, Resource, Rlimit, set_dumpable_behavior, setrlimit};
 
 use crate::failure::{Exit, Failure, Result};
-use crate::terminal::{Terminal, read_line};
+use crate::password_agent;
+use crate::terminal::{Line, Terminal, read_line};
 use crate::text::warn;
 
 const TRIES: usize = 3;
 
 pub struct Keys {
     file: Option<PathBuf>,
+    /// Whether questions go to systemd's password agents, and standard input is left alone.
+    asks_agents: bool,
     /// The file may be a pipe, which can be read only once.
     file_secret: OnceCell<Secret>,
     stdin_has_data: Cell<bool>,
@@ -30,8 +33,34 @@ pub struct Keys {
 
 /// Where the answer to `keylocation=prompt` comes from.
 enum Prompt {
-    Terminal(Terminal),
+    Person(Person),
     Pipe(File),
+}
+
+/// Someone who can be asked for a secret, and asked again.
+enum Person {
+    AtTerminal(Terminal),
+    /// An agent shows nothing but the question, so what was wrong with the last answer goes in front of the next.
+    ThroughAgents {
+        complaint: Cell<String>,
+    },
+}
+
+impl Person {
+    fn ask(&self, question: &str) -> Result<Line> {
+        match self {
+            Self::AtTerminal(terminal) => terminal.ask(&format!("{question} ")),
+            Self::ThroughAgents { complaint } => password_agent::ask(&(complaint.take() + question)),
+        }
+    }
+
+    fn complain(&self, error: &Error) -> io::Result<()> {
+        match self {
+            Self::AtTerminal(terminal) => terminal.tell(&format!("{error}; try again\n"))?,
+            Self::ThroughAgents { complaint } => complaint.set(format!("{error}; try again. ")),
+        }
+        Ok(())
+    }
 }
 
 /// What a command wants a dataset's current secret for.
@@ -113,13 +142,11 @@ fn read_piped<T>(
     }
 }
 
-/// Repeats an exchange at the terminal for as long as it may have been a slip of the fingers.
-fn with_retries<T>(terminal: &Terminal, mut exchange: impl FnMut() -> Result<Result<T, Error>>) -> Result<T> {
+/// Repeats an exchange for as long as it may have been a slip of the fingers.
+fn with_retries<T>(person: &Person, mut exchange: impl FnMut() -> Result<Result<T, Error>>) -> Result<T> {
     for _ in 1..TRIES {
         match exchange()? {
-            Err(error @ (Error::WrongKey { .. } | Error::InvalidSecret { .. })) => {
-                terminal.tell(&format!("{error}; try again\n"))?
-            }
+            Err(error @ (Error::WrongKey { .. } | Error::InvalidSecret { .. })) => person.complain(&error)?,
             outcome => return Ok(outcome?),
         }
     }
@@ -127,9 +154,10 @@ fn with_retries<T>(terminal: &Terminal, mut exchange: impl FnMut() -> Result<Res
 }
 
 impl Keys {
-    pub fn new(file: Option<PathBuf>) -> Self {
+    pub fn new(file: Option<PathBuf>, asks_agents: bool) -> Self {
         Self {
             file,
+            asks_agents,
             file_secret: OnceCell::new(),
             stdin_has_data: Cell::new(false),
             unlock_time: Cell::default(),
@@ -176,16 +204,23 @@ impl Keys {
         Ok(self.file_secret.get())
     }
 
+    fn prompts_on_pipe(&self) -> bool {
+        !self.asks_agents && !self.stdin_has_data.get() && !io::stdin().is_terminal()
+    }
+
     fn prompt(&self, request: &KeyRequest) -> Result<Prompt> {
-        if !self.stdin_has_data.get() && !io::stdin().is_terminal() {
+        if self.prompts_on_pipe() {
             return Ok(Prompt::Pipe(unbuffered_stdin()?));
         }
         if typed_format(request).is_none() {
             return Err(missing("a raw key cannot be typed; use --key-file or keylocation=file:///path"));
         }
+        if self.asks_agents {
+            return Ok(Prompt::Person(Person::ThroughAgents { complaint: Cell::default() }));
+        }
         let none =
             || missing("standard input carries the data and there is no terminal to ask on; use --key-file");
-        Terminal::open().map(Prompt::Terminal).ok_or_else(none)
+        Terminal::open().map(Person::AtTerminal).map(Prompt::Person).ok_or_else(none)
     }
 
     /// Unlocks a dataset, if it is encrypted. It is an error to give a key for one that is not.
@@ -209,7 +244,7 @@ impl Keys {
     pub fn unlock_another(&self, pool: &Pool, name: &DatasetName) -> Result {
         match self.given()? {
             Some(secret) if pool.unlock(name, secret).is_ok() => Ok(()),
-            _ => Self::new(None).unlock(pool, name),
+            _ => Self::new(None, self.asks_agents).unlock(pool, name),
         }
     }
 
@@ -245,9 +280,9 @@ impl Keys {
             }
             match self.prompt(&request)? {
                 Prompt::Pipe(pipe) => read_piped(pipe, &request, attempt),
-                Prompt::Terminal(terminal) => with_retries(&terminal, || {
+                Prompt::Person(person) => with_retries(&person, || {
                     let noun = noun(typed_format(&request).unwrap_or(request.format));
-                    let typed = terminal.ask(&format!("Enter {noun} for '{}': ", request.root))?;
+                    let typed = person.ask(&format!("Enter {noun} for '{}':", request.root))?;
                     Ok(attempt(&Secret::new(typed.as_slice())))
                 }),
             }
@@ -286,11 +321,11 @@ impl Keys {
         }
         match self.prompt(request)? {
             Prompt::Pipe(pipe) => read_piped(pipe, request, |secret| checked(secret.clone())),
-            Prompt::Terminal(terminal) => with_retries(&terminal, || {
+            Prompt::Person(person) => with_retries(&person, || {
                 let noun = noun(request.format);
-                let typed = terminal.ask(&format!("Enter new {noun} for '{}': ", request.root))?;
+                let typed = person.ask(&format!("Enter new {noun} for '{}':", request.root))?;
                 let secret = checked(Secret::new(typed.as_slice()));
-                if secret.is_ok() && terminal.ask(&format!("Re-enter new {noun}: "))? != typed {
+                if secret.is_ok() && person.ask(&format!("Re-enter new {noun}:"))? != typed {
                     return Ok(Err(Error::InvalidSecret { reason: format!("the {noun}s do not match") }));
                 }
                 Ok(secret)
@@ -300,7 +335,7 @@ impl Keys {
 
     /// Whether a secret would be read from a pipe on standard input.
     pub fn is_piped(&self, request: &KeyRequest) -> bool {
-        request.location == KeyLocation::Prompt && !self.stdin_has_data.get() && !io::stdin().is_terminal()
+        request.location == KeyLocation::Prompt && self.prompts_on_pipe()
     }
 
     /// As [`Self::choose`], but `current` stands in if it would come from a pipe that has no more.

@@ -12,13 +12,16 @@ mod keys;
 mod location;
 mod mount;
 mod output;
+mod password_agent;
 mod progress;
 mod registry;
+mod relocation;
 mod scans;
 mod signals;
 mod table;
 mod terminal;
 mod text;
+mod units;
 mod zfs;
 
 use std::io;
@@ -84,9 +87,29 @@ fn answer(error: clap::Error) -> Exit {
     }
 }
 
+/// Runs a command, and all that follows every command.
+fn run(context: &Context, command: impl FnOnce(&Context) -> Result) -> ExitCode {
+    raise_open_file_limit();
+    signals::survive_file_size_limit();
+    cenote_store::on_bucket_retry(|cause| text::say(text::escape(cause)));
+    context.check(command(context));
+    commands::members::finish(context);
+    commands::bucket::finish(context);
+    io_counts::publish();
+    if context.exit() == Exit::Success {
+        context.check(close_stdout(Ok(())));
+    }
+    context.status().into()
+}
+
 fn main() -> ExitCode {
     keys::forbid_core_dumps();
     let called = PathBuf::from(std::env::args_os().next().unwrap_or_default());
+    if let Some(helper) = called.file_name().and_then(mount::Helper::called) {
+        let mut context = Context::new(helper.globals());
+        context.reword_failures(mount::Helper::reword);
+        return run(&context, |context| helper.run(context));
+    }
     let stands_in_for = called.file_name().and_then(zfs::Program::called);
     let Cli { command, globals } = match stands_in_for.map_or_else(parse, zfs::Program::parse) {
         Ok(cli) => cli,
@@ -98,19 +121,9 @@ fn main() -> ExitCode {
             None => return answer(error).into(),
         },
     };
-    raise_open_file_limit();
-    signals::survive_file_size_limit();
-    cenote_store::on_bucket_retry(|cause| text::say(text::escape(cause)));
     let mut context = Context::new(globals);
     if let Some(program) = stands_in_for {
         context.reword_failures(move |failure| program.reword(failure));
     }
-    context.check(command.run(&context));
-    commands::members::finish(&context);
-    commands::bucket::finish(&context);
-    io_counts::publish();
-    if context.exit() == Exit::Success {
-        context.check(close_stdout(Ok(())));
-    }
-    context.status().into()
+    run(&context, |context| command.run(context))
 }

@@ -8,6 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
+use cenote_store::Pool;
+
 use crate::failure::{About, Failure, Result};
 use crate::output;
 
@@ -90,7 +92,19 @@ pub fn add(name: &str, files: &[PathBuf], missing: &[PathBuf]) -> Result {
             paths.push(path.clone());
         }
     }
-    write(name, &paths)
+    let label = files.iter().find_map(|file| Pool::identify(file).ok());
+    relocate(name, &paths, label.map(|label| label.pool))
+}
+
+/// Records a pool's guid, and the paths of its members. Other pools keep those paths, as two disks may have swapped names.
+pub fn relocate(name: &str, paths: &[PathBuf], guid: Option<u64>) -> Result {
+    set_note(GUID, name, guid.map(|guid| guid.to_string()).as_deref().map(str::as_bytes))?;
+    write(name, paths)
+}
+
+/// The guid of an imported pool, unless it was last recorded by a release that did not note that.
+pub fn guid(name: &str) -> Option<u64> {
+    fs::read_to_string(note(GUID, name)?).ok()?.parse().ok()
 }
 
 fn write(name: &str, paths: &[PathBuf]) -> Result {
@@ -104,6 +118,7 @@ fn write(name: &str, paths: &[PathBuf]) -> Result {
 /// The directories of the notes on how pools are imported.
 const READ_ONLY: &str = ".readonly";
 const ALTERNATE_ROOT: &str = ".altroot";
+const GUID: &str = ".guid";
 
 fn note(kind: &str, name: &str) -> Option<PathBuf> {
     Some(directory()?.join(kind).join(name))
@@ -147,7 +162,10 @@ pub fn remove(name: &str) -> Result<bool> {
     let Some(entry) = directory().map(|directory| directory.join(name)) else { return Ok(false) };
     let removed = fs::remove_file(&entry).and_then(|()| output::sync_name(&entry));
     let was_known = unless_missing(removed).about("remove", entry.display())?.is_some();
-    set_read_only(name, false).and_then(|()| set_alternate_root(name, None)).map(|()| was_known)
+    [READ_ONLY, ALTERNATE_ROOT, GUID]
+        .into_iter()
+        .try_for_each(|kind| set_note(kind, name, None))
+        .map(|()| was_known)
 }
 
 /// Takes `files` from whichever pools have them, but for one. A pool left with none that exists is forgotten.

@@ -14,7 +14,7 @@ use crate::signals;
 /// Far past the longest secret, so that a line cut off here is refused as too long.
 const MAX_LINE_BYTES: usize = 8 << 10;
 
-type Line = Zeroizing<Vec<u8>>;
+pub type Line = Zeroizing<Vec<u8>>;
 
 /// Reads a line with its ending, and not a byte more. `None` is the end of the input.
 pub fn read_line(input: &mut impl Read) -> io::Result<Option<Line>> {

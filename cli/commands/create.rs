@@ -9,8 +9,8 @@ use clap::Args;
 use super::parse_settings;
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
-use crate::mount::automatic::keep_key_loaded;
 use crate::mount::following::{Following, first_missing};
+use crate::mount::unlocking::keep_key_loaded;
 use crate::text::{escape, warn};
 
 /// The options of the commands that make a dataset.

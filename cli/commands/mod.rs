@@ -12,6 +12,7 @@ mod files;
 mod get;
 pub mod health;
 mod inspect;
+mod install;
 mod keys;
 mod list;
 mod ls;
@@ -25,6 +26,7 @@ mod pool_import;
 mod pool_listing;
 pub mod pool_parts;
 mod pool_properties;
+mod pool_reopen;
 pub mod pool_reports;
 mod pool_scrub;
 mod pool_settings;
@@ -80,6 +82,8 @@ pub enum Command {
     /// Measure speed and memory on this machine
     #[command(subcommand)]
     Bench(crate::bench::Command),
+    /// Install or remove the zfs and zpool links, the helpers for fstab, or the systemd units
+    Install(install::Command),
     #[command(flatten)]
     Manual(manual::Command),
 }
@@ -101,6 +105,7 @@ impl Command {
             Self::Recrypt(command) => command.run(context),
             Self::Inspect(command) => command.run(context),
             Self::Bench(command) => command.run(context),
+            Self::Install(command) => command.run(context),
             Self::Manual(command) => command.run(),
         }
     }

@@ -18,8 +18,9 @@ use super::{
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
-use crate::mount::automatic::{KeyPolicy, keep_key_loaded, mount_pools};
+use crate::mount::automatic::mount_pools;
 use crate::mount::directories;
+use crate::mount::unlocking::{KeyPolicy, keep_key_loaded};
 use crate::text::{self, escape, local_time};
 use crate::{dialect, io_counts, registry, scans};
 
@@ -58,6 +59,8 @@ pub enum Command {
     },
     /// Find pools, and record where their members are, so that commands know them by name
     Import(pool_import::Import),
+    /// Find the members of imported pools again, as after a reboot, and resilver those that are stale
+    Reopen(super::pool_reopen::Reopen),
     /// Unmount pools and forget them, and leave their files as they are
     Export {
         /// Unmount as unmount -f does, and give up a pool in a bucket even if its changes cannot be published
@@ -160,9 +163,10 @@ impl Command {
                 context.for_each("trim", &names, |name| Ok(context.pool_named(name)?.trim()?));
                 Ok(())
             }
+            Self::Reopen(reopen) => reopen.run(context),
             Self::Import(import) => import.run(context),
             Self::Export { force, all, names } => {
-                let names = if all { registry::names()? } else { names };
+                let names = if all { context.imported_pools()? } else { names };
                 crate::mount::unmount_nested(context, &names);
                 context.for_each("export", &names, |name| export(context, name, force));
                 Ok(())

@@ -23,13 +23,17 @@ pub struct Scrub {
     /// Return when the scrub has ended, as it always does; for scripts written for zpool
     #[arg(short = 'w')]
     _waits: bool,
-    #[arg(required = true, value_name = "NAME")]
+    /// Scrub every pool
+    #[arg(short, conflicts_with = "names")]
+    all: bool,
+    #[arg(required_unless_present = "all", value_name = "NAME")]
     names: Vec<String>,
 }
 
 impl Scrub {
     pub fn run(&self, context: &Context) -> Result {
-        context.for_each("scrub", &self.names, |name| self.scrub(context, &*context.pool_named(name)?));
+        let names = if self.all { &context.pool_names()? } else { &self.names };
+        context.for_each("scrub", names, |name| self.scrub(context, &*context.pool_named(name)?));
         Ok(())
     }
 

@@ -1,6 +1,5 @@
 //! Mounting file systems where their `mountpoint` puts them, and taking them off again.
 
-use std::cell::RefCell;
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
@@ -10,6 +9,7 @@ use cenote_store::{
     Urgency,
 };
 
+use super::unlocking::{KeyPolicy, Unlocker};
 use super::{directories, mounting};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
@@ -166,67 +166,43 @@ impl Lifted {
     }
 }
 
-/// How far a mount goes to get its key.
-#[derive(Clone, Copy, PartialEq)]
-pub enum KeyPolicy {
-    /// It takes one that is loaded, or that another mount holds.
-    AtHand,
-    /// It reads the `keylocation` or asks, as other commands do.
-    Obtain,
-    /// The same, and the key stays loaded.
-    Load,
-}
-
 /// Mounts file systems at their `mountpoint`.
 pub struct Mounter<'a> {
     context: &'a Context,
     pub options: MountOptions,
-    pub keys: KeyPolicy,
+    pub keys: Unlocker<'a>,
     /// Whether a directory that has files in it may be covered.
     pub overlays: bool,
-    /// The encryption roots whose secret could not be had, and is not asked for again.
-    locked: RefCell<BTreeSet<DatasetName>>,
 }
 
 impl<'a> Mounter<'a> {
     pub fn new(context: &'a Context) -> Self {
-        let (options, locked) = Default::default();
-        Self { context, options, keys: KeyPolicy::AtHand, overlays: false, locked }
-    }
-
-    /// False if the dataset stays locked, and there is nothing new to say about that.
-    fn unlock(&self, Placed { pool, placement }: &Placed) -> Result<bool> {
-        let Some(root) = pool.encryption_root(&placement.name)? else { return Ok(true) };
-        if !pool.is_unlocked(&root)? && !pool.unlock_with_loaded_key(&root)? {
-            let may_obtain = self.keys != KeyPolicy::AtHand || self.context.keys.given()?.is_some();
-            if !may_obtain || !self.locked.borrow_mut().insert(root.clone()) {
-                return Ok(false);
-            }
-            self.context.keys.unlock(pool, &root).about("load key for", &root)?;
+        Self {
+            context,
+            options: MountOptions::default(),
+            keys: Unlocker::new(context, KeyPolicy::AtHand),
+            overlays: false,
         }
-        if self.keys == KeyPolicy::Load {
-            keep_key_loaded(pool, &root);
-        }
-        Ok(true)
     }
 
     /// Mounts one that was asked for by name.
     pub fn mount(&self, placed: &Placed) -> Result {
-        let refusal =
-            match &placed.placement {
-                Placement { mounted: Some(_), .. } => Failure::other("filesystem already mounted"),
-                Placement { site: Site::Legacy, .. } => {
-                    Failure::other("legacy mountpoint").with_hint("use mount(8) to mount this filesystem")
-                }
-                Placement { site: Site::Nowhere | Site::Unset, .. } => Failure::other("no mountpoint set")
-                    .with_hint("name a directory to mount it on, or set one"),
-                Placement { can_mount: CanMount::Off, .. } => {
-                    Failure::other("'canmount' property is set to 'off'")
-                }
-                _ if !self.unlock(placed)? => Failure::new(Exit::Key, "encryption key not loaded")
-                    .with_hint("use -l, or load-key first"),
-                _ => return self.attach(placed),
-            };
+        let refusal = match &placed.placement {
+            Placement { mounted: Some(_), .. } => Failure::other("filesystem already mounted"),
+            Placement { site: Site::Legacy, .. } => {
+                Failure::other("legacy mountpoint").with_hint("use mount(8) to mount this filesystem")
+            }
+            Placement { site: Site::Nowhere | Site::Unset, .. } => {
+                Failure::other("no mountpoint set").with_hint("name a directory to mount it on, or set one")
+            }
+            Placement { can_mount: CanMount::Off, .. } => {
+                Failure::other("'canmount' property is set to 'off'")
+            }
+            _ if !self.keys.unlock(&placed.pool, placed.name())? => {
+                Failure::new(Exit::Key, "encryption key not loaded").with_hint("use -l, or load-key first")
+            }
+            _ => return self.attach(placed),
+        };
         Err(refusal)
     }
 
@@ -234,7 +210,7 @@ impl<'a> Mounter<'a> {
     pub fn mount_each(&self, mut all: Vec<Placed>, mut report: impl FnMut(&Placed, Result)) {
         all.sort_by(|one, other| one.home().cmp(&other.home()));
         for placed in all.iter().take_while(|_| !self.context.is_stopping()) {
-            match self.unlock(placed) {
+            match self.keys.unlock(&placed.pool, placed.name()) {
                 Ok(false) => {}
                 unlocked => {
                     report(placed, unlocked.and_then(|_| self.attach(placed)).about("mount", placed.name()))
@@ -284,12 +260,6 @@ pub fn clear_dead(pool: &Pool, mut points: Vec<MountPoint>) {
     }
 }
 
-/// Loads the key of an unlocked encryption root. Where there is no keyring, its mounts still hold it.
-pub fn keep_key_loaded(pool: &Pool, root: &DatasetName) {
-    let _ =
-        pool.is_key_loaded(root).and_then(|is_loaded| if is_loaded { Ok(()) } else { pool.load_key(root) });
-}
-
 /// Mounts what is due of pools that have just been made or imported.
 pub fn mount_pools(context: &Context, pools: &[Rc<Pool>], keys: KeyPolicy) {
     let mut all = Vec::new();
@@ -297,5 +267,6 @@ pub fn mount_pools(context: &Context, pools: &[Rc<Pool>], keys: KeyPolicy) {
         all.extend(context.check(Placed::of_pool(pool).about("mount", pool.name())).into_iter().flatten());
     }
     all.retain(Placed::is_due);
-    Mounter { keys, ..Mounter::new(context) }.mount_each(all, |_, outcome| _ = context.check(outcome));
+    Mounter { keys: Unlocker::new(context, keys), ..Mounter::new(context) }
+        .mount_each(all, |_, outcome| _ = context.check(outcome));
 }

@@ -16,7 +16,7 @@ use std::process::{Child, Command, Stdio};
 use cenote_store::{Error, Pool, ServerGuard};
 use rustix::process::{Signal, getpid, kill_process};
 
-use super::{logging, serving};
+use super::{logging, own_scope, serving};
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
 use crate::signals;
@@ -35,6 +35,12 @@ fn read_byte(mut input: impl Read) -> Option<u8> {
     input.read_exact(&mut byte).ok().map(|()| byte[0])
 }
 
+fn this_program() -> Command {
+    let mut program = Command::new("/proc/self/exe");
+    program.arg0("cenote");
+    program
+}
+
 /// A pool's server, as a command that needs one sees it.
 pub struct Server {
     guard: Option<ServerGuard>,
@@ -45,12 +51,14 @@ pub struct Server {
 impl Server {
     /// Keeps the pool's server from ending, and starts one if there is none. That dies with this process if it `is_attached`.
     pub fn hold(context: &Context, pool: &Pool, is_attached: bool) -> Result<Self> {
+        let mut needs_scope = own_scope::is_needed();
         loop {
             if let Some(guard) = pool.hold_server()? {
                 return Ok(Self { guard: Some(guard), child: None });
             }
-            let mut child = Command::new("/proc/self/exe")
-                .arg0("cenote")
+            let mut program =
+                if needs_scope { own_scope::command(pool.name().as_str())? } else { this_program() };
+            let mut child = program
                 .args(context.arguments_for_pools())
                 .args(["serve", "--background", "--", pool.name().as_str()])
                 .stdin(Stdio::piped())
@@ -69,6 +77,8 @@ impl Server {
             match word {
                 Some(OUTRUN) => {}
                 Some(_) => return Err(Failure::other(cause)),
+                // systemd-run has said why it failed. A server in the mount's unit is better than none.
+                None if needs_scope => needs_scope = false,
                 None => {
                     return Err(Failure::other(format_args!("the pool's server did not start: {status}")));
                 }

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use cenote_store::{MountOptions, Name};
 use clap::{ArgGroup, Args};
 
-use super::automatic::{KeyPolicy, Mounter, Placed};
+use super::automatic::{Mounter, Placed};
+use super::unlocking::{KeyPolicy, Unlocker};
 use super::{listing, mounting};
 use crate::context::Context;
 use crate::failure::{About, Failure, Result, host};
@@ -85,7 +86,7 @@ impl Mount {
     fn mounter<'a>(&self, context: &'a Context, otherwise: KeyPolicy) -> Result<Mounter<'a>> {
         let mut mounter = Mounter::new(context);
         mounter.options = self.options()?;
-        mounter.keys = if self.load_keys { KeyPolicy::Load } else { otherwise };
+        mounter.keys = Unlocker::new(context, if self.load_keys { KeyPolicy::Load } else { otherwise });
         mounter.overlays = self.overlays;
         Ok(mounter)
     }

@@ -28,7 +28,7 @@ pub struct Unmount {
 }
 
 /// The server of a mount, if that is alive. One that is stopped, or in another network namespace, is found through its pool.
-fn server_of(context: &Context, point: &MountPoint) -> Servers {
+pub fn server_of(context: &Context, point: &MountPoint) -> Servers {
     let nearby = servers_nearby();
     if nearby.serves(point) {
         return nearby;

@@ -22,7 +22,6 @@ const FOREIGN_COMMANDS: &[(&str, &str)] = &[
     ("prefetch", "there is no cache to load"),
     ("reguid", "a pool keeps its guid"),
     ("remove", "a group cannot be removed; 'zpool detach' takes a member out of a mirror"),
-    ("reopen", "every command opens the members afresh"),
     ("upgrade", "a pool takes on a feature when that is first used"),
 ];
 

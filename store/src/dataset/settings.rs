@@ -23,7 +23,7 @@ pub(crate) fn check_distinct(settings: &[Setting]) -> Result<()> {
 
 /// Stores a property's text on a dataset or snapshot.
 pub(crate) fn store(txn: &mut Txn, object: ObjectId, setting: &Setting) -> Result<()> {
-    if setting.native().is_some_and(Native::concerns_mounts) {
+    if setting.native().is_some_and(|native| native.concerns_mounts() || native == Native::ShareNbd) {
         txn.root.write_features.add(MOUNT_PROPERTIES);
     } else if setting.native() == Some(Native::Copies) && Copies::parse(&setting.value) > Some(Copies::ONE) {
         txn.root.write_features.add(COPIES);

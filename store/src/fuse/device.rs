@@ -165,6 +165,30 @@ impl MountPoint {
         Ok(is_changed && !stays_read_only && old.allows_others == new.allows_others)
     }
 
+    /// Gives it the flags of `options`, while it is in use. It refuses what was settled when it was mounted.
+    pub(crate) fn remount(&self, options: &KernelOptions, sets_atime: bool) -> Result<()> {
+        let atime = MountFlags::NOATIME | MountFlags::RELATIME | MountFlags::STRICTATIME;
+        let (wanted, present, fixed) =
+            (options.flags(), self.flags()?, self.fixed_options().unwrap_or_default());
+        let has = |option| fixed.split(',').any(|it| it == option);
+        let obstacle = if has("ro") && !options.0.is_read_only {
+            "it was mounted read-only"
+        } else if options.0.allows_others == Some(true) && !has("allow_other") {
+            "it was mounted without allow_other"
+        } else if sets_atime && (wanted ^ present).intersects(atime) {
+            "a remount cannot change how access times are kept"
+        } else {
+            let flags = (wanted - atime) | (present & atime) | MountFlags::BIND;
+            return match rustix::mount::mount_remount(&self.directory, flags, "") {
+                Err(Errno::BUSY) => {
+                    Err(Error::Busy { reason: "a program has a file open for writing in it".into() })
+                }
+                outcome => Ok(outcome?),
+            };
+        };
+        Err(Error::refused(&self.name, format!("{obstacle}; unmount it first")))
+    }
+
     fn busy(&self) -> Error {
         let reason = match self.mount_beneath() {
             Some(inner) => format!("'{}' is mounted inside it; unmount that first", inner.display()),

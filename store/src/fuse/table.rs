@@ -84,15 +84,22 @@ impl MountPoint {
         Ok(!is_plain && Self::all()?.iter().any(|point| point.directory == directory))
     }
 
+    /// The options that its file system was made with.
+    pub(super) fn fixed_options(&self) -> Option<String> {
+        let own = |line: Line<'_>| {
+            str::from_utf8(line.options)
+                .ok()
+                .filter(|_| unescape(line.directory) == self.directory)
+                .map(Into::into)
+        };
+        mounts(own).ok()?.pop()
+    }
+
     /// The user and group that mounted it.
     pub(crate) fn owner(&self) -> Option<(Uid, Gid)> {
-        let owners = mounts(|line| {
-            let options =
-                str::from_utf8(line.options).ok().filter(|_| unescape(line.directory) == self.directory)?;
-            let id = |key| options.split(',').find_map(|option| option.strip_prefix(key)?.parse().ok());
-            Some((Uid::from_raw(id("user_id=")?), Gid::from_raw(id("group_id=")?)))
-        });
-        owners.ok()?.pop()
+        let options = self.fixed_options()?;
+        let id = |key| options.split(',').find_map(|option| option.strip_prefix(key)?.parse().ok());
+        Some((Uid::from_raw(id("user_id=")?), Gid::from_raw(id("group_id=")?)))
     }
 
     /// The flags that it has now.

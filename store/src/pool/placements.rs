@@ -9,7 +9,7 @@ use crate::dataset::partial;
 use crate::format::feature::MOUNT_PROPERTIES;
 use crate::format::ids::ObjectId;
 use crate::server::{Client, Patience};
-use crate::{DatasetName, MountPoint, Result};
+use crate::{DatasetName, MountOptions, MountPoint, Name, Result};
 
 /// One file system, with the properties that concern its mount.
 #[doc(hidden)]
@@ -100,6 +100,18 @@ impl Pool {
             }
             Ok(placements)
         })
+    }
+
+    /// Gives a mount of `name` other options, as far as they can change in place. One that becomes read-only is committed.
+    #[doc(hidden)]
+    pub fn remount(&self, name: &Name, point: &MountPoint, options: &MountOptions) -> Result<()> {
+        let (stored, snapshot) = self.inspect(|catalog, _| {
+            let (id, snapshot) = catalog.find_files(name)?;
+            Ok((StoredOptions::of(catalog, &catalog.lineage(id)?)?, snapshot))
+        })?;
+        let is_fixed = stored.is_read_only || snapshot.is_some() || !self.store.vdev.is_writable();
+        point.remount(&options.over(stored, is_fixed || options.is_read_only), options.atime.is_some())?;
+        if options.is_read_only && !is_fixed { self.sync() } else { Ok(()) }
     }
 
     /// A hold on the server that a new mount would go to, if one is running.

@@ -4,12 +4,14 @@ use std::os::fd::AsFd;
 
 use super::Pool;
 use super::mounts::ServerHold;
+use crate::dataset::inherited::resolve;
 use crate::dataset::listing::Listening;
+use crate::dataset::property::{Native, TLS_OPTION};
 use crate::dataset::users;
 use crate::nbd::{Bound, Endpoint, SocketFile};
 use crate::server::{NewShare, Patience, Request};
 use crate::txn::User;
-use crate::{Error, Name, Result};
+use crate::{DatasetName, Error, Name, Result};
 
 /// A volume or snapshot that has just been shared. It stays so until [`Pool::unshare`].
 ///
@@ -63,6 +65,25 @@ impl Pool {
         let (_, server, _) = self.with_server(|client| client.ask_with_files(&request, &files))?;
         file.into_iter().for_each(SocketFile::keep);
         Ok(Share { uri, server })
+    }
+
+    /// The volumes at and beneath `top` that have a `sharenbd`, and where that says to share each.
+    #[doc(hidden)]
+    pub fn stored_shares(&self, top: &DatasetName) -> Result<Vec<(DatasetName, Endpoint)>> {
+        self.inspect(|catalog, _| {
+            let mut shares = Vec::new();
+            for (name, id) in catalog.subtree(catalog.find(top)?, top, usize::MAX)? {
+                let (place, _) = resolve(catalog, &[(id, catalog.dataset(id)?)], Native::ShareNbd)?;
+                let endpoint = match place.split_once(TLS_OPTION) {
+                    _ if place == "off" => continue,
+                    _ if place.starts_with('/') => Endpoint::Socket(place.into()),
+                    Some((address, tls)) => Endpoint::Tcp { address: address.into(), tls: Some(tls.into()) },
+                    None => Endpoint::Tcp { address: place, tls: None },
+                };
+                shares.push((name, endpoint));
+            }
+            Ok(shares)
+        })
     }
 
     /// Disconnects a share's clients, removes its socket, and makes every write that was answered durable.

@@ -52,12 +52,14 @@ impl Carriage {
     }
 }
 
-/// A property as a setting, if it is one that may travel. What concerns keys never does.
+/// A property as a setting, if it is one that may travel. What concerns keys never does, and nor does
+/// `sharenbd`, with which a sender could have the receiver expose a disk.
 fn setting_of(property: &SentProperty) -> Option<Setting> {
     let setting = Setting::new(property.name.parse().ok()?, &property.value).ok()?;
     // A replica takes its place from its own pool, unless the sender's was chosen.
     let is_default_site = setting.native() == Some(Native::Mountpoint) && setting.value == DEFAULT;
-    (!setting.is_about_keys() && !is_default_site).then_some(setting)
+    let is_share = setting.native() == Some(Native::ShareNbd);
+    (!setting.is_about_keys() && !is_default_site && !is_share).then_some(setting)
 }
 
 fn settings_of(properties: &[SentProperty], is_on_snapshot: bool) -> Vec<Setting> {

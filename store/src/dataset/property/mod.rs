@@ -9,8 +9,7 @@ use std::str::FromStr;
 
 use table::Definition;
 pub(crate) use table::{Access, Native};
-pub(crate) use values::AUTO;
-pub(crate) use values::DEFAULT;
+pub(crate) use values::{AUTO, DEFAULT, TLS_OPTION};
 pub(super) use values::{FILE_SCHEME, LEGACY, NONE};
 
 use crate::{DatasetName, Error, Name, Result};

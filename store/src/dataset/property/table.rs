@@ -121,6 +121,7 @@ properties! {
     SnapDir: "snapdir", "SNAPDIR", false, Inherited(|it| one_of(it, &["hidden", "visible", "disabled"]), "hidden"), "hidden, visible or disabled";
     CanMount: "canmount", "CANMOUNT", false, Local(|it| one_of(it, &["on", "off", "noauto"]), "on"), "on, off or noauto";
     Sync: "sync", "SYNC", false, Inherited(|it| one_of(it, &["standard", "always", "disabled"]), "standard"), "standard, always or disabled";
+    ShareNbd: "sharenbd", "SHARENBD", false, Local(share_place, "off"), "off, /SOCKET, HOST:PORT or HOST:PORT,tls=/DIR";
     CreateTxg: "createtxg", "CREATETXG", true, ReadOnly, "its place in the order of creation";
     RefQuota: "refquota", "REFQUOTA", true, Limit(limit), "a size or none";
     RefReservation: "refreservation", "REFRESERV", true, Limit(limit_or_auto), "a size, none, or for a volume auto";
@@ -235,7 +236,7 @@ impl Native {
     pub(crate) fn applies(self, is_volume: bool) -> bool {
         use Native::*;
         match self {
-            VolSize | VolBlockSize => is_volume,
+            VolSize | VolBlockSize | ShareNbd => is_volume,
             Quota | RefQuota | RecordSize | Mounted | FilesystemLimit | FilesystemCount => !is_volume,
             Xattr | AclType | AclInherit | AclMode | DnodeSize | Version | SpecialSmallBlocks => !is_volume,
             CaseSensitivity | Normalization | Utf8Only | LongName => !is_volume,

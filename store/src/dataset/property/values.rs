@@ -37,6 +37,24 @@ pub(super) fn mountpoint(value: &str) -> Option<String> {
     (parts.iter().all(is_sound) && value.len() < 4096).then(|| format!("/{}", parts.join("/")))
 }
 
+/// What parts the address in a `sharenbd` from its directory of certificates.
+pub(crate) const TLS_OPTION: &str = ",tls=";
+
+/// Paths must be absolute, since the volume will be shared from another working directory.
+pub(super) fn share_place(value: &str) -> Option<String> {
+    let is_path = |path: &str| path.starts_with('/') && path.len() < 4096;
+    let is_address = |address: &str| {
+        let (host, port) = address.rsplit_once(':').unwrap_or_default();
+        (1..256).contains(&host.len()) && !host.contains([' ', ',', '/']) && port.parse::<u16>().is_ok()
+    };
+    let is_valid = match value.split_once(TLS_OPTION) {
+        _ if is_path(value) => !value.ends_with('/'),
+        Some((address, directory)) => is_address(address) && is_path(directory),
+        None => is_address(value),
+    };
+    if is_valid && !value.contains(char::is_control) { Some(value.into()) } else { one_of(value, &["off"]) }
+}
+
 pub(super) fn compression(value: &str) -> Option<String> {
     Some(value.to_ascii_lowercase()).filter(|value| Compression::parse(value).is_some())
 }
