@@ -4,8 +4,9 @@ use std::fmt::{self, Display};
 use std::io;
 use std::process::ExitCode;
 
-use cenote_store::{Error, Severity};
+use cenote_store::{Condition, Error, Severity};
 
+use crate::advice;
 use crate::text::escape;
 
 pub type Result<T = (), E = Failure> = std::result::Result<T, E>;
@@ -36,13 +37,14 @@ pub struct Failure {
     /// The dataset, snapshot or bucket that the cause is true of, unless the action names it.
     culprit: Option<String>,
     cause: String,
+    condition: Option<Condition>,
     hint: Option<String>,
     exit: Exit,
 }
 
 impl Failure {
     pub fn new(exit: Exit, cause: impl Display) -> Self {
-        Self { action: None, culprit: None, cause: cause.to_string(), hint: None, exit }
+        Self { action: None, culprit: None, cause: cause.to_string(), condition: None, hint: None, exit }
     }
 
     /// An ordinary failure.
@@ -72,6 +74,10 @@ impl Failure {
     /// Its text without the advice.
     pub fn first_line(self) -> String {
         Self { hint: None, ..self }.to_string()
+    }
+
+    pub fn condition(&self) -> Option<Condition> {
+        self.condition
     }
 
     pub fn advice(&self) -> Option<&str> {
@@ -115,16 +121,18 @@ impl From<Error> for Failure {
             (_, Severity::Damage) => Exit::Damage,
             _ => Exit::Failure,
         };
+        let failure = Self { condition: error.condition(), ..Self::new(exit, advice::cause(&error)) };
         match &error {
-            Error::NoSuchDataset { name } => Self::new(exit, &error).about("open", name),
+            Error::NoSuchDataset { name } => failure.about("open", name),
             // A recursive command can be stopped by something other than its operand.
             Error::Refused { name, .. } | Error::DatasetExists { name } => {
-                let failure = Self::new(exit, &error);
                 let is_named = failure.cause.contains(&format!("'{name}'"));
                 Self { culprit: (!is_named).then(|| name.clone()), ..failure }
             }
-            Error::Bucket { url, reason } => Self { culprit: Some(url.clone()), ..Self::new(exit, reason) },
-            _ => Self::new(exit, &error),
+            Error::Bucket { url, reason } => {
+                Self { culprit: Some(url.clone()), cause: advice::advised(reason), ..failure }
+            }
+            _ => failure,
         }
     }
 }

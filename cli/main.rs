@@ -1,5 +1,6 @@
 //! The `cenote` command.
 
+mod advice;
 mod bench;
 mod commands;
 mod context;

@@ -242,7 +242,9 @@ fn describe(pool: &PoolFiles, has_namesake: bool) -> io::Result<()> {
     writeln!(out, "  pool: {}\n  guid: {}", escape(&pool.name), pool.guid)?;
     let members = match examined {
         Ok(members) => members,
-        Err(error) => return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&error.to_string())),
+        Err(error) => {
+            return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&crate::advice::cause(&error)));
+        }
     };
     writeln!(out, " state: {}\naction: {}", pool_parts::state(&members), action(&members))?;
     pool_parts::print(&mut out, &members, false, |_| true)

@@ -119,7 +119,7 @@ pub fn check(context: &Context, pool: &Pool) -> Result {
         return Ok(writeln!(io::stdout(), "{}: no problems found", pool.name())?);
     }
     context.raise(Exit::Damage);
-    report.problems.iter().for_each(|problem| text::say(escape(problem)));
+    report.problems.iter().for_each(|problem| text::say(escape(&crate::advice::advised(problem))));
     for (name, error) in report.damage {
         context.report(Failure::from(error).about("check", name));
     }

@@ -210,8 +210,9 @@ impl Receive {
             }
             ReceiveEvent::Kept { name, reason } => {
                 return Line::Warning(format!(
-                    "{} '{name}', which the sender does not have: {reason}",
-                    verb("kept", "keep")
+                    "{} '{name}', which the sender does not have: {}",
+                    verb("kept", "keep"),
+                    crate::advice::advised(&reason)
                 ));
             }
             ReceiveEvent::Outdated { name } => {

@@ -47,7 +47,15 @@ impl Command {
         let mut options = RecryptOptions::default();
         options.inherit = self.inherit;
         options.settings = parse_settings(&self.settings)?;
-        let plan = pool.plan_recrypt(&name, &options)?;
+        let plan = match pool.plan_recrypt(&name, &options) {
+            Err(error) if error.condition() == Some(cenote_store::Condition::RecryptUnfinished) => {
+                let begun = pool.unfinished_recrypt_options(&name)?.unwrap_or_default();
+                let reason =
+                    format!("'recrypt {begun}{name}' is unfinished; run that again, or abandon it with -A");
+                return Err(cenote_store::Error::Refused { name: name.to_string(), reason }.into());
+            }
+            plan => plan?,
+        };
         if plan.is_resumed && plan.datasets.is_empty() {
             say(format_args!(
                 "'{name}' is re-encrypted already; this only erases what the last recrypt has left"

@@ -1,10 +1,38 @@
 //! The errors of `zfs`, whose first lines scripts match.
 
+use cenote_store::Condition::{self, *};
+
 use crate::failure::{Exit, Failure, Parts};
 use crate::text::escape;
 
 /// The exit status of a failed `load-key`, `unload-key` or `change-key`.
 const KEY_ERROR: u8 = 255;
+
+/// Each row has cenote's verb, the library's condition, and what OpenZFS says, as in [`WORDINGS`].
+#[rustfmt::skip]
+const BY_CONDITION: &[(&str, Condition, &str)] = &[
+    ("destroy", HasChildren, "{failed}: filesystem has children"),
+    ("destroy", RootDataset, "{failed}: operation does not apply to pools"),
+    ("destroy", HasClones, "{failed}: {kind} has dependent clones"),
+    ("rollback to", HasClones, "{failed}: clones of previous snapshots exist"),
+    ("destroy", Held, "cannot destroy snapshot {culprit}: dataset is busy"),
+    ("destroy", NoSnapshotsMatch, "could not find any snapshots to destroy; check snapshot names."),
+    ("rollback to", LaterSnapshots, "{failed}: more recent snapshots or bookmarks exist"),
+    ("rollback to", LaterBookmarks, "{failed}: more recent snapshots or bookmarks exist"),
+    ("promote", NotAClone, "{failed}: not a cloned filesystem"),
+    ("rename", RenameIntoItself, "{failed}: New dataset name cannot be a descendant of current dataset name"),
+    ("resume the send of", ResumedSnapshotGone, "cannot resume send: '{name}' used in the initial send no longer exists"),
+    ("resume the send of", CorruptResumeToken, "cannot resume send: resume token is corrupt"),
+    ("abort the receive into", NoPartialReceive, "'{name}' does not have any resumable receive state to abort"),
+    ("receive", NeedsFullStream, "cannot receive incremental stream: destination '{quoted}' does not exist"),
+    ("receive", DestinationChanged, "cannot receive incremental stream: destination {quoted} has been modified\nsince most recent snapshot"),
+    ("receive", NoCommonSnapshot, "cannot receive incremental stream: most recent snapshot of {quoted} does not\nmatch incremental source"),
+    ("receive", SnapshotReceivedAlready, "cannot restore to {quoted}: destination already exists"),
+    ("receive", HoldsPartialReceive, "cannot receive incremental stream: destination {quoted} contains partially-complete state from \"zfs receive -s\"."),
+    ("receive", EmptyStream, "cannot receive: failed to read from stream"),
+    ("receive", NotAStream, "cannot receive: invalid stream (bad magic number)"),
+    ("receive", TruncatedStream, "cannot receive new filesystem stream: checksum mismatch or incomplete stream."),
+];
 
 /// Each row has cenote's verb, some words of its cause, and what OpenZFS says. The first row that fits counts, and an
 /// empty verb or cause fits all. In OpenZFS's text:
@@ -37,17 +65,8 @@ const WORDINGS: &[(&str, &str, &str)] = &[
     ("create", "a sparse volume has", "{failed}: out of space"),
     ("create bookmark", "already exists", "{failed}: bookmark exists"),
 
-    ("destroy", "has children", "{failed}: filesystem has children"),
-    ("destroy", "root dataset; use -r", "{failed}: operation does not apply to pools"),
-    ("destroy", "has dependent clones", "{failed}: {kind} has dependent clones"),
-    ("destroy", "it has the hold", "cannot destroy snapshot {culprit}: dataset is busy"),
-    ("destroy", "could not find any snapshots", "could not find any snapshots to destroy; check snapshot names."),
-    ("rollback to", "more recent", "{failed}: more recent snapshots or bookmarks exist"),
-    ("rollback to", "has dependent clones", "{failed}: clones of previous snapshots exist"),
-    ("promote", "it is not a clone", "{failed}: not a cloned filesystem"),
     ("rename", "dataset already exists", "{failed}: dataset already exists"),
     ("rename", "parent does not exist", "{failed}: parent does not exist"),
-    ("rename", "lies within the dataset itself", "{failed}: New dataset name cannot be a descendant of current dataset name"),
     ("rename", "cannot leave that encryption root", "{failed}: cannot move encrypted child outside of its encryption root"),
 
     ("unmount", "is busy", "{failed}: pool or dataset is busy"),
@@ -63,19 +82,8 @@ const WORDINGS: &[(&str, &str, &str)] = &[
     ("", "applies only to a volume", "{failed}: '{quoted}' does not apply to datasets of this type"),
     ("", "cannot be inherited", "'{quoted}' property cannot be inherited"),
 
-    ("resume the send of", "was being sent no longer exists", "cannot resume send: '{name}' used in the initial send no longer exists"),
-    ("resume the send of", "token is corrupt", "cannot resume send: resume token is corrupt"),
-    ("abort the receive into", "no resumable receive state", "'{name}' does not have any resumable receive state to abort"),
     ("receive", "' exists", "cannot receive new filesystem stream: destination '{quoted}' exists"),
-    ("receive", "and the stream is incremental", "cannot receive incremental stream: destination '{quoted}' does not exist"),
     ("receive", "its parent", "cannot open '{quoted}': dataset does not exist"),
-    ("receive", "use -F to roll back", "cannot receive incremental stream: destination {quoted} has been modified\nsince most recent snapshot"),
-    ("receive", "does not have the snapshot that is", "cannot receive incremental stream: most recent snapshot of {quoted} does not\nmatch incremental source"),
-    ("receive", "already exists; send a later one", "cannot restore to {quoted}: destination already exists"),
-    ("receive", "holds the partial state", "cannot receive incremental stream: destination {quoted} contains partially-complete state from \"zfs receive -s\"."),
-    ("receive", "the stream is empty", "cannot receive: failed to read from stream"),
-    ("receive", "not a cenote stream", "cannot receive: invalid stream (bad magic number)"),
-    ("receive", "the stream is truncated", "cannot receive new filesystem stream: checksum mismatch or incomplete stream."),
     ("receive", "the stream is damaged", "cannot receive new filesystem stream: checksum mismatch or incomplete stream."),
 
     ("", "the pool is read-only", "{failed}: pool is read-only"),
@@ -117,7 +125,9 @@ pub fn reword(failure: &Failure) -> Option<(String, u8)> {
     let fits = |(verb, cause, _): &&(&str, &str, &str)| {
         (verb.is_empty() || *verb == parts.verb) && parts.cause.contains(cause)
     };
-    let (.., wording) = WORDINGS.iter().find(fits).filter(|_| failure.exit() < Exit::Interrupted)?;
+    let known = BY_CONDITION.iter().find(|row| row.0 == parts.verb && Some(row.1) == failure.condition());
+    let wording = known.map(|row| row.2).or_else(|| Some(WORDINGS.iter().find(fits)?.2));
+    let wording = wording.filter(|_| failure.exit() < Exit::Interrupted)?;
     let line = fill(wording, parts);
     let status = if line.starts_with("Key ") { KEY_ERROR } else { Exit::Failure as u8 };
     // cenote's own words follow as advice, where they say more.

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use rustix::io::Errno;
 use serde::{Deserialize, Serialize};
 
+use crate::condition::{Condition, Remedy};
 use crate::format::Malformed;
 use crate::format::feature::Newer;
 use crate::serial::{self, Text};
@@ -18,8 +19,8 @@ pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// What went wrong.
 ///
-/// Its text is the cause alone, with the remedy where there is one, and reads
-/// well after `cannot <verb> '<name>': `.
+/// Its text is the cause, and reads well after `cannot <verb> '<name>': `. That text may change, so a program should
+/// go by the variant, by [`Error::condition`] where a variant covers many, or by [`Error::remedy`].
 #[derive(Debug, thiserror::Error, Serialize, Deserialize)]
 #[non_exhaustive]
 #[expect(missing_docs, reason = "each variant's message is its documentation")]
@@ -46,7 +47,7 @@ pub enum Error {
     UnsupportedVersion { found: u32, supported: u32 },
     #[error("the pool {}", Newer::Features(names.clone()))]
     UnsupportedFeatures { names: Vec<String> },
-    #[error("'{}' is not empty; use -f to overwrite it", path.display())]
+    #[error("'{}' is not empty", path.display())]
     NotEmpty {
         #[serde(with = "serial")]
         path: PathBuf,
@@ -74,8 +75,7 @@ pub enum Error {
         lost: Vec<PathBuf>,
     },
     #[error(
-        "'{}' and '{}' have diverged: each may hold changes that the other lacks; move one aside, copy out \
-         what you need of it with --pool, and then overwrite it with 'cenote pool replace -f'",
+        "'{}' and '{}' have diverged: each may hold changes that the other lacks",
         newer.display(), older.display()
     )]
     Diverged {
@@ -142,7 +142,7 @@ pub enum Error {
     NoSuchDataset { name: String },
     #[error("dataset already exists")]
     DatasetExists { name: String },
-    #[error("parent does not exist; use -p to create it")]
+    #[error("parent does not exist")]
     NoSuchParent { name: String },
     #[error("{reason}")]
     InvalidName { name: String, reason: String },
@@ -177,7 +177,7 @@ pub enum Error {
     },
     #[error("a key was supplied, but '{dataset}' is not encrypted")]
     NotEncrypted { dataset: String },
-    #[error("the kernel keyring cannot be used: {reason}; give each command --key-file instead")]
+    #[error("the kernel keyring cannot be used: {reason}")]
     NoKeyring { reason: String },
 
     #[error("no such file or directory")]
@@ -269,10 +269,7 @@ impl Error {
     /// Adds to a failure to publish that `what` is not lost.
     pub(crate) fn unpublished(self, what: &str) -> Self {
         let Self::Bucket { url, reason } = self else { return self };
-        Self::Bucket {
-            url,
-            reason: format!("{reason}; {what} will wait in the cache for 'cenote pool sync'"),
-        }
+        Self::Bucket { url, reason: Condition::Unpublished.with(&[&reason, &what]) }
     }
 
     /// The class of this error.
@@ -285,6 +282,31 @@ impl Error {
             | Self::KeyFile { .. }
             | Self::NotEncrypted { .. } => Severity::Key,
             _ => Severity::Failure,
+        }
+    }
+
+    /// Which refusal it is, for a variant that holds its reason as text. Rare ones have no condition.
+    pub fn condition(&self) -> Option<Condition> {
+        Condition::find(&self.to_string()).map(|found| found.condition)
+    }
+
+    /// The names and figures that its [condition](Self::condition) quotes, such as the child that keeps a dataset from being destroyed.
+    pub fn details(&self) -> Vec<String> {
+        let details =
+            |message: &str| Some(Condition::find(message)?.details.into_iter().map(Into::into).collect());
+        details(&self.to_string()).unwrap_or_default()
+    }
+
+    /// What gets past it, if there is one thing that does.
+    pub fn remedy(&self) -> Option<Remedy> {
+        match self {
+            Self::NotEmpty { .. } | Self::LessRedundant { .. } => Some(Remedy::Force),
+            Self::NoSuchParent { .. } => Some(Remedy::CreateParents),
+            Self::Diverged { .. } => Some(Remedy::Replace),
+            Self::Resilvering => Some(Remedy::Retry),
+            Self::WrongKey { .. } | Self::KeyUnavailable { .. } => Some(Remedy::Unlock),
+            _ if self.is_out_of_space() => Some(Remedy::FreeSpace),
+            _ => self.condition()?.remedy(),
         }
     }
 

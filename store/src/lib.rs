@@ -38,13 +38,20 @@
 //! the `cenote` command and its benchmarks. They are unstable, and may change in any release. So may the
 //! `serde` encodings of its types, which serve the control socket.
 
+#![cfg_attr(
+    not(all(feature = "buckets", feature = "fuse", feature = "nbd")),
+    allow(dead_code, unused_imports, reason = "the lower layers keep what only the missing features call")
+)]
+
 // Each layer uses only those in the groups above it.
+mod condition;
 mod error;
 mod format;
 mod name;
 mod progress;
 mod serial;
 mod size;
+mod user;
 
 mod crypto;
 mod device;
@@ -67,6 +74,7 @@ mod dataset;
 mod engine;
 
 mod session;
+#[cfg(any(feature = "fuse", test))]
 mod vfs;
 mod volume;
 
@@ -87,6 +95,7 @@ mod sim;
 #[doc(hidden)]
 pub use bucket::on_bucket_retry;
 pub use bucket::{BucketOptions, BucketStatus, BucketUrl, Credentials};
+pub use condition::{Condition, Remedy};
 pub use copy::{Copier, Notice};
 #[doc(hidden)]
 pub use crypto::speed::{CipherSpeed, measure_ciphers};

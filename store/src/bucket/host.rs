@@ -10,7 +10,7 @@ use std::time::Duration;
 use super::client::Persistence;
 use super::credentials::variable;
 use super::objects::Objects;
-use super::s3::S3;
+use super::s3;
 use crate::device::{Device, FileDevice};
 use crate::format::link::Settings;
 
@@ -60,7 +60,7 @@ impl Host for ThisHost {
     fn connect(&self, settings: &Settings) -> Result<(Box<dyn Objects>, Persistence), String> {
         let persistence =
             Persistence { patience: patience()?, first_pause: Duration::from_millis(60), uploads: 4 };
-        Ok((Box::new(S3::new(settings)?), persistence))
+        Ok((s3::connect(settings)?, persistence))
     }
 
     fn name(&self) -> String {

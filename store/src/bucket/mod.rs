@@ -25,10 +25,13 @@ mod map;
 mod map_update;
 mod objects;
 mod ownership;
+#[cfg(feature = "buckets")]
+mod profiles;
 mod publisher;
 mod ranges;
 mod reading;
 mod round;
+#[cfg_attr(not(feature = "buckets"), path = "left_out.rs")]
 mod s3;
 mod segments;
 mod setup;
@@ -141,7 +144,7 @@ impl Bucket {
         let state = link.state()?;
         let client = setup::connect(&*host, &state.settings)?;
         if state.role == Role::Exported {
-            return Err(client.error("the pool has been exported; import it again"));
+            return Err(client.error(crate::Condition::Exported.text()));
         }
         let bucket = Self::new(host, link, client);
         bucket.refresh().map(|()| bucket)

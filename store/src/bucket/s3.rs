@@ -17,9 +17,9 @@ use parking_lot::Mutex;
 use reqwest::Url;
 use tokio::runtime::{Builder, Runtime};
 
-use super::BucketUrl;
 use super::credentials::{Credentials, variable};
 use super::objects::{Answer, Condition, ETag, Objects, Refusal};
+use super::{BucketOptions, BucketUrl};
 use crate::format::bucket::MAX_PAGE_BYTES;
 use crate::format::link::Settings;
 
@@ -39,7 +39,7 @@ pub(super) struct S3 {
 }
 
 /// Checks an endpoint. The error leaves its text out, since that may hold a password.
-pub(super) fn parse_endpoint(text: &str) -> Result<Url, String> {
+fn parse_endpoint(text: &str) -> Result<Url, String> {
     let is_plain = |url: &Url| {
         matches!(url.scheme(), "http" | "https")
             && url.username().is_empty()
@@ -53,8 +53,21 @@ fn is_header_text(text: &str) -> bool {
     text.bytes().all(|byte| byte.is_ascii_graphic() || byte == b' ')
 }
 
+/// It makes no request.
+pub(super) fn connect(settings: &Settings) -> Result<Box<dyn Objects>, String> {
+    Ok(Box::new(S3::new(settings)?))
+}
+
+/// The endpoint and the region that `options` give, or else the environment or the profile.
+pub(super) fn locate(options: &BucketOptions) -> Result<(Option<String>, Option<String>), String> {
+    let endpoint =
+        options.endpoint.clone().map_or_else(|| options.credentials.endpoint(), |it| Ok(Some(it)))?;
+    endpoint.as_deref().map(parse_endpoint).transpose()?;
+    Ok((endpoint, options.region.clone().map_or_else(|| options.credentials.region(), |it| Ok(Some(it)))?))
+}
+
 impl S3 {
-    pub(super) fn new(settings: &Settings) -> Result<Self, String> {
+    fn new(settings: &Settings) -> Result<Self, String> {
         let is_name = |text: &String| text.chars().all(|it| it.is_ascii_alphanumeric() || "-_".contains(it));
         if !settings.region.iter().all(is_name) {
             return Err("a region's name has only letters, digits, '-' and '_'".into());

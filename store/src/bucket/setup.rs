@@ -10,7 +10,7 @@ use super::client::Client;
 use super::link::Link;
 use super::objects::{Condition, ETag};
 use super::ownership::MAX_SWAPS;
-use super::s3::parse_endpoint;
+use super::s3;
 use super::{Bucket, BucketUrl, Credentials, Host, cache_directory};
 use crate::crypto::{ObjectSeal, random, random_guid};
 use crate::device::Device;
@@ -34,6 +34,10 @@ pub struct BucketOptions {
     pub key_file: Option<PathBuf>,
     /// Where the credentials come from.
     pub credentials: Credentials,
+    /// The server's URL. Without it, that is `AWS_ENDPOINT_URL`, the profile's, or Amazon's.
+    pub endpoint: Option<String>,
+    /// The bucket's region. Without it, that is `AWS_REGION` or the profile's.
+    pub region: Option<String>,
     /// Import the pool only to read it, beside whichever host writes it.
     pub read_only: bool,
     /// Create a pool beside other objects, or import one that another host has not exported.
@@ -58,12 +62,11 @@ impl BucketOptions {
             let reason = "must be a regular file, since every command reads it".into();
             return Err(Error::InvalidProperty { property: "bucketkey".into(), reason });
         }
-        let endpoint = self.credentials.endpoint().map_err(failed)?;
-        endpoint.as_deref().map(parse_endpoint).transpose().map_err(failed)?;
+        let (endpoint, region) = s3::locate(self).map_err(failed)?;
         let settings = Settings {
             url: url.to_string(),
             endpoint,
-            region: self.credentials.region().map_err(failed)?,
+            region,
             credentials: self.credentials.to_string(),
             key_file: self.key_file.as_deref().map(bytes).transpose()?,
             cache_directory: bytes(self.cache_directory.as_deref().unwrap_or(links))?,
@@ -209,13 +212,11 @@ impl Bucket {
                 return Err(client.error("this host has imported the pool for writing; export it first"));
             }
             Some(old) if is_own && has_work && old.settings.cache_directory != settings.cache_directory => {
-                return Err(client
-                    .error("its cache has unpublished changes; run 'cenote pool sync' before moving that"));
+                return Err(client.error(crate::Condition::CacheUnpublished.text()));
             }
             Some(old) if is_own => LinkState { settings, ..old.clone() },
             Some(_) if has_work && !options.force => {
-                let reason = "another host has taken the pool over, and this one has changes that were never published; \
-                              copy them out, and use -f to drop them";
+                let reason = crate::Condition::TakenOver.text();
                 return Err(client.error(reason));
             }
             _ if options.read_only => new_state(settings, Role::Follower, found.0, true),
@@ -246,10 +247,7 @@ impl Bucket {
         for _ in 0..MAX_SWAPS {
             let (old, condition) = &found;
             if let Some(owner) = old.owner.as_ref().filter(|_| !force) {
-                return Err(client.error(format!(
-                    "the pool is in use by the host '{owner}', which has not exported it; \
-                     use -f to take it over, or -o readonly=on to read it"
-                )));
+                return Err(client.error(crate::Condition::OwnedByAnotherHost.with(&[&owner])));
             }
             let head = Head {
                 serial: old.serial.next(),
@@ -280,8 +278,7 @@ impl Bucket {
         let link = claim(file, &name)?;
         let state = link.state()?;
         if !force && (state.role == Role::Owner || state.work.is_some()) {
-            let reason =
-                "its cache has changes that the bucket lacks; copy them out, and use -f to drop them";
+            let reason = crate::Condition::ExportLosesChanges.text();
             return Err(Error::refused(name, reason));
         }
         link.update(|state| (state.role, state.work) = (Role::Exported, None))?;

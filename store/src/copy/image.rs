@@ -15,7 +15,7 @@ use crate::format::inode::{Attributes, FileType, Inode};
 use crate::format::volume::{IMAGE_NAME, VolumeSize};
 use crate::fs::{DirEntry, Fs};
 use crate::session::{Incoming, Step};
-use crate::{Error, Result, format_size};
+use crate::{Condition, Error, Result, format_size};
 
 /// The formats that are often taken for raw images, each with the offset and the bytes of its magic number.
 const FOREIGN_FORMATS: [(&str, u64, [u8; 4]); 4] = [
@@ -107,9 +107,7 @@ pub(crate) fn import_image(
 ) -> Result<()> {
     check_is_whole(destination)?;
     if copy.no_clobber {
-        return Err(Error::InvalidPath {
-            reason: "an image always replaces what a volume holds; leave out -n",
-        });
+        return Err(Error::InvalidPath { reason: Condition::ImageClobbers.text() });
     }
     let path = if let Image::File(path, _) = image { path } else { Path::new("-") };
     if let Some(format) = image.foreign_format() {

@@ -21,9 +21,9 @@ pub(crate) use import::{import, import_stream};
 pub(crate) use import_batches::Destination;
 pub(crate) use stream::export_stream;
 
-use crate::{Error, Progress, Result};
+use crate::{Condition, Error, Progress, Result};
 
-const NEEDS_RECURSIVE: Error = Error::InvalidPath { reason: "it is a directory; use -r to copy it" };
+const NEEDS_RECURSIVE: Error = Error::InvalidPath { reason: Condition::NeedsRecursion.text() };
 
 /// How a copy behaves, and where it reports.
 #[non_exhaustive]

@@ -14,6 +14,7 @@ mod secret;
 pub(crate) mod slots;
 pub(crate) mod speed;
 mod suite;
+#[cfg(any(feature = "buckets", feature = "nbd"))]
 mod tls;
 
 pub(crate) use fingerprint::{Domain, Fingerprint};
@@ -27,4 +28,5 @@ pub(crate) use random::SEEDED;
 pub(crate) use random::{random, random_guid};
 pub(crate) use seal::{Envelope, Seal};
 pub use secret::Secret;
+#[cfg(any(feature = "buckets", feature = "nbd"))]
 pub(crate) use tls::tls_algorithms;

@@ -9,7 +9,7 @@ use crate::format::node::Key;
 use crate::format::pointer::Usage;
 use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 /// Makes a dataset that starts as `origin`, under the same key.
 pub(crate) fn create(
@@ -53,7 +53,7 @@ pub(crate) fn promote(txn: &mut Txn, name: &DatasetName) -> Result<()> {
 pub(crate) fn promote_beyond_quota(txn: &mut Txn, clone_id: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
     let (name, clone) = (&catalog.name_of(clone_id)?, catalog.dataset(clone_id)?);
-    let pivot_id = clone.origin.ok_or_else(|| Error::refused(name, "it is not a clone"))?;
+    let pivot_id = clone.origin.ok_or_else(|| Error::refused(name, Condition::NotAClone.text()))?;
     let mut pivot = catalog.snapshot(pivot_id)?;
     let source_id = pivot.dataset;
     [clone_id, source_id].into_iter().try_for_each(|id| rebuild::check_idle(catalog, id))?;

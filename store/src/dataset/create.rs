@@ -17,7 +17,7 @@ use crate::format::{Cipher, Malformed, Mode, Suite};
 use crate::fs::Fs;
 use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 /// How a dataset is to be made.
 #[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -160,9 +160,7 @@ impl Choice {
         let key_setting = settings.iter().find(|setting| setting.is_about_keys() && !setting.names_suite());
         match (choose_suite(parent, settings)?, parent, key_setting) {
             (None, _, None) => Ok(Self::Plain),
-            (None, _, Some(setting)) => {
-                Err(setting.property.invalid("applies only to an encrypted dataset; add -o encryption=on"))
-            }
+            (None, _, Some(setting)) => Err(setting.property.invalid(Condition::NeedsEncryption.text())),
             // A master key serves one mode, so a change of mode takes a new one.
             (Some((suite, is_default)), Some(parent), None) if suite.mode() == parent.suite.mode() => {
                 Ok(Self::Inherit(Encryption { suite, is_default, ..parent }))
@@ -292,7 +290,7 @@ pub(crate) fn create(
                 key.store_location(txn, id)?;
                 Some(Encryption { key: set.key, suite, is_default, root: id })
             }
-            _ => return Err(Error::refused(name, "its parent was replaced in the meantime; try again")),
+            _ => return Err(Error::refused(name, Condition::ParentReplacedMeanwhile.text())),
         };
     let seal =
         encryption.map_or(Ok(Seal::PLAIN), |encryption| seal_with(encryption.key, encryption.suite))?;

@@ -11,7 +11,7 @@ use crate::format::catalog::{Job, Kind};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::{BookmarkName, DatasetName, Error, Name, Result, SnapshotName};
+use crate::{BookmarkName, Condition, DatasetName, Error, Name, Result, SnapshotName};
 
 /// How far a destroy or rollback may reach.
 #[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -95,23 +95,14 @@ impl Doomed {
         let mut doomed = Self::default();
         if id == ObjectId::ROOT {
             if !recursive {
-                return Err(Error::refused(
-                    name,
-                    "it is the pool's root dataset; use -r to destroy all beneath it, or 'pool destroy'",
-                ));
+                return Err(Error::refused(name, Condition::RootDataset.text()));
             }
             doomed.snapshots = catalog.snapshots(id, None).collect::<Result<_>>()?;
         } else if !recursive && subtree.len() > 1 {
-            return Err(Error::refused(
-                name,
-                format!("filesystem has children, such as '{}'; use -r to destroy them too", subtree[1].0),
-            ));
+            return Err(Error::refused(name, Condition::HasChildren.with(&[&subtree[1].0])));
         } else if !recursive && let Some(snapshot) = catalog.snapshots(id, None).next() {
             let snapshot = catalog.snapshot_name(snapshot?)?;
-            return Err(Error::refused(
-                name,
-                format!("filesystem has children, such as '{snapshot}'; use -r to destroy them too"),
-            ));
+            return Err(Error::refused(name, Condition::HasChildren.with(&[&snapshot])));
         }
         doomed.datasets.extend(subtree.into_iter().filter(|(_, id)| *id != ObjectId::ROOT));
         doomed.close(catalog, options)
@@ -159,10 +150,7 @@ impl Doomed {
             }
         }
         if doomed.snapshots.is_empty() {
-            return Err(Error::refused(
-                name,
-                "could not find any snapshots to destroy; check snapshot names",
-            ));
+            return Err(Error::refused(name, Condition::NoSnapshotsMatch.text()));
         }
         for &id in doomed.snapshots.iter().filter(|_| options.defer) {
             let is_held = snapshots::holds(id).all(catalog.0).next().is_some();
@@ -186,10 +174,7 @@ impl Doomed {
             catalog.snapshots(catalog.snapshot(id)?.dataset, Some(id)).collect::<Result<_>>()?;
         if let Some(&later) = snapshots.first().filter(|_| !options.recursive && !options.dependents) {
             let later = catalog.snapshot_name(later)?;
-            return Err(Error::refused(
-                name,
-                format!("more recent snapshots exist, such as '{later}'; use -r to destroy them"),
-            ));
+            return Err(Error::refused(name, Condition::LaterSnapshots.with(&[&later])));
         }
         let mut bookmarks = Vec::new();
         for bookmark in snapshots::bookmarks(catalog.snapshot(id)?.dataset).all(catalog.0) {
@@ -200,7 +185,7 @@ impl Doomed {
             }
         }
         if let Some(later) = bookmarks.first().filter(|_| !options.recursive && !options.dependents) {
-            let reason = format!("more recent bookmarks exist, such as '{later}'; use -r to destroy them");
+            let reason = Condition::LaterBookmarks.with(&[&later]);
             return Err(Error::refused(name, reason));
         }
         Self { snapshots, bookmarks, ..Self::default() }.close(catalog, options)
@@ -234,10 +219,7 @@ impl Doomed {
     ) -> Result<()> {
         if let Some(hold) = snapshots::holds(id).all(catalog.0).next() {
             let tag = String::from_utf8_lossy(&hold?.name).into_owned();
-            return Err(Error::refused(
-                catalog.snapshot_name(id)?,
-                format!("dataset is busy: it has the hold '{tag}'; release that first"),
-            ));
+            return Err(Error::refused(catalog.snapshot_name(id)?, Condition::Held.with(&[&tag])));
         }
         for clone in catalog.clones(id) {
             let clone = clone?;
@@ -250,9 +232,7 @@ impl Doomed {
                     format!("the pool's root dataset is its clone; promote '{name}' first"),
                 ));
             } else if !options.dependents {
-                let reason = format!(
-                    "snapshot has dependent clones, such as '{name}'; use -R to destroy them too, or promote one"
-                );
+                let reason = Condition::HasClones.with(&[&name]);
                 return Err(Error::refused(catalog.snapshot_name(id)?, reason));
             }
             for (name, id) in catalog.subtree(clone, &name, usize::MAX)? {

@@ -250,7 +250,7 @@ pub(crate) fn offer(txn: &mut Txn, set: &SlotSet) -> Result<()> {
 }
 
 fn check_waiting(sets: usize) -> Result<()> {
-    let what = "the number of key changes that wait for an unlock ('load-key -n' is one)";
+    let what = "the number of key changes that wait for an unlock";
     if sets > MAX_WAITING { Err(Error::Limit { what, limit: "256" }) } else { Ok(()) }
 }
 

@@ -11,7 +11,7 @@ use crate::format::node::Key;
 use crate::format::pointer::{Local, Pointer};
 use crate::tree::{Flow, NodeReader, Place, Tree, Visitor, walk};
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 pub(crate) fn all<'a>(catalog: Catalog<'a>) -> impl Iterator<Item = Result<Partial>> + use<'a> {
     catalog.0.range(Kind::Partial.of(POOL).onwards()).map(|item| item?.value.decode())
@@ -59,11 +59,11 @@ pub(crate) fn check_complete(catalog: Catalog<'_>, dataset: ObjectId) -> Result<
         return Ok(());
     };
     let name = catalog.name_of(dataset)?;
-    let remedy = if partial.is_awaiting() { "receive its stream again" } else { "resume with 'send -t'" };
-    Err(Error::refused(
-        &name,
-        format!("'{name}' is only partly received; {remedy}, or discard it with 'receive -A'"),
-    ))
+    let reason = match partial.is_awaiting() {
+        true => Condition::AwaitsStream.with(&[&name]),
+        false => Condition::PartlyReceived.with(&[&name]),
+    };
+    Err(Error::refused(&name, reason))
 }
 
 /// Stores a receive's state. Its first `unchanged` pieces are stored already.

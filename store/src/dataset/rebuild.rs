@@ -4,7 +4,7 @@ use super::catalog::Catalog;
 use crate::format::catalog::Kind;
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Rebuild, Recrypt, Stage};
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 pub(crate) fn job(catalog: Catalog<'_>, top: ObjectId) -> Result<Option<Recrypt>> {
     catalog.0.get_as(Kind::Recrypt.of(top))
@@ -24,6 +24,5 @@ pub(crate) fn status(catalog: Catalog<'_>, dataset: ObjectId) -> Result<Option<&
 pub(crate) fn check_idle(catalog: Catalog<'_>, dataset: ObjectId) -> Result<()> {
     let Some(Rebuild { top, .. }) = of(catalog, dataset)? else { return Ok(()) };
     let (name, top) = (catalog.name_of(dataset)?, catalog.name_of(top)?);
-    let remedy = format!("if that was cut short, finish it with 'recrypt {top}', or abandon it with -A");
-    Err(Error::Busy { reason: format!("'{name}' is being re-encrypted; {remedy}") })
+    Err(Error::Busy { reason: Condition::BeingRecrypted.with(&[&name, &top]) })
 }

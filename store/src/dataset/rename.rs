@@ -11,7 +11,7 @@ use crate::format::catalog::{Bookmark, Kind, Snapshot};
 use crate::format::ids::{ObjectId, Txg};
 use crate::tree::Tree;
 use crate::txn::Txn;
-use crate::{BookmarkName, DatasetName, Error, Result, SnapshotName};
+use crate::{BookmarkName, Condition, DatasetName, Error, Result, SnapshotName};
 
 /// Checks that every snapshot and bookmark of a dataset would have a valid name under `name`.
 pub(crate) fn check_suffixes(catalog: Catalog<'_>, id: ObjectId, name: &DatasetName) -> Result<()> {
@@ -32,7 +32,7 @@ pub(crate) fn check_new_name(
     new: &DatasetName,
 ) -> Result<()> {
     if new != old && new.is_within(old) {
-        return Err(Error::refused(old, "the new name lies within the dataset itself"));
+        return Err(Error::refused(old, Condition::RenameIntoItself.text()));
     }
     for (name, id) in catalog.subtree(id, old, usize::MAX)? {
         let renamed = format!("{new}{}", &name.as_str()[old.as_str().len()..]).parse()?;

@@ -8,7 +8,7 @@ use crate::format::feature::{COPIES, MOUNT_PROPERTIES};
 use crate::format::ids::ObjectId;
 use crate::format::pointer::Copies;
 use crate::txn::Txn;
-use crate::{Result, format_size};
+use crate::{Condition, Result, format_size};
 
 pub(crate) fn check_distinct(settings: &[Setting]) -> Result<()> {
     let repeated = |(at, setting): &(usize, &Setting)| {
@@ -59,9 +59,7 @@ pub(crate) fn write(txn: &mut Txn, id: ObjectId, setting: &Setting) -> Result<()
         _ if setting.names_suite() => Err(setting
             .property
             .invalid("is set at creation; changing it means rewriting the data, with recrypt")),
-        _ if setting.is_about_keys() => {
-            Err(setting.property.invalid("is set with the key, at creation or by change-key"))
-        }
+        _ if setting.is_about_keys() => Err(setting.property.invalid(Condition::SetWithKey.text())),
         _ => store(txn, id, setting),
     }
 }

@@ -11,7 +11,7 @@ use crate::format::inode::Timestamp;
 use crate::format::node::Key;
 use crate::tree::Names;
 use crate::txn::Txn;
-use crate::{BookmarkName, Error, Name, Result, SnapshotName};
+use crate::{BookmarkName, Condition, Error, Name, Result, SnapshotName};
 
 const MAX_TAG_BYTES: usize = 255;
 
@@ -154,7 +154,7 @@ pub(crate) fn hold(txn: &mut Txn, id: ObjectId, tag: &str) -> Result<()> {
     if !(1..=MAX_TAG_BYTES).contains(&tag.len()) {
         return Err(Error::refused(name, format!("a tag must have 1 to {MAX_TAG_BYTES} bytes")));
     } else if holds(id).get(&txn.catalog, tag.as_bytes())?.is_some() {
-        return Err(Error::refused(name, "tag already exists on this dataset"));
+        return Err(Error::refused(name, Condition::TagExists.text()));
     }
     holds(id).set(&mut txn.catalog, tag.as_bytes(), &Timestamp::now().seconds).map(drop)
 }
@@ -162,7 +162,7 @@ pub(crate) fn hold(txn: &mut Txn, id: ObjectId, tag: &str) -> Result<()> {
 pub(crate) fn release(txn: &mut Txn, id: ObjectId, tag: &str) -> Result<()> {
     match holds(id).remove(&mut txn.catalog, tag.as_bytes())? {
         Some(_) => Ok(()),
-        None => Err(Error::refused(Catalog(&txn.catalog).snapshot_name(id)?, "no such tag on this dataset")),
+        None => Err(Error::refused(Catalog(&txn.catalog).snapshot_name(id)?, Condition::NoSuchTag.text())),
     }
 }
 
@@ -189,7 +189,7 @@ pub(crate) fn bookmark(txn: &mut Txn, source: &Name, name: &BookmarkName) -> Res
     if source.dataset() != name.dataset() {
         return Err(Error::refused(name, "a bookmark must be in the dataset of its source"));
     } else if bookmarks(dataset).get(catalog.0, name.short().as_bytes())?.is_some() {
-        return Err(Error::refused(name, "bookmark already exists"));
+        return Err(Error::refused(name, Condition::BookmarkExists.text()));
     }
     bookmarks(dataset).set(&mut txn.catalog, name.short().as_bytes(), &mark).map(drop)
 }

@@ -3,17 +3,17 @@
 use super::catalog::Catalog;
 use crate::format::ids::ObjectId;
 use crate::txn::{Txn, User};
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// The refusal that a dataset or snapshot's `user` causes.
 pub(crate) fn busy(name: impl std::fmt::Display, user: User) -> Error {
-    let state = match user {
-        User::Mount => "is mounted; unmount it first".into(),
-        User::Share => "is shared; unshare it first".into(),
-        User::Writer(process) => format!("is being copied into, or changed, by process {process}"),
-        User::Replay => "is having its log replayed; try again".into(),
+    let reason = match user {
+        User::Mount => Condition::Mounted.text().into(),
+        User::Share => Condition::Shared.text().into(),
+        User::Writer(process) => Condition::BeingWritten.with(&[&process]),
+        User::Replay => Condition::ReplayingLog.text().into(),
     };
-    Error::Busy { reason: format!("'{name}' {state}") }
+    Error::Busy { reason: format!("'{name}' {reason}") }
 }
 
 /// Refuses if a dataset or snapshot has a user that `is_in_the_way`.

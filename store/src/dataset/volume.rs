@@ -12,7 +12,7 @@ use crate::format::inode::Kind;
 use crate::format::volume::VolumeSize;
 use crate::fs::Staged;
 use crate::txn::Txn;
-use crate::{Error, Result, format_size};
+use crate::{Condition, Error, Result, format_size};
 
 const DEFAULT_BLOCK_BYTES: u32 = 16 << 10;
 /// Shrinking settles its accounts after this many blocks.
@@ -76,9 +76,7 @@ pub(crate) fn resize(
         return Err(invalid(format!("must be a multiple of volblocksize ({})", format_size(block_bytes))));
     } else if bytes < old.bytes && !may_shrink {
         let present = format_size(old.bytes);
-        return Err(invalid(format!(
-            "is less than the present {present}; use -f to discard the volume's end"
-        )));
+        return Err(invalid(Condition::VolumeShrinks.with(&[&present])));
     } else if settings.is_read_only {
         return Err(Error::ReadOnly { dataset: catalog.name_of(id)?.to_string() });
     }

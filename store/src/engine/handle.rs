@@ -16,7 +16,7 @@ use crate::format::ids::{Ino, ObjectId};
 use crate::fs::Fs;
 use crate::space::Priority;
 use crate::txn::{Freed, Registration, Txn, User, View};
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// What a dataset is opened for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Engine {
             self.find_or_load(Catalog(&tree), dataset, snapshot, protection).and_then(|(head, name)| {
                 if user == User::Mount && snapshot.is_none() && self.store.users.of(id).contains(&User::Mount)
                 {
-                    return Err(Error::Busy { reason: "it is already mounted".into() });
+                    return Err(Error::Busy { reason: Condition::AlreadyMounted.text().into() });
                 }
                 self.check_volume_is_free(Catalog(&tree), &head, user)?;
                 let registration = Some(self.store.users.register(id, user)).into();

@@ -42,6 +42,7 @@ use crate::format::node::Key;
 use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire};
 use crate::tree::{Named, Names, Tree, Value};
+use crate::user::UserIds;
 use crate::{Error, Result};
 
 /// An extended attribute's name and bytes.
@@ -63,7 +64,8 @@ pub(crate) struct Fs {
 impl Attributes {
     /// The attributes of a file that this process makes now.
     pub(crate) fn own(mode: u32) -> Self {
-        Self::of(mode, rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw())
+        let UserIds { uid, gid } = UserIds::own();
+        Self::of(mode, uid, gid)
     }
 
     /// The attributes of a file that is made now for the given user and group.
@@ -138,10 +140,10 @@ impl Fs {
         }
     }
 
-    /// Gives an empty tree its root directory, which belongs to `owner`, a user and group, or else to this process's.
-    pub(crate) fn format(&mut self, record_bytes: u32, owner: Option<(u32, u32)>) -> Result<()> {
-        let attributes =
-            owner.map_or_else(|| Attributes::own(0o755), |(uid, gid)| Attributes::of(0o755, uid, gid));
+    /// Gives an empty tree its root directory, which belongs to `owner`, or else to this process's user.
+    pub(crate) fn format(&mut self, record_bytes: u32, owner: Option<UserIds>) -> Result<()> {
+        let UserIds { uid, gid } = owner.unwrap_or_else(UserIds::own);
+        let attributes = Attributes::of(0o755, uid, gid);
         let root = Inode { links: 2, ..Inode::new(FileType::Directory, attributes, record_bytes) };
         self.next_ino = Some(Ino(Ino::ROOT.0 + 1));
         self.put_inode(Ino::ROOT, &root)

@@ -10,6 +10,7 @@ use super::open_files::OpenFiles;
 use super::options::MountOptions;
 use super::volume_file::VolumeFile;
 use crate::engine::Handle;
+use crate::user::UserIds;
 use crate::vfs::Vfs;
 use crate::volume::Volume;
 use crate::{Error, Result};
@@ -67,7 +68,7 @@ impl Contents {
     }
 
     /// Greets the kernel. A volume's file belongs to `owner`, a user and group.
-    pub(crate) fn serve(&self, device: OwnedFd, threads: usize, owner: (u32, u32)) -> Result<Answering> {
+    pub(crate) fn serve(&self, device: OwnedFd, threads: usize, owner: UserIds) -> Result<Answering> {
         match self {
             Self::Files(files) => {
                 let session = greet(Adapter::new(files.clone()), device, threads)?;

@@ -18,7 +18,7 @@ use rustix::process::{getgid, getuid};
 use super::options::KernelOptions;
 use super::table::MountPoint;
 use crate::dataset::mounting::StoredOptions;
-use crate::{Error, Name, Result};
+use crate::{Condition, Error, Name, Result};
 
 const DEVICE: &str = "/dev/fuse";
 /// The set-user-ID program that mounts and unmounts for users other than root.
@@ -192,7 +192,7 @@ impl MountPoint {
     fn busy(&self) -> Error {
         let reason = match self.mount_beneath() {
             Some(inner) => format!("'{}' is mounted inside it; unmount that first", inner.display()),
-            None => "a program has a file open in it, or is working in it".into(),
+            None => Condition::MountInUse.text().into(),
         };
         Error::Busy { reason }
     }

@@ -7,7 +7,7 @@ use rustix::mount::MountFlags;
 use crate::dataset::inherited::Atime;
 use crate::dataset::mounting::StoredOptions;
 use crate::engine::Budget;
-use crate::{Error, Result, parse_size};
+use crate::{Condition, Error, Result, parse_size};
 
 const MIN_MEMORY_BYTES: u64 = 16 << 20;
 
@@ -73,7 +73,7 @@ impl FromStr for MountOptions {
                     };
                     let size = option
                         .strip_prefix("memory=")
-                        .ok_or_else(|| invalid("is not a mount option; see 'cenote mount --help'"))?;
+                        .ok_or_else(|| invalid(Condition::UnknownMountOption.text()))?;
                     options.memory_bytes = parse_size(size)
                         .filter(|&bytes| bytes >= MIN_MEMORY_BYTES)
                         .ok_or_else(|| invalid("must be a size of at least 16M"))?;

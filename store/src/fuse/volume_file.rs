@@ -18,6 +18,7 @@ use super::requests::MAX_REQUEST_BYTES;
 use crate::Result;
 use crate::format::UNIT;
 use crate::format::inode::{Attributes, MAX_NAME_BYTES};
+use crate::user::UserIds;
 use crate::vfs::{Node, Stat};
 use crate::volume::Volume;
 
@@ -29,8 +30,8 @@ pub(super) struct VolumeFile {
 
 impl VolumeFile {
     /// The file starts as `owner`'s alone.
-    pub(super) fn new(volume: Arc<Volume>, (user, group): (u32, u32)) -> Self {
-        Self { volume, access: Mutex::new((0o600, user, group)) }
+    pub(super) fn new(volume: Arc<Volume>, owner: UserIds) -> Self {
+        Self { volume, access: Mutex::new((0o600, owner.uid, owner.gid)) }
     }
 
     /// The kernel is not to keep these, since `set volsize` and `rollback` change them.

@@ -13,9 +13,9 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
-use super::tls::Credentials;
+use super::credentials::Credentials;
 use crate::device::descriptor_path;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 const BACKLOG: i32 = 128;
 /// The bytes of a path that are escaped in a URI.
@@ -108,7 +108,7 @@ fn bind_port(address: &str, credentials: Option<Credentials>) -> io::Result<Boun
         })?
         .collect();
     if credentials.is_none() && !addresses.iter().all(|address| address.ip().to_canonical().is_loopback()) {
-        return Err(io::Error::other("NBD carries cleartext, so beyond loopback it needs TLS; use --tls"));
+        return Err(io::Error::other(Condition::NeedsTls.text()));
     }
     let socket = TcpListener::bind(&addresses[..])?;
     let uri = format!("{}://{}", if credentials.is_some() { "nbds" } else { "nbd" }, socket.local_addr()?);

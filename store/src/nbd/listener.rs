@@ -12,6 +12,7 @@ use rustix::io::Errno;
 use rustix::net::{Shutdown, SocketFlags};
 use rustls::ServerConfig;
 
+use super::Credentials;
 use super::negotiation::{Offer, negotiate};
 use super::transmission::transmit;
 use super::transport::{Socket, Transport};
@@ -71,6 +72,18 @@ pub(crate) struct Listener {
 struct Visit(Arc<Shared>, u64);
 
 impl Listener {
+    /// Serves a volume under `name`, over TLS if there are `credentials`.
+    pub(crate) fn serve(
+        socket: OwnedFd,
+        volume: Arc<Volume>,
+        name: String,
+        credentials: Option<&Credentials>,
+    ) -> crate::Result<Self> {
+        let tls = credentials.map(Credentials::config).transpose()?;
+        Self::start(socket, Export { volume, name, tls, timeouts: Timeouts::DEFAULT })
+            .map_err(crate::Error::host)
+    }
+
     pub(crate) fn start(socket: OwnedFd, export: Export) -> io::Result<Self> {
         let shared = Arc::new(Shared { export, socket, clients: Mutex::default(), has_left: Condvar::new() });
         let own = shared.clone();

@@ -10,9 +10,9 @@ use std::time::{Duration, Instant};
 use fastrand::Rng;
 use tempfile::TempDir;
 
-use super::listener::MAX_CLIENTS;
+use super::listener::{Export, MAX_CLIENTS, Timeouts};
 use super::wire::{self, ability, answer, chunk, flag, option};
-use super::{Endpoint, Export, Listener, SocketFile, Timeouts};
+use super::{Endpoint, Listener, SocketFile};
 use crate::sim::open_volume;
 use crate::{DatasetOptions, Pool, PoolOptions};
 

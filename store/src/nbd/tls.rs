@@ -1,35 +1,15 @@
-//! The TLS credentials of a share, in the directory layout that qemu uses.
+//! Making a TLS server of a share's credentials.
 
-use std::path::Path;
 use std::sync::Arc;
 
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, CertificateRevocationListDer, PrivateKeyDer};
 use rustls::server::WebPkiClientVerifier;
 use rustls::{RootCertStore, ServerConfig};
-use serde::{Deserialize, Serialize};
-use zeroize::Zeroizing;
 
+use super::credentials::{AUTHORITIES, CERTIFICATE, Credentials, KEY, REVOCATIONS, unusable};
+use crate::Result;
 use crate::crypto::tls_algorithms;
-use crate::{Error, Result};
-
-const AUTHORITIES: &str = "ca-cert.pem";
-const REVOCATIONS: &str = "ca-crl.pem";
-const CERTIFICATE: &str = "server-cert.pem";
-const KEY: &str = "server-key.pem";
-
-/// The contents of those files. Whoever asks for a share reads them, so that the server opens no file of a user's.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Credentials {
-    authorities: Vec<u8>,
-    revocations: Option<Vec<u8>>,
-    certificate: Vec<u8>,
-    key: Zeroizing<Vec<u8>>,
-}
-
-fn unusable(file: impl std::fmt::Display, cause: impl std::fmt::Display) -> Error {
-    Error::refused(&file, format!("cannot use '{file}' for TLS: {cause}"))
-}
 
 /// Every object of one type in a PEM file, which must have one.
 fn parse<T: PemObject>(file: &str, pem: &[u8], what: &str) -> Result<Vec<T>> {
@@ -40,23 +20,6 @@ fn parse<T: PemObject>(file: &str, pem: &[u8], what: &str) -> Result<Vec<T>> {
 }
 
 impl Credentials {
-    /// Reads a directory, and checks that a server could use it.
-    pub(super) fn read(directory: &Path) -> Result<Self> {
-        let read = |name: &str| {
-            let path = directory.join(name);
-            std::fs::read(&path).map_err(|error| unusable(path.display(), Error::host(error)))
-        };
-        // A list of revocations that is there and cannot be read must not pass for none.
-        let has_revocations = directory.join(REVOCATIONS).symlink_metadata().is_ok();
-        let credentials = Self {
-            authorities: read(AUTHORITIES)?,
-            revocations: has_revocations.then(|| read(REVOCATIONS)).transpose()?,
-            certificate: read(CERTIFICATE)?,
-            key: read(KEY)?.into(),
-        };
-        credentials.config().map(|_| credentials)
-    }
-
     /// A server that admits only the clients whose certificates the authorities have signed and not revoked.
     pub(crate) fn config(&self) -> Result<Arc<ServerConfig>> {
         let provider = Arc::new(tls_algorithms());

@@ -13,7 +13,7 @@ use crate::format::geometry::Geometry;
 use crate::format::layout::Layout;
 use crate::space::Priority;
 use crate::tree::Limits;
-use crate::{BucketOptions, BucketStatus, BucketUrl, DatasetName, Error, Result, Secret};
+use crate::{BucketOptions, BucketStatus, BucketUrl, Condition, DatasetName, Error, Result, Secret};
 
 impl Pool {
     /// Makes a pool in a bucket.
@@ -94,7 +94,7 @@ impl Pool {
     }
 
     fn own_bucket(&self) -> Result<Arc<Bucket>> {
-        self.store.vdev.bucket().ok_or_else(|| Error::refused(&self.name, "the pool is not in a bucket"))
+        self.store.vdev.bucket().ok_or_else(|| Error::refused(&self.name, Condition::NotInBucket.text()))
     }
 
     /// Whether the pool is in a bucket.

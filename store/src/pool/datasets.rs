@@ -12,8 +12,8 @@ use crate::dataset::{
 use crate::format::slot::SlotSet;
 use crate::space::Priority;
 use crate::{
-    CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret, Selection,
-    Setting, SnapshotName,
+    Condition, CreatePlan, DatasetName, DatasetOptions, Entry, Error, Name, Property, Result, Secret,
+    Selection, Setting, SnapshotName,
 };
 
 impl Pool {
@@ -114,7 +114,7 @@ impl Pool {
         self.conclude(txn, Priority::Remove, &command, |txn| {
             let catalog = Catalog(&txn.catalog);
             if catalog.find(name)? != id {
-                return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+                return Err(Error::refused(name, Condition::ReplacedMeanwhile.text()));
             }
             let (dataset, seal) = (catalog.dataset(id)?, self.unsealed(catalog, id)?.seal);
             settings.iter().try_for_each(|setting| setting.check_applies(dataset.volume.is_some()))?;

@@ -7,7 +7,7 @@ use crate::bucket::{Bucket, ThisHost, is_link};
 use crate::device::{Device, FileDevice, is_stored_in, read_label};
 use crate::format::UNIT;
 use crate::format::geometry::label_offsets;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 pub(super) fn device_error(path: &Path) -> impl FnOnce(std::io::Error) -> Error {
     |source| Error::Device { path: path.into(), source }
@@ -39,7 +39,7 @@ pub(super) fn check_empty(device: &dyn Device) -> Result<()> {
     }
     Err(read_label(device).map_or(Error::NotEmpty { path: path.into() }, |label| Error::InvalidMember {
         path: path.into(),
-        reason: format!("is not empty: it is a member of the pool '{}'; use -f to overwrite it", label.name),
+        reason: Condition::MemberOfAnotherPool.with(&[&label.name]),
     }))
 }
 

@@ -15,7 +15,7 @@ use crate::format::ids::{KeyId, ObjectId};
 use crate::format::slot::Slot;
 use crate::space::Priority;
 
-use crate::{DatasetName, Error, KernelKeyring, KeyLocation, KeyRequest, Result, Secret};
+use crate::{Condition, DatasetName, Error, KernelKeyring, KeyLocation, KeyRequest, Result, Secret};
 
 /// The encryption root of a dataset, and its key.
 pub(super) struct KeyOwner {
@@ -38,7 +38,7 @@ impl KeyOwner {
     }
 
     pub(super) fn of_encrypted(catalog: Catalog<'_>, name: &DatasetName) -> Result<Self> {
-        Self::of(catalog, name)?.ok_or_else(|| Error::refused(name, "it is not encrypted"))
+        Self::of(catalog, name)?.ok_or_else(|| Error::refused(name, Condition::NotEncrypted.text()))
     }
 
     /// For a command that only an encryption root takes.

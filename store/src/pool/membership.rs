@@ -24,7 +24,7 @@ use crate::format::members::MemberEntry;
 use crate::scrub::{Resilver, Resilvered, heal_logs};
 use crate::space::Priority;
 use crate::txn::{RootStatus, Txn, has_history};
-use crate::{Error, Progress, Result, format_size};
+use crate::{Condition, Error, Progress, Result, format_size};
 
 /// What a running resilver claims. No receive has this id.
 pub(super) const RESILVER: ObjectId = ObjectId(0);
@@ -154,8 +154,7 @@ impl Pool {
             path == Path::new(&guid.number().to_string())
                 || resolved(&member_set.name_of(*guid, &notes)) == resolved(path)
         };
-        let stranger =
-            || invalid(path, format!("is not a member of '{}'; 'cenote pool status' lists them", self.name));
+        let stranger = || invalid(path, Condition::NotAMember.with(&[&self.name]));
         here.map(|(entry, _)| entry.member).or_else(|| guids.find(is_named)).ok_or_else(stranger)
     }
 
@@ -167,15 +166,9 @@ impl Pool {
         };
         self.store.vdev.check_writable()?;
         if self.store.vdev.bucket().is_some() {
-            return Err(Error::refused(
-                new.display(),
-                "a pool in a bucket has no other members; use 'send' to copy it",
-            ));
+            return Err(Error::refused(new.display(), Condition::BucketHasNoMembers.text()));
         } else if purpose == Purpose::Attach && member_set.entries.iter().any(has_parity) {
-            return Err(Error::refused(
-                new.display(),
-                "a raidz group keeps its number of members; use 'cenote pool replace'",
-            ));
+            return Err(Error::refused(new.display(), Condition::RaidzIsFixed.text()));
         }
         check_outside_mounts(new, &self.mounted().iter().map(|mount| mount.device).collect::<Vec<_>>())?;
         let added = open_new_member(new).and_then(|device| {
@@ -218,8 +211,7 @@ impl Pool {
             .iter()
             .any(|entry| entry.replaces == Some(old) || (entry.member == old && entry.replaces.is_some()))
         {
-            let remedy = "finish that with 'cenote pool resilver', or detach its new member";
-            return Err(invalid(&old_path, format!("is part of a replacement that is under way; {remedy}")));
+            return Err(invalid(&old_path, Condition::BeingReplaced.text()));
         }
         if entries.len() >= MAX_MEMBERS + usize::from(purpose == Purpose::Replace) {
             return Err(TOO_MANY_MEMBERS);
@@ -293,14 +285,9 @@ impl Pool {
                 path,
                 format!("is already a member of '{}'; bring it online, or detach it first", self.name),
             )),
-            _ if has_history(vdev, &member) && !force => Err(invalid(
-                path,
-                format!(
-                    "is not empty: it is or was a member of '{}', and may hold changes of its own; \
-                     use 'cenote pool import' to bring it back, or -f to overwrite it",
-                    label.name
-                ),
-            )),
+            _ if has_history(vdev, &member) && !force => {
+                Err(invalid(path, Condition::FormerMember.with(&[&label.name])))
+            }
             Some(entry) if is_unfilled(entry) && member_set.member(entry.member).is_none() && !force => {
                 Ok(Some(member))
             }
@@ -318,8 +305,8 @@ impl Pool {
         let is_source = member_set.sources().any(|(own, _)| own.member == guid);
         if !txn.root.members.iter().any(is_peer) {
             let what =
-                if vdev.is_redundant() { "is no copy of another member" } else { "is the only member" };
-            return Err(invalid(&path, format!("{what}; use 'cenote pool replace'")));
+                if vdev.is_redundant() { Condition::NotACopy.text() } else { Condition::OnlyMember.text() };
+            return Err(invalid(&path, what));
         } else if is_source && !member_set.sources().any(|(other, _)| is_peer(other)) {
             return Err(invalid(&path, "has no copy that is here and up to date; resilver one first"));
         }

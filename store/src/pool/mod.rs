@@ -61,6 +61,7 @@ use crate::dataset::{cleanup, history, reclaim};
 use crate::engine::Engine;
 use crate::space::Priority;
 use crate::txn::{Freed, RootStatus, Store, Txn, View};
+use crate::user::UserIds;
 use crate::{DatasetName, Error, Result, scrub};
 
 /// More workers than this only add memory: the disk is the limit well before.
@@ -79,7 +80,7 @@ pub struct Pool {
     name: DatasetName,
     root_status: RootStatus,
     /// If a server has made it for a client's call: that client's user and group.
-    client_ids: Option<(u32, u32)>,
+    client_ids: Option<UserIds>,
     alternate_root: Option<std::path::PathBuf>,
 }
 

@@ -19,7 +19,7 @@ use crate::format::ids::{KeyId, ObjectId};
 use crate::server::{Client, Patience, Reply, Request, Server, Use};
 use crate::session::expect_reply;
 use crate::txn::{ServerId, User};
-use crate::{DatasetName, Error, MountOptions, MountPoint, Name, Result, fuse};
+use crate::{Condition, DatasetName, Error, MountOptions, MountPoint, Name, Result, fuse};
 
 /// A server on this process's threads. Whoever holds it last waits for it to end.
 struct OwnServer(Option<Server>);
@@ -167,7 +167,7 @@ impl Pool {
             Ok((StoredOptions::of(catalog, &lineage)?, CanMount::of(catalog, &lineage)?))
         })?;
         if can_mount == CanMount::Off && snapshot.is_none() {
-            return Err(Error::refused(name, "'canmount' property is set to 'off'"));
+            return Err(Error::refused(name, Condition::CannotMount.text()));
         }
         let opened =
             client.ask(&Request::Open { dataset: dataset.into(), snapshot, options: options.clone() });
@@ -274,9 +274,7 @@ impl Pool {
         let refused =
             |problem: &str| Error::refused(given.display(), format!("'{}' {problem}", given.display()));
         let directory = given.canonicalize().map_err(|error| match error.raw_os_error() {
-            Some(libc::ENOTCONN) => {
-                refused("is a mount whose server has died; use 'cenote unmount' on it first")
-            }
+            Some(libc::ENOTCONN) => refused(Condition::DeadMount.text()),
             Some(libc::ENOENT) if is_volume => refused("does not exist, and cannot be made"),
             Some(libc::ENOENT) => refused("does not exist; make the directory first"),
             _ => Error::host(error),
@@ -338,12 +336,10 @@ impl Pool {
             .into_iter()
             .flat_map(|mut client| client.mounts().unwrap_or_default());
         match mounts.find(|mount| mount.key == Some(key)) {
-            Some(share) if share.share.is_some() => Err(Error::Busy {
-                reason: format!("the share of '{}' holds its key; unshare that first", share.name),
-            }),
-            Some(mount) => Err(Error::Busy {
-                reason: format!("the mount of '{}' holds its key; unmount that first", mount.name),
-            }),
+            Some(share) if share.share.is_some() => {
+                Err(Error::Busy { reason: Condition::KeyHeldByShare.with(&[&share.name]) })
+            }
+            Some(mount) => Err(Error::Busy { reason: Condition::KeyHeldByMount.with(&[&mount.name]) }),
             None => Ok(()),
         }
     }

@@ -14,7 +14,7 @@ use crate::format::ids::Guid;
 use crate::scrub::heal_logs;
 use crate::space::Priority;
 use crate::txn::{Freed, Txn, survey};
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 /// The device at `path`, if it is that member of the pool.
 fn member_at(vdev: &Vdev, path: &Path, guid: Guid) -> Option<FileDevice> {
@@ -98,7 +98,7 @@ impl Pool {
         }
         let device = open_device(&path)?;
         if vdev.guid_of(&*device) != Some(guid) {
-            return refuse("no longer holds that member; use 'cenote pool replace'".into());
+            return refuse(Condition::MemberOverwritten.text().into());
         } else if let Some(open) = member_set.member(guid) {
             let is_same = open.device.identity() == device.identity();
             return if is_same {

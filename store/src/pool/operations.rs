@@ -13,6 +13,7 @@ use crate::format::ids::{Guid, KeyId, ObjectId};
 use crate::format::recrypt::Goal;
 use crate::format::slot::{Slot, SlotSet};
 use crate::send::Handover;
+use crate::user::UserIds;
 use crate::{
     BookmarkName, DatasetName, DatasetOptions, DestroyOptions, Name, Property, ReceiveOptions, ScrubOptions,
     Setting, SnapshotName, SnapshotSelector,
@@ -165,7 +166,7 @@ pub(super) enum Operation {
 /// An operation, with the paths of the members whose descriptors come first among the call's files,
 /// and the client's user and group.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Envelope<T>(pub T, pub Vec<OsString>, pub (u32, u32));
+pub(super) struct Envelope<T>(pub T, pub Vec<OsString>, pub UserIds);
 
 impl Operation {
     /// Whether the handle's keys go with it. A server keeps them only until it has answered.

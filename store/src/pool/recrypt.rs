@@ -176,6 +176,12 @@ impl Pool {
         }
     }
 
+    /// The options that a dataset's unfinished `recrypt` was begun with, as the pool's history spells them.
+    #[doc(hidden)]
+    pub fn unfinished_recrypt_options(&self, name: &DatasetName) -> Result<Option<String>> {
+        self.inspect(|catalog, _| Ok(rebuild::job(catalog, catalog.find(name)?)?.and_then(|job| job.options)))
+    }
+
     /// Gives up a `recrypt` that was cut short. It takes no key. [`Pool::erase_after_recrypt`] is then due.
     pub fn abandon_recrypt(&self, name: &DatasetName) -> Result<()> {
         let (top, _claim) = self.claim_recrypt(name)?;

@@ -16,8 +16,8 @@ use crate::space::Priority;
 use crate::tree::Tree;
 use crate::txn::View;
 use crate::{
-    DatasetName, DestroyOptions, Error, Name, Progress, ReceiveEvent, ReceiveOptions, Result, ResumeToken,
-    SendOptions, SnapshotName, Transfer,
+    Condition, DatasetName, DestroyOptions, Error, Name, Progress, ReceiveEvent, ReceiveOptions, Result,
+    ResumeToken, SendOptions, SnapshotName, Transfer,
 };
 
 /// A stream of more snapshots than this pins all of the pool as it was, since each pin is a lock.
@@ -205,8 +205,7 @@ impl Pool {
         self.change(Priority::Destroy, &format!("receive -A {name}"), |txn| {
             let catalog = Catalog(&txn.catalog);
             let saved = partial::any_of(catalog, catalog.find(name)?)?;
-            let saved =
-                saved.ok_or_else(|| Error::refused(name, "it has no resumable receive state to abort"))?;
+            let saved = saved.ok_or_else(|| Error::refused(name, Condition::NoPartialReceive.text()))?;
             if txn.store().claim(saved.id)?.is_none() {
                 return Err(Error::refused(name, "dataset is busy: the receive is still running"));
             } else if saved.is_placeholder && catalog.find_all(name, true)?.len() > 1 {

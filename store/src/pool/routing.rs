@@ -10,6 +10,7 @@ use super::Pool;
 use super::operations::{Envelope, Operation};
 use crate::server::{self, Call, Client, Job, Patience, Request};
 use crate::txn::Store;
+use crate::user::UserIds;
 use crate::{Error, Progress, Result};
 
 /// Returns once the bucket, if the pool is in one, has all that has been committed.
@@ -123,11 +124,7 @@ impl Pool {
             .filter(|_| operation.needs_keys())
             .map(|master| master.to_bytes());
         let call = Call {
-            operation: server::encode(&Envelope(
-                operation,
-                paths,
-                (rustix::process::geteuid().as_raw(), rustix::process::getegid().as_raw()),
-            )),
+            operation: server::encode(&Envelope(operation, paths, UserIds::own())),
             keys: keys.collect(),
             threads: self.threads,
             is_job: false,

@@ -11,7 +11,7 @@ use crate::dataset::users;
 use crate::nbd::{Bound, Endpoint, SocketFile};
 use crate::server::{NewShare, Patience, Request};
 use crate::txn::User;
-use crate::{DatasetName, Error, Name, Result};
+use crate::{Condition, DatasetName, Error, Name, Result};
 
 /// A volume or snapshot that has just been shared. It stays so until [`Pool::unshare`].
 ///
@@ -51,7 +51,7 @@ impl Pool {
     /// A snapshot, and a volume with `readonly=on` or in a pool that cannot be written, is read-only.
     pub fn share(&self, name: &Name, endpoint: &Endpoint) -> Result<Share> {
         if !self.is_volume(name)? {
-            return Err(Error::refused(name, "it is not a volume; mount it instead"));
+            return Err(Error::refused(name, Condition::NotAVolume.text()));
         }
         let (dataset, snapshot) = self.unsealed_files(name)?;
         if self.shares()?.iter().any(|share| share.name == *name) {
@@ -98,7 +98,8 @@ impl Pool {
         let own = clients.iter_mut().position(|client| {
             client.mounts().unwrap_or_default().iter().any(|it| it.id == id && it.share.is_some())
         });
-        let client = clients.swap_remove(own.ok_or_else(|| Error::refused(name, "not currently shared"))?);
+        let client =
+            clients.swap_remove(own.ok_or_else(|| Error::refused(name, Condition::NotShared.text()))?);
         drop(clients);
         client.unshare(id)
     }

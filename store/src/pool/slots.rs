@@ -19,7 +19,7 @@ use crate::format::ids::KeyId;
 use crate::format::slot::{Backup, MAX_LABEL_BYTES, MAX_SLOTS, Slot, SlotHeader, SlotSet};
 use crate::space::Priority;
 
-use crate::{DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
+use crate::{Condition, DatasetName, Error, KeyFormat, KeyRequest, Result, Secret, Setting};
 
 /// What a new secret is to be like.
 #[derive(Clone, Debug, Default)]
@@ -156,7 +156,7 @@ fn check_backup_is_of(catalog: Catalog<'_>, name: &DatasetName, sets: &[SlotSet]
 }
 
 fn too_many(name: &DatasetName) -> Error {
-    Error::refused(name, format!("all {MAX_SLOTS} key slots are in use; free one with remove-key"))
+    Error::refused(name, Condition::SlotsFull.with(&[&MAX_SLOTS]))
 }
 
 impl Pool {
@@ -267,9 +267,9 @@ impl Pool {
         secret.check_in(choice.format, choice.mode)?;
         match self.sets_of(name)?.open(secret, Search::First) {
             Ok(Some(opened)) if old.is_some_and(|old| old.opens(&opened.slots[0])) => {
-                Err(Error::refused(name, "the new secret is the same as the old one"))
+                Err(Error::refused(name, Condition::SameSecret.text()))
             }
-            Ok(Some(_)) => Err(Error::refused(name, "the new secret already opens one of its slots")),
+            Ok(Some(_)) => Err(Error::refused(name, Condition::SecretInUse.text())),
             _ => slots::wrap(master, secret, choice.format, choice.stretch, label),
         }
     }
@@ -300,7 +300,7 @@ impl Pool {
             let catalog = Catalog(&txn.catalog);
             let owner = KeyOwner::of_root(catalog, name)?;
             if owner.key != key {
-                return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+                return Err(Error::refused(name, Condition::ReplacedMeanwhile.text()));
             }
             if let SlotEdit::Replace { new, .. } | SlotEdit::Add(new) = edit {
                 fips::check_slots(name, owner.mode, [new])?;
@@ -333,10 +333,7 @@ impl Pool {
                     let mut draft = sets.merge_keeping_own(master);
                     draft.retire(|other| other.is_same(slot));
                     if draft.slots.is_empty() {
-                        return Err(Error::refused(
-                            name,
-                            "it is the last key slot; add another first, or use change-key",
-                        ));
+                        return Err(Error::refused(name, Condition::LastSlot.text()));
                     }
                     draft
                 }

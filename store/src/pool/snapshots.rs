@@ -12,8 +12,8 @@ use crate::format::ids::ObjectId;
 use crate::format::inode::Timestamp;
 use crate::space::Priority;
 use crate::{
-    BookmarkName, DatasetName, DatasetOptions, DestroyOptions, Destroyed, Error, Name, Result, Setting,
-    SnapshotName, SnapshotSelector,
+    BookmarkName, Condition, DatasetName, DatasetOptions, DestroyOptions, Destroyed, Error, Name, Result,
+    Setting, SnapshotName, SnapshotSelector,
 };
 
 /// A tag that keeps a snapshot from being destroyed.
@@ -205,7 +205,7 @@ impl Pool {
         self.conclude(txn, Priority::Destroy, &format!("rollback {}{name}", reach(options)), |txn| {
             let doomed = plan_rollback(Catalog(&txn.catalog), name, options)?;
             if Catalog(&txn.catalog).find(name.dataset())? != id {
-                return Err(Error::refused(name, "it was replaced in the meantime; try again"));
+                return Err(Error::refused(name, Condition::ReplacedMeanwhile.text()));
             }
             users::check_no_writer(txn, id)?;
             doomed.remove(txn)?;

@@ -20,7 +20,7 @@ use crate::format::root::Root;
 use crate::scrub::heal_logs;
 use crate::space::Priority;
 use crate::txn::{Freed, Store, Txn, fill_ring};
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 impl Pool {
     /// Takes one member out of each mirror, and makes those the pool `new`, with all that has been written so far.
@@ -36,7 +36,7 @@ impl Pool {
     /// The members that [`Pool::split`] would take.
     #[doc(hidden)]
     pub fn side_to_split(&self, chosen: &[impl AsRef<Path>]) -> Result<Vec<MemberStatus>> {
-        self.check_not_in_bucket("it has no mirror to split; use 'cenote send' to copy it")?;
+        self.check_not_in_bucket(Condition::BucketHasNoMirror.text())?;
         let chosen = chosen
             .iter()
             .map(|path| Ok(self.find_member(path.as_ref())?.number()))

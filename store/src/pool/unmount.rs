@@ -9,7 +9,7 @@ use super::Pool;
 use crate::dataset::listing::Mounted;
 use crate::server::{Client, Notify, Patience, Request};
 use crate::txn::{LONG_WAIT, ServerId};
-use crate::{Error, MountPoint, Result};
+use crate::{Condition, Error, MountPoint, Result};
 
 /// How a mount stands.
 #[doc(hidden)]
@@ -127,7 +127,7 @@ impl Servers {
         let Some((mut client, mount)) = own else {
             return match point.is_dead() {
                 true => point.detach(true),
-                false => Err(Error::Busy { reason: "its server cannot be reached, so nothing would show whether its writes are kept; name its pool with --pool".into() }),
+                false => Err(Error::Busy { reason: Condition::ServerOutOfReach.text().into() }),
             };
         };
         client.set_patience(Patience::Endless);

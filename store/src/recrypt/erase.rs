@@ -9,7 +9,7 @@ use crate::format::catalog::Kind;
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Rebuild, Recrypt, Stage};
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// What one commit zeroes, give or take a region.
 const BYTES_PER_STEP: u64 = 256 << 20;
@@ -34,10 +34,7 @@ pub(crate) fn abandon(txn: &mut Txn, top: ObjectId) -> Result<()> {
             .catalog
             .put(Kind::Recrypt.of(top), &Recrypt { options: None, stage: Stage::Discarding, ..job }),
         Some(Recrypt { options: None, .. }) => Ok(()),
-        Some(_) => Err(Error::refused(
-            &name,
-            format!("it is re-encrypted already; 'recrypt {name}' erases the old blocks"),
-        )),
+        Some(_) => Err(Error::refused(&name, Condition::RecryptAwaitsErasure.with(&[&name]))),
         None => {
             rebuild::check_idle(catalog, top).and(Err(Error::refused(name, "it has no unfinished recrypt")))
         }

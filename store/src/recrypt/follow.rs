@@ -17,7 +17,7 @@ use crate::format::ids::ObjectId;
 use crate::format::node::Key;
 use crate::format::recrypt::{Goal, Rebuild, Recrypt, Stage};
 use crate::txn::Txn;
-use crate::{Error, Progress, Result};
+use crate::{Condition, Error, Progress, Result};
 
 /// A dataset that is written faster than it is converted is switched all the same after this many rounds.
 const MAX_ROUNDS: u32 = 32;
@@ -110,7 +110,7 @@ impl<'a> Follower<'a> {
         if !rebuild::job(catalog, self.top)?.is_some_and(is_own)
             || suite(members[0].record.encryption) != suite(self.before)
         {
-            return Err(Error::refused(&members[0].name, "it was replaced in the meantime; try again"));
+            return Err(Error::refused(&members[0].name, Condition::ReplacedMeanwhile.text()));
         }
         members::check(catalog, self.top, &members)?;
         members::check_mode(catalog, &members, &self.goal)?;

@@ -11,7 +11,7 @@ use crate::format::{Mode, Suite};
 use crate::sharing::Table;
 use crate::tree::{NodeReader, Side, diff};
 use crate::txn::Store;
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 pub(crate) struct Member {
     pub id: ObjectId,
@@ -66,8 +66,7 @@ pub(super) fn check(catalog: Catalog<'_>, top: ObjectId, members: &[Member]) -> 
     {
         rebuild::check_idle(catalog, *id)?;
         if partial::any_of(catalog, *id)?.is_some() {
-            let reason =
-                format!("'{name}' has a partial receive; finish it, or discard it with 'receive -A'");
+            let reason = Condition::RecryptDuringReceive.with(&[&name]);
             return Err(Error::refused(name, reason));
         } else if let Some(origin) = record.origin
             && !ids.contains(&catalog.snapshot(origin)?.dataset)

@@ -12,7 +12,7 @@ use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
 use crate::format::root::Root;
 use crate::format::slot::KeyFormat;
 use crate::txn::Store;
-use crate::{DatasetName, Error, KeyLocation, KeyRequest, Result, Setting, format_size};
+use crate::{Condition, DatasetName, Error, KeyLocation, KeyRequest, Result, Setting, format_size};
 
 /// What a dataset is to become. With none of these, an encrypted one gets a fresh master key.
 #[derive(Clone, Debug, Default)]
@@ -96,26 +96,24 @@ impl Goal {
 /// The goal of joining the parent's encryption root.
 fn join(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Result<Goal> {
     if let Some(setting) = options.key_setting() {
-        return Err(setting.property.invalid("cannot be given with -i, which takes the parent's key"));
+        return Err(setting.property.invalid(Condition::KeySettingWithInherit.text()));
     }
     let above = top.record.parent.map(|id| catalog.dataset(id)).transpose()?.and_then(|it| it.encryption);
-    let no_key = "it has no encrypted parent; to store it in clear, use -o encryption=off";
+    let no_key = Condition::NoEncryptedParent.text();
     let above = above.ok_or_else(|| Error::refused(&top.name, no_key))?;
     let (own, new) = (fips::mode_of(top.record.encryption), above.suite.mode());
     match (value_of(&options.settings, Native::Fips), own, new) {
         (Some("on"), _, Mode::Standard) | (Some("off"), _, Mode::Fips) => {
-            return Err(
-                Property::from(Native::Fips).invalid("must be as in the parent with -i, which takes its key")
-            );
+            return Err(Property::from(Native::Fips).invalid(Condition::FipsUnlikeParent.text()));
         }
         (None, Mode::Fips, Mode::Standard) => {
-            let reason = "it has fips=on, and its parent's key has not; to leave the mode, add -o fips=off";
+            let reason = Condition::LeavesFips.text();
             return Err(Error::refused(&top.name, reason));
         }
         _ => {}
     }
     let Choice::Inherit(encryption) = Choice::new(Some(above), &options.settings)? else {
-        return Err(Error::refused(&top.name, "-i cannot be given with encryption=off"));
+        return Err(Error::refused(&top.name, Condition::PlainWithInherit.text()));
     };
     let essence = |it: Encryption| (it.key, it.suite, it.root);
     if top.record.encryption.map(essence) == Some(essence(encryption)) {
@@ -142,10 +140,7 @@ fn choose(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions) -> Resul
     let (suite, is_default) = match Choice::new(old, &options.settings)? {
         Choice::Plain if old.is_some() => return Ok((goal(None, Rekey::Fresh, None), None)),
         Choice::Plain => {
-            return Err(Error::refused(
-                &top.name,
-                "it is not encrypted; to encrypt it, use -o encryption=on, or -i",
-            ));
+            return Err(Error::refused(&top.name, Condition::NothingToRecrypt.text()));
         }
         Choice::Inherit(new) if old.is_some_and(|old| old.suite != new.suite) => {
             return Ok((goal(Some(new), Rekey::Keep, None), None));
@@ -176,8 +171,8 @@ fn resume(catalog: Catalog<'_>, top: &Member, options: &RecryptOptions, job: Rec
         true => job.goal.encryption.is_some() && (old, new) != (Mode::Fips, Mode::Standard),
         false => choose(catalog, top, options)?.0.is_like(&job.goal),
     };
-    let (name, begun) = (&top.name, job.options.unwrap_or_default());
-    let reason = format!("'recrypt {begun}{name}' is unfinished; run that again, or abandon it with -A");
+    let name = &top.name;
+    let reason = Condition::RecryptUnfinished.with(&[&name]);
     if is_meant { Ok(Course::Resume { goal: job.goal }) } else { Err(Error::refused(name, reason)) }
 }
 

@@ -16,7 +16,7 @@ use crate::format::recrypt::{Goal, Recrypt, Rekey, Stage};
 use crate::format::{Malformed, Wire};
 
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// A dataset, its shadow, and how that is sealed.
 pub(super) type Pair = (ObjectId, ObjectId, Option<Encryption>);
@@ -29,8 +29,7 @@ pub(super) fn publish(txn: &mut Txn, goal: &Goal, pairs: &[Pair]) -> Result<()> 
         (Rekey::Join, Some(parent)) => {
             let above = catalog.dataset(parent)?;
             if above.encryption.map(|it| it.key) != goal.encryption.map(|it| it.key) {
-                let reason =
-                    "its parent's key has changed in the meantime; abandon this with -A, and start again";
+                let reason = Condition::ParentKeyChanged.text();
                 return Err(Error::refused(catalog.name_of(top)?, reason));
             }
             catalog.encryption_root(parent, &above)?

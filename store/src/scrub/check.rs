@@ -12,7 +12,7 @@ use crate::dataset::catalog::Catalog;
 use crate::format::root::Root;
 use crate::space::Allocator;
 use crate::txn::Store;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// What [`Pool::check`](crate::Pool::check) found.
 #[derive(Debug, Default, serde::Serialize, serde::Deserialize)]
@@ -61,7 +61,7 @@ pub(crate) fn check(store: &Store, root: &Root, lock: impl Sized) -> Result<Chec
     if is_exact {
         check_accounting(&inventory, &survey, &mut findings)?;
     } else if survey.is_complete {
-        findings.problem(Owner::SpaceMap, "damaged data was removed, and its space awaits 'pool scrub'");
+        findings.problem(Owner::SpaceMap, Condition::AwaitsRecount.text());
     }
     // Queued jobs hold blocks and list entries that no dataset has any more.
     let is_settled = is_exact && !inventory.has_jobs && root.sharing.backlog == 0;

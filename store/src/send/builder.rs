@@ -19,7 +19,7 @@ use crate::format::wire::ensure;
 use crate::format::{Malformed, Wire, padded, units_for};
 use crate::sharing::Kinship;
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// Far more than a node's worth for each level of any tree.
 pub(super) const MAX_PIECES: usize = 1 << 15;
@@ -167,7 +167,7 @@ impl Builder {
                 Repeat::digest(stored) == repeat.digest
             })
         })?;
-        let reason = "a record that came earlier in the stream could not be kept; send the stream again, after 'receive -A' if -s was used";
+        let reason = Condition::RecordNotKept.text();
         local.map(|local| self.push_record(local)).ok_or_else(|| Error::refused(&self.source, reason))
     }
 

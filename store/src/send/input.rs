@@ -19,7 +19,7 @@ use crate::format::stream::{
     Borrow, Chain, End, HEADER_BYTES, Header, LAST_KNOWN_TAG, MAGIC, Message, Repeat, SentNode, VERSION,
 };
 use crate::format::{Malformed, Wire, padded};
-use crate::{Error, Progress, Result};
+use crate::{Condition, Error, Progress, Result};
 
 /// Records are handed over once there is this much of them, which one more can double.
 const BATCH_BYTES: usize = MAX_LOGICAL_BYTES;
@@ -259,7 +259,7 @@ impl Decoder {
     /// Decodes one stream, or several that follow each other.
     fn streams(&mut self) -> Result<()> {
         if self.is_at_end()? {
-            return Err(refusal("the stream is empty; check that the sender ran"));
+            return Err(refusal(Condition::EmptyStream.text()));
         }
         while !self.is_at_end()? {
             self.preamble()?;
@@ -283,8 +283,7 @@ impl Decoder {
         for expected in MAGIC {
             if self.array()? != [expected] {
                 return Err(refusal(match start {
-                    0 => "the input is not a cenote stream; give it the output of 'cenote send', unchanged"
-                        .into(),
+                    0 => Condition::NotAStream.text().into(),
                     _ => format!("the stream was received, but other data follows it, from byte {start} on"),
                 }));
             }
@@ -298,11 +297,7 @@ impl Decoder {
     /// Decodes a frame. False if it was the last of its stream.
     fn frame(&mut self, chain: &mut Chain) -> Result<bool> {
         let start = self.offset;
-        let damaged = || {
-            refusal(format!(
-                "the stream is damaged: checksum mismatch in the frame at byte {start}; send it again"
-            ))
-        };
+        let damaged = || refusal(Condition::DamagedStream.with(&[&start]));
         let header = chain.decode(&self.array::<HEADER_BYTES>()?).map_err(|_| damaged())?;
         let size = header.body_bytes as usize;
         let read = |decoder: &mut Self, body: &mut [u8]| {
@@ -372,9 +367,7 @@ impl Decoder {
 
     fn read(&mut self, bytes: &mut [u8]) -> Result<()> {
         self.stream.read_exact(bytes).map_err(|error| match error.kind() {
-            io::ErrorKind::UnexpectedEof => {
-                refusal("the stream is truncated; send it again, or resume it if it was received with -s")
-            }
+            io::ErrorKind::UnexpectedEof => refusal(Condition::TruncatedStream.text()),
             _ => Error::host(error),
         })?;
         self.offset += bytes.len() as u64;

@@ -34,14 +34,12 @@ pub(crate) use receiver::{Handover, Receiver};
 pub(crate) use rehearsal::Rehearsal;
 pub(crate) use writer::PoolWriter;
 
-use crate::Error;
 use crate::format::Malformed;
+use crate::{Condition, Error};
 
 /// The error for a stream whose checksums hold, and whose contents break the format.
 fn invalid(Malformed(part): Malformed) -> Error {
-    Error::InvalidStream {
-        reason: format!("the stream has an invalid {part}; make it again with 'cenote send'"),
-    }
+    Error::InvalidStream { reason: Condition::MalformedStream.with(&[&part]) }
 }
 
 fn out_of_order() -> Error {

@@ -15,7 +15,7 @@ use crate::format::ids::{Guid, ObjectId, Txg};
 use crate::format::manifest::{Carried, ListedDataset, ListedSnapshot, Origin, Scope};
 use crate::format::pointer::Pointer;
 use crate::format::stream::{Base, Begin, Message, Position, Sealing};
-use crate::{DatasetName, Error, Name, Result, SnapshotName};
+use crate::{Condition, DatasetName, Error, Name, Result, SnapshotName};
 
 /// Where an interrupted receive stopped, parsed from `receive_resume_token`.
 #[derive(Clone, Debug)]
@@ -37,9 +37,7 @@ impl FromStr for ResumeToken {
     fn from_str(text: &str) -> Result<Self> {
         let token = Position::from_token(text.trim())
             .and_then(|position| Some(Self { snapshot: position.source.parse().ok()?, position }));
-        token.ok_or_else(|| {
-            Error::refused(text, "the resume token is corrupt; get it again from receive_resume_token")
-        })
+        token.ok_or_else(|| Error::refused(text, Condition::CorruptResumeToken.text()))
     }
 }
 
@@ -143,7 +141,7 @@ impl Plan {
     ) -> Result<Self> {
         let Position { guid, txg, base, has_properties, blocks, .. } = token.position;
         let Some(last) = snapshot_of(catalog, Base { guid, txg, is_origin: false })? else {
-            let reason = "the snapshot that was being sent no longer exists; discard the partial state with 'receive -A'";
+            let reason = Condition::ResumedSnapshotGone.text();
             return Err(Error::refused(&token.snapshot, reason));
         };
         let named = |base: Base| (base, catalog.snapshot_name(ObjectId(base.txg.0)).ok().map(Name::from));

@@ -11,7 +11,7 @@ use crate::dataset::catalog::{Catalog, missing};
 use crate::dataset::provenance;
 use crate::format::Malformed;
 use crate::format::ids::ObjectId;
-use crate::{DatasetName, Error, Name, Result, SnapshotName};
+use crate::{Condition, DatasetName, Error, Name, Result, SnapshotName};
 
 pub(super) struct Recursion {
     pub legs: Vec<Leg>,
@@ -145,10 +145,9 @@ fn members(
             None if name == top.dataset() => return Err(missing(top)),
             None if options.skip_missing => skipped.push(name.clone()),
             None => {
-                let remedy = "take snapshots to replicate with 'snapshot -r'";
                 return Err(Error::refused(
                     top,
-                    format!("snapshot '{name}@{}' does not exist; {remedy}", top.short()),
+                    Condition::DescendantLacksSnapshot.with(&[&name, &top.short()]),
                 ));
             }
         }

@@ -19,7 +19,7 @@ use crate::format::pointer::Copies;
 use crate::format::stream::End;
 use crate::space::Priority;
 use crate::txn::Txn;
-use crate::{Error, Result};
+use crate::{Condition, Error, Result};
 
 /// A commit is also due after this many times the bytes that a tree may keep in memory.
 const BUDGETS_PER_COMMIT: u64 = 256;
@@ -101,7 +101,7 @@ impl<'a> Session<'a> {
         let own = self.saved.as_ref().filter(|saved| saved.dataset.is_some());
         let has_lost_lender = self.builder.lender.is_some() && target.lender.is_none();
         if target.base != self.base || resumable.as_ref() != own || has_lost_lender {
-            return Err(self.incoming.refusal("the destination was changed during the receive; start again, after 'receive -A' if -s was used"));
+            return Err(self.incoming.refusal(Condition::ChangedDuringReceive.text()));
         }
         let lineage = self.incoming.limited_lineage(catalog, target.nearest)?;
         let budget = txn.store().limits.dirty_bytes as u64;
@@ -230,7 +230,7 @@ impl<'a> Session<'a> {
         let (pause, txn) = engine.begin_paused(Priority::Grow, &[id])?;
         match self.enter(txn)? {
             open if open.target.nearest == id => Ok((Some(pause), open)),
-            _ => Err(self.incoming.refusal("it was replaced in the meantime; try again")),
+            _ => Err(self.incoming.refusal(Condition::ReplacedMeanwhile.text())),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::format::ids::{Guid, ObjectId};
 use crate::format::pointer::Copies;
 use crate::format::stream::{Base, Begin, Position};
 use crate::format::{Malformed, Mode};
-use crate::{DatasetName, DestroyOptions, Error, Name, Property, Result, SnapshotName};
+use crate::{Condition, DatasetName, DestroyOptions, Error, Name, Property, Result, SnapshotName};
 
 /// Where a snapshot goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -165,9 +165,7 @@ impl<'a> Incoming<'a> {
             (Some(_), true) => {
                 "stopped at another point than this stream resumes from; send again with its present receive_resume_token"
             }
-            (Some(_), false) => {
-                "holds the partial state of a 'receive -s'; resume that with 'send -t', or discard it with 'receive -A'"
-            }
+            (Some(_), false) => Condition::HoldsPartialReceive.text(),
             (None, true) => {
                 "has no partial state for this stream to resume; send the snapshot from its start"
             }
@@ -307,7 +305,7 @@ impl<'a> Incoming<'a> {
         for (id, dataset) in catalog.lineage(parent)? {
             if dataset.encryption.is_some() {
                 let above = catalog.name_of(id)?;
-                return Err(self.refusal(format!("the stream is not encrypted, and '{above}' is; use -o encryption=off to store it in clear there")));
+                return Err(self.refusal(Condition::PlainStreamUnderEncryption.with(&[&above])));
             } else if !partial::is_placeholder(catalog, id)? {
                 break;
             }
@@ -341,7 +339,7 @@ impl<'a> Incoming<'a> {
         if let Some(known) = self.known_base(catalog)? {
             return Ok(Some(known));
         } else if !base.is_origin {
-            return Err(self.refusal(format!("destination '{name}' does not exist, and the stream is incremental; receive a full stream first")));
+            return Err(self.refusal(Condition::NeedsFullStream.with(&[&name])));
         }
         let mut datasets = catalog.find_all(&catalog.pool_name()?, true)?;
         // A pool may hold several replicas of the origin. The one that is meant is the closest.
@@ -375,7 +373,7 @@ impl<'a> Incoming<'a> {
                 "receive never changes a dataset's encryption".into()
             }
             None if self.options.force => return Ok(()),
-            None => return Err(self.refusal(format!("destination '{name}' exists; use -F to overwrite it"))),
+            None => return Err(self.refusal(Condition::DestinationExists.with(&[&name]))),
         };
         Err(self.refusal(format!("destination '{name}' exists, and {obstacle}; receive a full stream under a new name, or send an increment")))
     }
@@ -398,9 +396,7 @@ impl<'a> Incoming<'a> {
                 ),
                 None => "receive a full stream first".into(),
             };
-            return Err(self.refusal(format!(
-                "'{name}' does not have the snapshot that is the incremental source; {remedy}"
-            )));
+            return Err(self.refusal(Condition::NoCommonSnapshot.with(&[&name, &remedy])));
         };
         if !self.has_same_blocks(dataset) {
             let remedy = match self.begin.path.is_empty() {
@@ -418,10 +414,7 @@ impl<'a> Incoming<'a> {
                 && later(catalog, id, base)?.contains(&namesake)
                 && catalog.snapshot(namesake)?.created <= self.begin.created)
         {
-            return Err(self.refusal(format!(
-                "destination snapshot '{}' already exists; send a later one, or rename it",
-                self.name
-            )));
+            return Err(self.refusal(Condition::SnapshotReceivedAlready.with(&[&self.name])));
         }
         let change = match dataset.previous {
             Some(newest) if newest != base && dataset.previous != dataset.origin => {
@@ -437,9 +430,7 @@ impl<'a> Incoming<'a> {
         };
         if !self.options.force {
             let base = catalog.snapshot_name(base)?;
-            return Err(self.refusal(format!(
-                "destination '{name}' {change} the incremental source '{base}'; use -F to roll back to that"
-            )));
+            return Err(self.refusal(Condition::DestinationChanged.with(&[&name, &change, &base])));
         }
         self.later_snapshots(catalog, id, base).map(|_| base)
     }
@@ -457,14 +448,10 @@ impl<'a> Incoming<'a> {
             return Ok(doomed);
         };
         let (clone, base) = (catalog.name_of(clone)?, catalog.snapshot_name(base)?);
-        let or = if self.may_reuse_name && !self.options.prune {
-            ", or if the sender has done so, add --prune"
-        } else {
-            ""
-        };
-        Err(self.refusal(format!(
-            "a snapshot after '{base}' has dependent clones, such as '{clone}'; destroy that{or}"
-        )))
+        Err(self.refusal(match self.may_reuse_name && !self.options.prune {
+            true => Condition::DestinationHasStaleClones.with(&[&base, &clone]),
+            false => Condition::DestinationHasClones.with(&[&base, &clone]),
+        }))
     }
 }
 

@@ -24,6 +24,7 @@ use crate::format::ids::ObjectId;
 use crate::fuse::Contents;
 use crate::session::Session;
 use crate::txn::User;
+use crate::user::UserIds;
 use crate::{Error, MountOptions, Progress, Result};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
@@ -265,7 +266,7 @@ impl Connection<'_> {
             (2 * shared.threads).clamp(*FUSE_THREADS.start(), *FUSE_THREADS.end())
         };
         let watched = Arc::new(OwnedFd::from(device.try_clone().map_err(Error::host)?));
-        let answer_kernel = contents.serve(device.into(), threads, (self.user, group))?;
+        let answer_kernel = contents.serve(device.into(), threads, UserIds { uid: self.user, gid: group })?;
         let mount = Arc::new(Mount {
             info,
             contents,

@@ -108,7 +108,7 @@ impl Server {
                 log::warn!("freed space was not given back to the host: {error}");
             }
             if let Some(Err(error)) = bucket.filter(|_| lock.is_some()).map(|bucket| bucket.publish()) {
-                log::error!("changes are waiting in the cache, for 'cenote pool sync': {error}");
+                log::error!("changes are waiting in the cache, until the pool is synced: {error}");
             }
             log::info!("process {} has nothing left to serve", id.process());
             // A command that finds no server must find the write lock free.

@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
-use crate::Result;
 use crate::dataset::listing::Mounted;
 use crate::engine::{Handle, Head};
+use crate::{Condition, Result};
 
 /// A dataset or snapshot that is mounted or shared.
 pub(super) struct Served {
@@ -18,6 +18,6 @@ pub(super) struct Served {
 pub(super) fn loss(handle: &Handle, committed: Result<()>, has_lost_writes: bool) -> Option<String> {
     match committed {
         Err(error) => Some(handle.head.failure().map_or_else(|| error.to_string(), Into::into)),
-        Ok(()) => has_lost_writes.then(|| "'cenote pool status' lists the files, and the cause".into()),
+        Ok(()) => has_lost_writes.then(|| Condition::LossesListed.text().into()),
     }
 }

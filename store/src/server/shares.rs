@@ -11,7 +11,7 @@ use super::served::{Served, loss};
 use crate::dataset::listing::{Listening, Mounted};
 use crate::engine::Handle;
 use crate::format::ids::ObjectId;
-use crate::nbd::{Credentials, Export, Listener, SocketFile, Timeouts};
+use crate::nbd::{Listener, SocketFile};
 use crate::volume::Volume;
 use crate::{Error, Result};
 
@@ -45,10 +45,9 @@ impl Shares {
         let is_listening = |socket: &OwnedFd| rustix::net::sockopt::socket_acceptconn(socket) == Ok(true);
         let socket = files.next().filter(is_listening);
         let socket = socket.ok_or(Error::InvalidPath { reason: "a share needs a socket that listens" })?;
-        let (id, tls) = (handle.head.id, credentials.as_ref().map(Credentials::config).transpose()?);
+        let id = handle.head.id;
         let volume = Arc::new(Volume::new(handle, false)?);
-        let export = Export { volume: volume.clone(), name: name.clone(), tls, timeouts: Timeouts::DEFAULT };
-        let listener = Listener::start(socket, export).map_err(Error::host)?;
+        let listener = Listener::serve(socket, volume.clone(), name.clone(), credentials.as_ref())?;
         let file = files.next().zip(socket_name).map(|(directory, name)| SocketFile::new(directory, name));
         log::info!("shared {name} (dataset {}) at {uri}", id.0);
         self.0.lock().insert(id, Share { name, uri, volume, user, listener, file, _alive: Box::new(alive) });

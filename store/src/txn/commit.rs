@@ -21,6 +21,7 @@ use crate::format::wire::ensure;
 use crate::sharing::Blocks;
 use crate::space::{Allocator, Free, MAX_FREES, Priority};
 use crate::tree::Tree;
+use crate::user::UserIds;
 use crate::{Error, Result};
 
 /// Freed space goes back to the host once there is this much of it.
@@ -50,7 +51,7 @@ pub(crate) struct Txn {
     /// The blocks that this process has freed in earlier commits, and that are still pending.
     recent_frees: Vec<Free>,
     /// The user and group that a server makes it for, who own the datasets that it creates.
-    pub client: Option<(u32, u32)>,
+    pub client: Option<UserIds>,
     /// The free bytes that it must leave to others.
     set_aside_bytes: u64,
     lock: WriteLock,

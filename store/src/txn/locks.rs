@@ -16,7 +16,7 @@ use crate::crypto::random_guid;
 use crate::device::{Lock, WRITER_LOCK as WRITER};
 use crate::format::ids::ObjectId;
 use crate::space::Free;
-use crate::{DatasetName, Error, Result};
+use crate::{Condition, DatasetName, Error, Result};
 
 /// A process holds this while it waits for `WRITER`, so that a job which unlocks between its
 /// commits cannot lock again ahead of it.
@@ -186,12 +186,9 @@ impl Store {
     pub(crate) fn lock_unshared(self: &Arc<Self>, pool: &DatasetName) -> Result<WriteLock> {
         let has_old_mount = self.vdev.locks(|locks| locks.lowest_lock(OLD_MOUNTS))?.is_some();
         if has_old_mount || !self.servers()?.is_empty() || !self.users.all().is_empty() {
-            return Err(Error::refused(
-                pool,
-                "pool is busy: a dataset is mounted, shared or being copied into",
-            ));
+            return Err(Error::refused(pool, Condition::PoolInUse.text()));
         } else if self.is_written()? || self.has_readers()? {
-            return Err(Error::refused(pool, "pool is busy: another command is using its file"));
+            return Err(Error::refused(pool, Condition::PoolFileInUse.text()));
         }
         self.lock()
     }

@@ -14,7 +14,7 @@ use crate::format::ids::{Guid, ObjectId};
 use crate::send::destination::Stage;
 use crate::send::options::ReceiveEvent;
 use crate::send::target::check_takes_child;
-use crate::{DatasetName, Error, Result, SnapshotName};
+use crate::{Condition, DatasetName, Error, Result, SnapshotName};
 
 /// One transaction's work on a replica.
 pub(super) struct Arranger<'a> {
@@ -79,12 +79,11 @@ impl Arranger<'_> {
         let name = self.due_name(at)?;
         let Some(occupant) = self.stage.catalog().try_find(&name)? else { return Ok(name) };
         if !self.can_displace(occupant)? {
-            let remedy =
-                if self.may_displace { "rename it, or have --prune destroy it" } else { "rename it" };
-            return Err(Error::refused(
-                &name,
-                format!("'{name}' exists, and is not the sender's dataset of that name; {remedy}"),
-            ));
+            let reason = match self.may_displace {
+                true => Condition::NameTakenByStray.with(&[&name]),
+                false => Condition::NameTaken.with(&[&name]),
+            };
+            return Err(Error::refused(&name, reason));
         }
         self.set_dataset_aside(occupant).map(|()| name)
     }

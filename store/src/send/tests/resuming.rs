@@ -44,7 +44,7 @@ fn partial_state_admits_only_the_stream_that_resumes_it() {
     let (source, replica) = (Site::source(&[]), Site::new("safe"));
     let stream = source.full("tank/a@2");
     cut_short(&replica, "safe/a", &stream);
-    assert_refused(replica.receive("safe/a", &forced(), &stream), "receive -A");
+    assert_refused(replica.receive("safe/a", &forced(), &stream), "holds the partial state");
     assert_refused(replica.pool.write(&"safe/a".parse().unwrap()), "partly received");
     assert_refused(replica.pool.snapshot(&["safe/a@x".parse().unwrap()], false, &[]), "partly received");
     replica.snapshot("safe@nightly");

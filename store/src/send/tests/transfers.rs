@@ -98,7 +98,7 @@ fn a_recursive_stream_keeps_children_clones_keys_and_properties() {
     source.snapshot("tank/a@4");
 
     let (replica, stream) = (Site::new("safe"), source.send("tank/a@4", &replicating()));
-    assert_refused(replica.copy().receive("safe/a", &PLAINLY, &stream), "-o encryption=off");
+    assert_refused(replica.copy().receive("safe/a", &PLAINLY, &stream), "the stream is not encrypted");
     let options = ReceiveOptions {
         excluded: vec!["quota".parse().unwrap()],
         ..with(&["encryption=off", "compression=off"])
@@ -174,9 +174,9 @@ fn a_stream_that_does_not_fit_its_target_is_refused() {
         ("safe/a", forced(), &increment, "the newest here is 'safe/a@1'"),
         ("safe/b", forced(), &increment, "receive a full stream first"),
         ("safe/a", forced(), &full, "has snapshots"),
-        ("safe/empty", PLAINLY, &full, "use -F"),
+        ("safe/empty", PLAINLY, &full, "'safe/empty' exists"),
         ("safe/vault", forced(), &full, "never changes"),
-        ("safe/vault/a", PLAINLY, &full, "-o encryption=off"),
+        ("safe/vault/a", PLAINLY, &full, "the stream is not encrypted"),
         ("safe/b", with(&["encryption=on"]), &full, "recrypt"),
         ("safe/b/c", PLAINLY, &full, "parent 'safe/b' does not exist"),
         ("safe/tight/a", PLAINLY, &full, "quota of 'safe/tight' exceeded"),
