@@ -135,7 +135,7 @@ impl Command {
                 on(context, "change key for", &secret.dataset, |pool, name| {
                     loads_key.then(|| pool.check_keyring()).transpose()?;
                     secret.change(context, pool, name, use_loaded_key)?;
-                    Ok(loads_key.then(|| pool.load_key(name)).unwrap_or(Ok(()))?)
+                    if loads_key { Ok(pool.load_key(name)?) } else { Ok(()) }
                 })
             }
             Self::AddKey { secret, recovery } => on(context, "add key to", &secret.dataset, |pool, name| {

@@ -41,6 +41,8 @@ pub fn serve(context: &Context, pool: &str, memory_bytes: Option<u64>) -> Result
     let (signalled, signal) = std::sync::mpsc::channel();
     let pool = pool_to_serve(context, pool)?;
     logging::to_stderr();
+    // One whose last mount has just ended may still be answering a command.
+    pool.server_process()?;
     let serving = pool.serve(memory_bytes)?;
     signals::on_termination(move || {
         stop_serving();

@@ -1,38 +1,17 @@
 //! A mount namespace of a test's own, in which `mount(8)` finds cenote's helpers.
 
 use std::ops::Deref;
-use std::{env, fs, io};
 
-use rustix::mount::{MountPropagationFlags, UnmountFlags, mount_change, unmount};
-
-use crate::support::Sandbox;
+use crate::support::{Sandbox, isolate_mounts};
 
 /// A sandbox whose scripts all run in one private namespace. It has the pool of [`Sandbox::with_pool`], and nothing mounted.
 pub struct Machine(Sandbox);
-
-/// Moves this thread, and so the scripts that it starts, to a new namespace.
-#[expect(unsafe_code, reason = "no crate in use wraps this call safely")]
-fn enter_new_namespace() {
-    // SAFETY: it takes no memory, and leaves the table of descriptors shared.
-    assert_eq!(unsafe { libc::unshare(libc::CLONE_NEWNS) }, 0, "{}", io::Error::last_os_error());
-    mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
-    // A copy of another test's mount would keep that from ending.
-    let table = fs::read_to_string("/proc/thread-self/mounts").unwrap();
-    for line in table.lines().rev() {
-        let directory = line.split(' ').nth(1).unwrap().replace("\\040", " ");
-        if line.contains(" fuse.cenote ")
-            || directory.starts_with(&*env::temp_dir().join(".tmp").to_string_lossy())
-        {
-            let _ = unmount(directory, UnmountFlags::DETACH);
-        }
-    }
-}
 
 impl Machine {
     pub fn new() -> Option<Self> {
         let sandbox = Sandbox::with_mount_as_root()?;
         sandbox.run("cenote unmount m");
-        enter_new_namespace();
+        assert!(isolate_mounts(), "the test has no mount namespace of its own");
         sandbox.run(
             "mkdir bin; cp $(command -v cenote) bin; bin/cenote install --dir sbin helpers
              mount -n -t tmpfs -o mode=755 run /run

@@ -90,9 +90,7 @@ fn mounts_are_live_lingering_or_dead() {
 #[test]
 fn unmount_commits_and_answers_beside_another_mount_namespace() {
     let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
-    // The namespace keeps only this test's mount, or it would make those of other tests linger.
-    let script = "exec unshare -m bash -c 'grep fuse.cenote /proc/mounts | cut -d\" \" -f2 | grep -vx $PWD/m | xargs -r umount -l
-        exec 3> m/f; echo inside >&3; touch ready; read'";
+    let script = "exec unshare -m bash -c 'exec 3> m/f; echo inside >&3; touch ready; read'";
     let mut holder = sandbox.shell(script).stdin(Stdio::piped()).spawn().unwrap();
     wait_until("the file is open", || sandbox.path("ready").exists());
     sandbox.run("cenote unmount m");

@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use std::{env, fs, thread};
 
 use cenote_store::{MountPoint, Pool, Progress, ScrubOptions};
+use rustix::mount::{MountPropagationFlags, mount_change};
 use tempfile::TempDir;
 
 const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
@@ -30,6 +31,7 @@ pub struct Sandbox {
 
 impl Sandbox {
     pub fn new() -> Self {
+        isolate_mounts();
         let directory = TempDir::new().unwrap();
         Self { root: directory.path().canonicalize().unwrap(), ends_sound: true, _directory: directory }
     }
@@ -202,6 +204,24 @@ impl Drop for Sandbox {
             assert!(!scrub.has_damage(), "{scrub:#?}");
         }
     }
+}
+
+/// Gives this test, and the scripts that it starts, a mount namespace of their own. False unless it is root's.
+/// A namespace that one test made would otherwise hold copies of the others' mounts, and keep those from ending.
+#[expect(unsafe_code, reason = "no crate in use wraps this call safely")]
+pub fn isolate_mounts() -> bool {
+    thread_local! {
+        static IS_ISOLATED: bool = {
+            // SAFETY: it takes no memory, and leaves the table of descriptors shared.
+            let is_new = unsafe { libc::unshare(libc::CLONE_NEWNS) } == 0;
+            if is_new {
+                mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC).unwrap();
+                MountPoint::all().unwrap().iter().rev().for_each(|point| drop(point.detach(true)));
+            }
+            is_new
+        };
+    }
+    IS_ISOLATED.with(|is_isolated| *is_isolated)
 }
 
 /// Bytes that do not compress, and are the same for the same seed.

@@ -144,7 +144,7 @@ pub(super) fn rival_loop(file: &File) -> Option<PathBuf> {
 /// Whether the kernel has a block device mounted, or has built another device on it.
 pub(super) fn is_used_by_kernel(device: u64) -> bool {
     let number = format!("{}:{}", major(device), minor(device));
-    let table = fs::read("/proc/self/mountinfo").unwrap_or_default();
+    let table = fs::read("/proc/thread-self/mountinfo").unwrap_or_default();
     String::from_utf8_lossy(&table).lines().any(|line| line.split(' ').nth(2) == Some(&number))
         || Sysfs::of(device).entries("holders").next().is_some()
 }

@@ -56,9 +56,9 @@ impl<'a> Line<'a> {
     }
 }
 
-/// What `pick` makes of each mount in this process's namespace, oldest first.
+/// What `pick` makes of each mount in this thread's namespace, oldest first.
 fn mounts<T>(pick: impl Fn(Line<'_>) -> Option<T>) -> Result<Vec<T>> {
-    let table = std::fs::read("/proc/self/mountinfo").map_err(Error::host)?;
+    let table = std::fs::read("/proc/thread-self/mountinfo").map_err(Error::host)?;
     Ok(table.split(|&byte| byte == b'\n').filter_map(Line::parse).filter_map(pick).collect())
 }
 
