@@ -162,7 +162,7 @@ fn an_automatic_reservation_covers_them() {
     assert_eq!(reserved("plain/a"), 2 * for_one);
     sandbox.transcript(
         "
-        $ cenote pool set size=136M tank; cenote set copies=3 tank/plain 2>&1 | grep -c refreservation || true
+        $ cenote pool set size=136M tank; cenote set copies=3 tank/plain 2>&1 | grep -c \"volume 'tank/plain/a'\" || true
         1
         $ cenote list -H -o copies tank/plain/a
         2
@@ -196,16 +196,4 @@ fn a_full_pool_keeps_every_write_though_copies_rise_meanwhile() {
         let least = early + 3 * (accepted.len() - early);
         assert!(sandbox.number("cenote list -Hp -o used tank/vault") >= least as u64, "{raised_at}");
     }
-}
-
-#[test]
-fn a_log_is_replayed_in_a_full_pool_though_copies_have_risen() {
-    let Some(sandbox) = Sandbox::with_mount().map(with_data) else { return };
-    sandbox.run("cenote pool set size=64M tank; touch m/first; sync m/first; cp data m; sync m/data");
-    sandbox.kill_server("tank.pool");
-    sandbox.run(
-        "fusermount3 -uz m || umount -l m || true; cenote set copies=3 tank/vault
-         for n in $(seq 64); do head -c 1M /dev/urandom | cenote cp-in - tank/plain:/$n 2> /dev/null || break; done
-         cenote mount tank/vault m; cmp data m/data; cenote unmount m; cenote pool status -x | grep -q healthy",
-    );
 }

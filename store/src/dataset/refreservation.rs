@@ -71,13 +71,17 @@ pub(crate) fn set_auto(txn: &mut Txn, id: ObjectId) -> Result<()> {
 /// It lowers none, since the blocks that a volume has keep their copies.
 pub(crate) fn cover_copies(txn: &mut Txn, top: ObjectId) -> Result<()> {
     let catalog = Catalog(&txn.catalog);
-    for (_, id) in catalog.subtree(top, &catalog.name_of(top)?, usize::MAX)? {
+    for (name, id) in catalog.subtree(top, &catalog.name_of(top)?, usize::MAX)? {
         let catalog = Catalog(&txn.catalog);
         let dataset = catalog.dataset(id)?;
         if is_auto(&txn.store().vdev.groups(), &dataset)
             && auto_bytes(catalog, id)? > dataset.refreservation.map(|own| own.bytes)
         {
-            set_auto(txn, id)?;
+            set_auto(txn, id).map_err(|error| match error {
+                Error::InvalidProperty { .. } => Property::from(Native::Copies)
+                    .invalid(format!("cannot rise for the volume '{name}': its {error}")),
+                error => error,
+            })?;
         }
     }
     Ok(())

@@ -244,6 +244,8 @@ fn pointers_and_nodes() {
 #[test]
 fn counts_and_hints() {
     let Pointer { portable, local: Local { checksum, mut placement, .. } } = pointer(6000);
+    placement.is_record = true;
+    fuzz_wire(placement.clone());
     placement.extents.pop();
     let voucher = Some(Voucher { portable, mac: [8; 16] });
     let listing = Some(Listing { handle: Handle::of(&[9; 32]), checksum, voucher });

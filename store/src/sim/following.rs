@@ -42,8 +42,22 @@ struct Replica {
     disk: Arc<Disk>,
     pool: Pool,
     limits: Limits,
-    /// The datasets, by guid, on which `sim:note` has been set locally.
-    overridden: BTreeSet<u64>,
+    /// The guid and the `createtxg` of each dataset on which `sim:note` has been set locally. A dataset changes
+    /// its guid, and keeps its local values, when it comes to stand for a clone that the sender has promoted.
+    overridden: Vec<(u64, Option<u64>)>,
+}
+
+impl Replica {
+    /// The `createtxg` of the dataset called `name`, if there is one.
+    fn created(&self, name: &str) -> Option<u64> {
+        let name = name.parse().ok()?;
+        self.pool.inspect(|catalog, _| catalog.try_find(&name)).ok()?.map(|id| id.0)
+    }
+
+    fn find_override(&self, name: &str, guid: u64) -> Option<usize> {
+        let txg = self.created(name);
+        self.overridden.iter().position(|it| it.0 == guid || it.1 == txg)
+    }
 }
 
 struct Run {
@@ -110,7 +124,7 @@ impl Run {
             rng: Rng::with_seed(seed),
             regime: [Regime::Complete, Regime::Sparse, Regime::Open][seed as usize % 3],
             sender,
-            replica: Replica { disk, pool, limits, overridden: BTreeSet::new() },
+            replica: Replica { disk, pool, limits, overridden: Vec::new() },
             base: None,
             passed_over: BTreeSet::new(),
         })
@@ -244,10 +258,13 @@ impl Run {
         if let Some((name, &guid)) =
             self.rng.choice(datasets.collect::<Vec<_>>()).filter(|_| self.regime != Regime::Open)
         {
-            match self.replica.overridden.insert(guid) {
-                true => pool.set(&name.parse()?, &["sim:note=local".parse()?])?,
-                false => {
-                    self.replica.overridden.remove(&guid);
+            match self.replica.find_override(name, guid) {
+                None => {
+                    self.replica.overridden.push((guid, self.replica.created(name)));
+                    pool.set(&name.parse()?, &["sim:note=local".parse()?])?;
+                }
+                Some(at) => {
+                    self.replica.overridden.remove(at);
                     pool.revert_to_received(&name.parse()?, &"sim:note".parse()?, false)?;
                 }
             }
@@ -343,7 +360,7 @@ impl Run {
             received: own.properties,
             ..Object::default()
         };
-        if self.replica.overridden.contains(&guid) {
+        if self.replica.find_override(name, guid).is_some() {
             object.received.remove("sim:note");
             object.properties.insert("sim:note".into(), "local".into());
         }

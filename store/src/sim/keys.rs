@@ -126,7 +126,7 @@ impl KeyChange {
             Action::Add { new } => pool.add_key(root, &secret_of(new), &labelled(new)).map(drop),
             Action::Remove { old } => {
                 let slot = pool.key_slots(root)?.into_iter().find(|slot| slot.label == *old);
-                pool.remove_key(root, &slot.expect("it was listed"))
+                pool.remove_key(root, &slot.ok_or_else(|| Error::refused(root, "the slot is gone"))?)
             }
             Action::Unlock { with } => pool.unlock(root, &secret_of(with)),
             Action::Restore => pool.restore_key(root, &pool.backup_key(root)?, None),

@@ -26,7 +26,7 @@ fn write(vfs: &Vfs, node: Node, offset: usize, bytes: &[u8]) -> Result<()> {
 }
 
 /// Appends to a new file until a write is refused for lack of room. Returns what was accepted.
-fn append_until_full(vfs: &Vfs, name: &str, rng: &mut Rng) -> Verdict<Vec<u8>> {
+pub(super) fn append_until_full(vfs: &Vfs, name: &str, rng: &mut Rng) -> Verdict<Vec<u8>> {
     let (node, mut accepted) = (create(vfs, name)?, Vec::new());
     for length in [16 * RECORD, RECORD, 700] {
         loop {

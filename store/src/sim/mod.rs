@@ -5,6 +5,7 @@
 
 mod actors;
 mod bucket;
+mod copies;
 mod crash;
 mod disk;
 mod files;
