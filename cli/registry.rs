@@ -50,6 +50,19 @@ fn unless_missing<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     }
 }
 
+/// Waits for the other commands that have called this, until they drop what it returns. One that is stopped is
+/// waited for only ten seconds.
+pub fn await_turn() -> Option<fs::File> {
+    let turn = fs::File::open(directory()?).ok()?;
+    for _ in 0..2000 {
+        match turn.try_lock() {
+            Err(fs::TryLockError::WouldBlock) => std::thread::sleep(std::time::Duration::from_millis(5)),
+            locked => return locked.ok().map(|()| turn),
+        }
+    }
+    None
+}
+
 /// The names of the imported pools, in order.
 pub fn names() -> Result<Vec<String>> {
     let Some(directory) = directory() else { return Ok(Vec::new()) };

@@ -32,7 +32,7 @@ pub struct Fields {
         value_name = "FIELD,...",
         value_delimiter = ',',
         ignore_case = true,
-        default_value = "all"
+        default_value = "name,property,value,source"
     )]
     fields: Vec<Field>,
 }
@@ -113,7 +113,11 @@ pub struct Get {
 }
 
 impl Get {
-    pub fn run(&self, context: &Context) -> Result {
+    pub fn run(mut self, context: &Context) -> Result {
+        if dialect::is_zfs() && matches!(self.fields.fields[..], [Field::All]) {
+            self.fields.fields =
+                vec![Field::Name, Field::Property, Field::Value, Field::Received, Field::Source];
+        }
         let listed = (self.properties != "all").then(|| self.properties.split(',').map(str::parse).collect());
         let listed: Option<Vec<Property>> =
             listed.transpose().map_err(|error| Failure::new(Exit::Usage, error))?;

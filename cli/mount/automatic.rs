@@ -13,6 +13,7 @@ use super::unlocking::{KeyPolicy, Unlocker};
 use super::{directories, mounting};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
+use crate::registry;
 
 /// A file system, with its pool.
 #[derive(Clone)]
@@ -201,7 +202,7 @@ impl<'a> Mounter<'a> {
             _ if !self.keys.unlock(&placed.pool, placed.name())? => {
                 Failure::new(Exit::Key, "encryption key not loaded").with_hint("use -l, or load-key first")
             }
-            _ => return self.attach(placed),
+            _ => return self.attach_in_turn(placed),
         };
         Err(refusal)
     }
@@ -212,11 +213,18 @@ impl<'a> Mounter<'a> {
         for placed in all.iter().take_while(|_| !self.context.is_stopping()) {
             match self.keys.unlock(&placed.pool, placed.name()) {
                 Ok(false) => {}
-                unlocked => {
-                    report(placed, unlocked.and_then(|_| self.attach(placed)).about("mount", placed.name()))
-                }
+                unlocked => report(
+                    placed,
+                    unlocked.and_then(|_| self.attach_in_turn(placed)).about("mount", placed.name()),
+                ),
             }
         }
+    }
+
+    /// Two commands that mount the same tree must take turns, or a child could get ahead of its parent.
+    fn attach_in_turn(&self, placed: &Placed) -> Result {
+        let _turn = registry::await_turn();
+        self.attach(placed)
     }
 
     fn attach(&self, placed: &Placed) -> Result {
@@ -227,6 +235,11 @@ impl<'a> Mounter<'a> {
         };
         clear_dead(&placed.pool, points.into_iter().filter(is_near).collect());
         if let Some(other) = MountPoint::all()?.iter().find(|point| point.directory == directory) {
+            if other.name == placed.name().as_str()
+                && placed.pool.mount_point(&placed.name().clone().into())?.is_some()
+            {
+                return Ok(());
+            }
             return Err(Failure::other(format_args!(
                 "'{}' is mounted on '{}' already",
                 other.name,

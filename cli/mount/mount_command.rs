@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::path::PathBuf;
 
-use cenote_store::{MountOptions, Name};
+use cenote_store::{MountOptions, MountPoint, Name};
 use clap::{ArgGroup, Args};
 
 use super::automatic::{Mounter, Placed};
@@ -17,6 +17,8 @@ const USAGE: &str = "cenote mount [-o OPTIONS] [--foreground] <DATASET[@SNAPSHOT
        cenote mount [-lOv] [-o OPTIONS] -a|[-R] <DATASET>
        cenote mount [-Hjv]";
 
+const REMOUNT: &str = "remount";
+
 const HELP: &str = "\
 Mount options, which win over the dataset's properties:
   ro                    refuse changes
@@ -26,6 +28,7 @@ Mount options, which win over the dataset's properties:
   dev, nodev            honour device nodes (root only), or not
   noatime, relatime, strictatime
                         have reads change access times never, when they are out of date, or always
+  remount               change ro, exec, suid and dev of a mount in place
   memory=SIZE           the most that the pool's server uses for changes and caches;
                         of several mounts, the largest counts [default: 256M]
 
@@ -80,7 +83,13 @@ impl Mount {
     }
 
     fn options(&self) -> Result<MountOptions> {
-        Ok(self.options.join(",").parse()?)
+        Ok(Vec::from_iter(self.words().filter(|word| *word != REMOUNT || self.name.is_none()))
+            .join(",")
+            .parse()?)
+    }
+
+    fn words(&self) -> impl Iterator<Item = &str> {
+        self.options.iter().flat_map(|list| list.split(','))
     }
 
     fn mounter<'a>(&self, context: &'a Context, otherwise: KeyPolicy) -> Result<Mounter<'a>> {
@@ -104,9 +113,18 @@ impl Mount {
         Ok(())
     }
 
+    fn remount(&self, context: &Context, name: &Name, options: &MountOptions) -> Result {
+        let (pool, points) = (context.pool_holding(name)?, MountPoint::all()?);
+        let given = self.directory.as_ref().map(|directory| directory.canonicalize()).transpose()?;
+        let directory = pool.mount_point(name)?.filter(|own| given.as_ref().is_none_or(|given| given == own));
+        let point = points.iter().rfind(|point| Some(&point.directory) == directory.as_ref());
+        Ok(pool.remount(name, point.ok_or(Failure::other("not currently mounted"))?, options)?)
+    }
+
     fn mount(&self, context: &Context, name: &str) -> Result {
         let (name, options): (Name, _) = (name.parse()?, self.options()?);
         match &self.directory {
+            _ if self.words().any(|word| word == REMOUNT) => return self.remount(context, &name, &options),
             Some(directory) if self.foreground => {
                 return mounting::mount_in_foreground(context, &name, directory, &options);
             }

@@ -2,7 +2,7 @@
 
 use std::process::{Child, Stdio};
 
-use crate::support::{Sandbox, join_private_keyring, wait_until};
+use crate::support::{Sandbox, isolate_mounts, join_private_keyring, wait_until};
 
 /// Prints the sandbox's mounts as `NAME DIRECTORY`, in the order of their directories.
 const MOUNTS: &str =
@@ -244,6 +244,48 @@ fn a_rollback_of_a_parent_leaves_its_children_mounted() {
          echo old > t/plain/old/f; echo new > t/plain/new/f; cenote rollback tank/plain@1; cat t/plain/{old,new}/f",
     );
     assert_eq!(printed, "old\nnew\n");
+}
+
+#[test]
+fn commands_that_mount_at_once_take_turns() {
+    let Some(sandbox) = placed() else { return };
+    sandbox.run("cenote create -p tank/plain/a/b/c; cenote unmount tank/vault");
+    let before = sandbox.run(". ./mounts");
+    let script = "cenote unmount -a; for i in 1 2 3; do cenote mount -a & done; wait; . ./mounts";
+    assert_eq!(sandbox.run(script), before);
+}
+
+#[test]
+fn a_stopped_server_still_has_its_mounts() {
+    let Some(sandbox) = placed() else { return };
+    let server = sandbox.server("tank.pool").unwrap();
+    let script = format!(
+        "kill -STOP {server}; trap 'kill -CONT {server}' EXIT; cenote get -Ho value mounted tank 2> /dev/null"
+    );
+    assert_eq!(sandbox.run(&script), "yes\n");
+    assert_eq!(
+        sandbox.run("cenote mount -o remount,ro tank/plain; findmnt -no VFS-OPTIONS t/plain"),
+        "ro,noatime\n"
+    );
+}
+
+#[test]
+fn an_ordinary_user_has_automatic_mounts_that_are_private() {
+    let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
+    assert!(isolate_mounts(), "it covers /dev/fuse");
+    sandbox.write(
+        "script",
+        "set -e; cd own; export CENOTE_HOME=$PWD/home PATH=$PWD:$PATH
+         cenote pool create -m $PWD/u mine; cenote create -p mine/a/b; cp /bin/true u/a/b; cenote rename mine/a mine/c; u/c/b/true
+         cenote set exec=off mine; findmnt -no VFS-OPTIONS u/c/b; grep -c allow_other /proc/mounts || true
+         exec 3> u/c/f; echo kept >&3; cenote unmount -f mine/c; ! echo late 2> /dev/null >&3; exec 3>&-
+         cenote cp-out mine/c:/f -; cenote pool export mine; test ! -e u",
+    );
+    let printed = sandbox.run(
+        "mkdir nodes own; mount -t tmpfs -o dev none nodes; mknod -m 666 nodes/fuse c 10 229; mount --bind nodes/fuse /dev/fuse
+         trap 'umount /dev/fuse nodes' EXIT; cp $(which cenote) own; chown 65534 own script; as 65534 bash script",
+    );
+    assert_eq!(printed, "rw,nosuid,nodev,noexec,noatime\n0\nkept\n");
 }
 
 #[test]

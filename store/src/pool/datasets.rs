@@ -219,8 +219,9 @@ impl Pool {
         selection: &Selection,
         mut visit: impl FnMut(&Entry<'_>) -> Result<()>,
     ) -> Result<()> {
-        let mounts = std::cell::LazyCell::new(|| std::rc::Rc::<[_]>::from(self.mounted()));
         self.inspect(|catalog, view| {
+            let mounts =
+                std::cell::LazyCell::new(|| std::rc::Rc::<[_]>::from(self.mounted_or_listed(catalog)));
             let free = accounting::Free::of(&self.store, &view.root)?;
             Listing {
                 catalog,

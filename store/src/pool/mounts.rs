@@ -246,10 +246,30 @@ impl Pool {
 
     /// What the pool's servers have mounted or share, as far as they answer.
     pub(super) fn mounted(&self) -> Vec<Mounted> {
-        self.clients(Patience::Brief)
+        self.ask_for_mounts(Patience::Brief)
+    }
+
+    pub(super) fn ask_for_mounts(&self, patience: Patience) -> Vec<Mounted> {
+        self.clients(patience)
             .into_iter()
             .flat_map(|mut client| client.mounts().unwrap_or_default())
             .collect()
+    }
+
+    /// As [`Self::mounted`]. If a server runs and says nothing, as one does that is stopped or another user's, the
+    /// kernel's list stands in, which has the names that the datasets were mounted under.
+    pub(super) fn mounted_or_listed(&self, catalog: Catalog<'_>) -> Vec<Mounted> {
+        let mounts = self.mounted();
+        if !mounts.is_empty() || self.store.servers().unwrap_or_default().is_empty() {
+            return mounts;
+        }
+        let listed = MountPoint::all().unwrap_or_default().into_iter().filter_map(
+            |MountPoint { name, directory, device }| {
+                let id = catalog.try_find(&name.parse().ok()?).ok()??;
+                Some(Mounted { directory, device, is_here: true, ..Mounted::new(id, name) })
+            },
+        );
+        listed.collect()
     }
 
     /// Waits for a server that has nothing left to serve to end, and returns the process of one that goes on.
@@ -331,11 +351,7 @@ impl Pool {
     }
 
     pub(super) fn check_no_mount_holds(&self, key: KeyId) -> Result<()> {
-        let mut mounts = self
-            .clients(Patience::Endless)
-            .into_iter()
-            .flat_map(|mut client| client.mounts().unwrap_or_default());
-        match mounts.find(|mount| mount.key == Some(key)) {
+        match self.ask_for_mounts(Patience::Endless).into_iter().find(|mount| mount.key == Some(key)) {
             Some(share) if share.share.is_some() => {
                 Err(Error::Busy { reason: Condition::KeyHeldByShare.with(&[&share.name]) })
             }

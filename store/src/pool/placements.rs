@@ -77,7 +77,7 @@ impl Pool {
         &self,
         find: impl FnOnce(Catalog<'_>) -> Result<Vec<(DatasetName, ObjectId)>>,
     ) -> Result<Vec<Placement>> {
-        let mounts = std::cell::LazyCell::new(|| self.mounted());
+        let mounts = std::cell::LazyCell::new(|| self.ask_for_mounts(Patience::Endless));
         self.inspect(|catalog, _| {
             let mut placements = Vec::new();
             for (name, id) in find(catalog)? {
