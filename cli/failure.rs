@@ -67,6 +67,10 @@ impl Failure {
         Self { hint: Some(hint.to_string()), ..self }
     }
 
+    pub fn with_condition(self, condition: Condition) -> Self {
+        Self { condition: Some(condition), ..self }
+    }
+
     pub fn exit(&self) -> Exit {
         self.exit
     }

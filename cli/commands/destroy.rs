@@ -4,7 +4,8 @@ use std::io::{self, Write};
 use std::rc::Rc;
 
 use cenote_store::{
-    DatasetName, DestroyOptions, Destroyed, Error, Name, Pool, SnapshotSelector, Urgency, format_size,
+    Condition, DatasetName, DestroyOptions, Destroyed, Error, Name, Pool, SnapshotSelector, Urgency,
+    format_size,
 };
 use clap::Args;
 
@@ -89,6 +90,7 @@ impl Destroy {
                 destroyed.map_err(|failure| match failure.parts() {
                     Parts { verb: "open", name, .. } if dialect::is_zfs() && name.contains('@') => {
                         Failure::other("could not find any snapshots to destroy")
+                            .with_condition(Condition::NoSnapshotsMatch)
                     }
                     _ => failure,
                 })?

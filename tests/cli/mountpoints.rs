@@ -272,20 +272,24 @@ fn a_stopped_server_still_has_its_mounts() {
 #[test]
 fn an_ordinary_user_has_automatic_mounts_that_are_private() {
     let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
-    assert!(isolate_mounts(), "it covers /dev/fuse");
+    assert!(isolate_mounts(), "it covers /dev/fuse and /etc/fuse.conf");
     sandbox.write(
         "script",
         "set -e; cd own; export CENOTE_HOME=$PWD/home PATH=$PWD:$PATH
-         cenote pool create -m $PWD/u mine; cenote create -p mine/a/b; cp /bin/true u/a/b; cenote rename mine/a mine/c; u/c/b/true
-         cenote set exec=off mine; findmnt -no VFS-OPTIONS u/c/b; grep -c allow_other /proc/mounts || true
-         exec 3> u/c/f; echo kept >&3; cenote unmount -f mine/c; ! echo late 2> /dev/null >&3; exec 3>&-
+         cenote pool create -m $PWD/u -O canmount=off mine; cenote create mine/a; cp /bin/true u/a; cenote rename mine/a mine/c; u/c/true
+         cenote set exec=off mine; findmnt -no VFS-OPTIONS u/c; grep -c 'user_id=65534.*allow_other' /proc/mounts || true
+         cenote create mine/c/in || true; echo user_allow_other > ../fuse.conf
+         cenote set allow_other=on mine/c; cenote mount -a; mountpoint -q u/c/in
+         exec 3> u/c/f; echo kept >&3; cenote unmount -f mine/c; if echo late 2> /dev/null >&3; then exit 1; fi; exec 3>&-
          cenote cp-out mine/c:/f -; cenote pool export mine; test ! -e u",
     );
     let printed = sandbox.run(
         "mkdir nodes own; mount -t tmpfs -o dev none nodes; mknod -m 666 nodes/fuse c 10 229; mount --bind nodes/fuse /dev/fuse
-         trap 'umount /dev/fuse nodes' EXIT; cp $(which cenote) own; chown 65534 own script; as 65534 bash script",
+         touch fuse.conf; mount --bind fuse.conf /etc/fuse.conf; trap 'umount -l /dev/fuse /etc/fuse.conf nodes' EXIT
+         cp $(which cenote) own; chown 65534 own script fuse.conf; as 65534 bash script",
     );
-    assert_eq!(printed, "rw,nosuid,nodev,noexec,noatime\n0\nkept\n");
+    let refusal = "cannot mount 'mine/c/in': only root can mount inside 'mine/c', unless that has allow_other, which takes user_allow_other in /etc/fuse.conf";
+    assert_eq!(printed, format!("rw,nosuid,nodev,noexec,noatime\n0\n{refusal}\nkept\n"));
 }
 
 #[test]

@@ -99,6 +99,14 @@ fn mount_by_helper(name: &Name, directory: &Path, options: &KernelOptions) -> Re
     });
     let complaint = String::from_utf8_lossy(&output.stderr);
     device.ok_or_else(|| {
+        // The helper runs as root, and the kernel keeps even root out of a user's mount.
+        if let Some(outer) = MountPoint::closed_around(directory) {
+            let (outer, remedy) = (outer.name, "allow_other, which takes user_allow_other in /etc/fuse.conf");
+            return Error::refused(
+                name,
+                format!("only root can mount inside '{outer}', unless that has {remedy}"),
+            );
+        }
         unavailable(
             io::ErrorKind::PermissionDenied,
             format_args!("mounting {DEVICE} is refused: {}", complaint.trim_end()),

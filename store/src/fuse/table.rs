@@ -95,6 +95,15 @@ impl MountPoint {
         mounts(own).ok()?.pop()
     }
 
+    /// A mount that a canonical directory lies inside, and that other users may not enter.
+    pub(super) fn closed_around(directory: &Path) -> Option<Self> {
+        let is_closed =
+            |line: &Line<'_>| !line.options.split(|&byte| byte == b',').any(|it| it == b"allow_other");
+        let closed = mounts(|line| is_closed(&line).then(|| unescape(line.directory))).ok()?;
+        let mut all = Self::all().ok()?.into_iter();
+        all.find(|point| directory.starts_with(&point.directory) && closed.contains(&point.directory))
+    }
+
     /// The user and group that mounted it.
     pub(crate) fn owner(&self) -> Option<(Uid, Gid)> {
         let options = self.fixed_options()?;
