@@ -15,7 +15,7 @@ done
 package_directory=$(mktemp -d)
 before_unmounting() { rm -rf "$package_directory"; }
 trap before_unmounting EXIT
-package=$(CENOTE_HOME=/not/in/the/package "$project/packaging/deb.sh" "$package_directory")
+package=$(DPKG_DEB_COMPRESSOR_TYPE=none CENOTE_HOME=/not/in/the/package "$project/packaging/deb.sh" "$package_directory")
 root=$package_directory/root
 dpkg-deb --extract "$package" "$root"
 dpkg-deb --control "$package" "$package_directory/control"

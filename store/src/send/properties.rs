@@ -113,3 +113,16 @@ impl ReceiveOptions {
         received::replace(txn, id, &settings_of(sent, true), |property| self.treatment(property, false))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_stream_cannot_bring_a_share() {
+        let sent = [("sharenbd", "127.0.0.1:10809"), ("SHARENBD", "/run/disk.sock"), ("readonly", "on")].map(
+            |(name, value)| SentProperty { name: name.into(), value: value.into(), is_on_snapshot: false },
+        );
+        assert_eq!(settings_of(&sent, false), ["readonly=on".parse().unwrap()]);
+    }
+}
