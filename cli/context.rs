@@ -198,7 +198,7 @@ impl Context {
             return Ok(pool);
         }
         pool.warning().into_iter().chain(pool.feature_warning()).for_each(text::warn);
-        crate::commands::bucket::warn(&pool);
+        crate::commands::pool::bucket::warn(&pool);
         if pool.is_redundant() || files.len() > 1 {
             discovery::warn(&pool);
         }

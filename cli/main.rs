@@ -94,8 +94,8 @@ fn run(context: &Context, command: impl FnOnce(&Context) -> Result) -> ExitCode 
     signals::survive_file_size_limit();
     cenote_store::on_bucket_retry(|cause| text::say(text::escape(cause)));
     context.check(command(context));
-    commands::members::finish(context);
-    commands::bucket::finish(context);
+    commands::pool::members::finish(context);
+    commands::pool::bucket::finish(context);
     io_counts::publish();
     if context.exit() == Exit::Success {
         context.check(close_stdout(Ok(())));

@@ -1,36 +1,19 @@
 //! The commands, a file for each family.
 
-pub mod bucket;
 mod copy;
 mod create;
 mod dataset;
 mod destroy;
 mod diff;
-pub mod disks;
-mod each_pool;
 mod files;
 mod get;
-pub mod health;
 mod inspect;
 mod install;
 mod keys;
 mod list;
 mod ls;
 pub mod manual;
-pub mod members;
 pub mod pool;
-mod pool_activity;
-mod pool_facts;
-mod pool_groups;
-mod pool_import;
-mod pool_listing;
-pub mod pool_parts;
-mod pool_properties;
-mod pool_reopen;
-pub mod pool_reports;
-mod pool_scrub;
-mod pool_settings;
-mod pool_status;
 mod properties;
 mod receive;
 mod recrypt;

@@ -154,7 +154,7 @@ fn take(context: &Context, names: &[String], recursive: bool, settings: &[String
             None => error.into(),
         }
     })?;
-    super::health::warn_of_losses(&pool, is_covered);
+    super::pool::health::warn_of_losses(&pool, is_covered);
     Ok(())
 }
 

@@ -9,7 +9,7 @@ use serde_json::{Map, Value, json};
 use super::json::{Numbers, output_version};
 use super::pool_status::{LastScan, Report, SCAN_DATE};
 use super::pool_vdevs::{self, Vdev};
-use crate::commands::pool_parts::Part;
+use crate::commands::pool::parts::Part;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};
 use crate::table::Cell;

@@ -6,11 +6,11 @@ use std::os::unix::ffi::OsStrExt;
 use cenote_store::{Activity, Health, Members, Placement, Pool, PoolStatus, format_size};
 
 use super::pool_vdevs::{self, ErrorView, Vdev};
-use crate::commands::health::{
+use crate::commands::pool::health::{
     damage_lines, is_just_scrubbed, loss_line, loss_trouble, state, troubles, unlisted,
 };
-use crate::commands::pool_parts;
-use crate::commands::pool_reports::Naming;
+use crate::commands::pool::parts;
+use crate::commands::pool::reports::Naming;
 use crate::context::Context;
 use crate::failure::Result;
 use crate::scans::{Outcome, Scan};
@@ -103,11 +103,10 @@ impl<'a> Report<'a> {
         members: &'a Members,
         naming: Naming,
     ) -> Result<Self> {
-        let state =
-            open.map_or(pool_parts::state(members), |(pool, status, health)| state(pool, status, health));
+        let state = open.map_or(parts::state(members), |(pool, status, health)| state(pool, status, health));
         let mut report = Self {
             tree: Vdev::root(name, pool_vdevs::state(state), members, naming),
-            troubles: pool_parts::troubles(
+            troubles: parts::troubles(
                 name,
                 members,
                 open.is_some_and(|(.., health)| is_just_scrubbed(health)),
@@ -182,7 +181,7 @@ pub fn print_importable(name: &str, guid: u64, found: Result<(&Members, &str), S
     match found {
         Err(cause) => writeln!(out, "  state: UNAVAIL\n status: {}", escape(&cause))?,
         Ok((members, action)) => {
-            let state = pool_vdevs::state(pool_parts::state(members));
+            let state = pool_vdevs::state(parts::state(members));
             writeln!(out, "  state: {state}\n action: {action}\n config:\n")?;
             Vdev::root(name, state, members, Naming::default()).print(&mut out, None)?;
         }

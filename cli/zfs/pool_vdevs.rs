@@ -7,9 +7,9 @@ use std::path::PathBuf;
 
 use cenote_store::{ErrorCounts, Layout, MemberState, MemberStatus, Members, format_size};
 
-use crate::commands::disks;
-use crate::commands::pool_parts::{self, Part};
-use crate::commands::pool_reports::Naming;
+use crate::commands::pool::disks;
+use crate::commands::pool::parts::{self, Part};
+use crate::commands::pool::reports::Naming;
 use crate::text::escape;
 
 pub struct Vdev<'a> {
@@ -33,7 +33,7 @@ pub fn state(own: &'static str) -> &'static str {
 
 /// The same for a member. OpenZFS has no word for one that is stale.
 pub fn member_state(member: &MemberStatus) -> &'static str {
-    if member.state == MemberState::Stale { "DEGRADED" } else { pool_parts::word(member.state) }
+    if member.state == MemberState::Stale { "DEGRADED" } else { parts::word(member.state) }
 }
 
 /// A count as OpenZFS abbreviates it.
@@ -78,7 +78,7 @@ impl<'a> Vdev<'a> {
             columns.remove(0)
         } else {
             let kind = if is_raidz { "raidz" } else { "mirror" };
-            Self::above(columns, group.name.clone(), kind, state(pool_parts::group_state(members, number)))
+            Self::above(columns, group.name.clone(), kind, state(parts::group_state(members, number)))
         };
         Self { part: Some(Part::Group(number)), ..top }
     }

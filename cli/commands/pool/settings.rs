@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use cenote_store::{Credentials, Pool, parse_size};
 
-use super::pool_facts::Fact;
-use super::pool_properties::{PoolProperty, has_block_devices};
+use super::facts::Fact;
+use super::properties::{PoolProperty, has_block_devices};
 use crate::failure::{Failure, Result};
 
 #[derive(Clone)]

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use cenote_store::{BucketOptions, BucketStatus, BucketUrl, DatasetName, Error, Pool, format_size};
 use serde_json::json;
 
-use super::pool_settings::PoolSetting;
+use super::settings::PoolSetting;
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::quoted;
 use crate::failure::{About, Failure, Result};
@@ -60,7 +60,7 @@ pub fn import(url: &BucketUrl, settings: &[PoolSetting], force: bool) -> Result<
         return Err(Failure::other("'fsync' cannot be set by a read-only import"));
     }
     let accept = |name: &str, link: &Path| {
-        let others = parse_pool_name(name).and_then(|_| super::pool::namesakes(name, &[link.into()]));
+        let others = parse_pool_name(name).and_then(|_| super::namesakes(name, &[link.into()]));
         let reason = match others.as_deref() {
             Ok([]) => return Ok(()),
             Ok(others) => {

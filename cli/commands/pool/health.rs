@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use cenote_store::{Damaged, DatasetName, Health, Loss, Pool, PoolStatus};
 
-use super::{bucket, pool_parts};
+use super::{bucket, parts};
 use crate::context::Context;
 use crate::text::{self, escape_bytes};
 
@@ -25,7 +25,7 @@ pub fn state(pool: &Pool, status: &PoolStatus, health: &Health) -> &'static str 
         || !health.losses.is_empty()
         || health.has_unlisted_losses
         || bucket_trouble(pool).is_some();
-    match pool.members().map(|members| pool_parts::state(&members)) {
+    match pool.members().map(|members| parts::state(&members)) {
         Ok(state) if !is_damaged && status.truncated.is_none() && pool.warning().is_none() => state,
         _ => "DEGRADED",
     }

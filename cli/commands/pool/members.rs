@@ -9,7 +9,7 @@ use cenote_store::{Error, MemberState, MemberStatus, Pool, ResilverReport, forma
 use clap::{Args, Subcommand};
 
 use super::disks::{AsDisks, member_named};
-use super::pool_settings::PoolSetting;
+use super::settings::PoolSetting;
 use crate::context::Context;
 use crate::discovery::quoted;
 use crate::failure::{About, Exit, Failure, Result};

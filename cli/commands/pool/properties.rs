@@ -7,9 +7,9 @@ use clap::ValueEnum;
 use clap::builder::{PossibleValue, PossibleValuesParser, TypedValueParser};
 
 use super::disks::is_block_device;
+use super::facts::{ALIASES, Fact};
 use super::health::state;
-use super::pool_facts::{ALIASES, Fact};
-use super::pool_parts::{self, Part};
+use super::parts::{self, Part};
 use crate::failure::Result;
 use crate::table::{Cell, Column, text, word};
 use crate::zfs::pool_vdevs;
@@ -125,13 +125,11 @@ impl PoolProperty {
         match (self, part, &subject.open) {
             (Self::Name, Part::Pool, _) => text(subject.name),
             (Self::Health, Part::Pool, _) => text(subject.health()),
-            (Self::Health, Part::Group(number), _) => {
-                text(in_dialect(pool_parts::group_state(members, number)))
-            }
+            (Self::Health, Part::Group(number), _) => text(in_dialect(parts::group_state(members, number))),
             (Self::Health, Part::Member(member), _) if dialect::is_zfs() => {
                 text(pool_vdevs::member_state(member))
             }
-            (Self::Health, Part::Member(member), _) => text(pool_parts::word(member.state)),
+            (Self::Health, Part::Member(member), _) => text(parts::word(member.state)),
             (Self::Guid, Part::Member(member), _) => Cell::Number(member.guid),
             (_, Part::Group(number), Some((_, status))) => {
                 let group = &members.groups[number];
@@ -160,7 +158,7 @@ impl PoolProperty {
     fn of_pool(self, pool: &Pool, status: &PoolStatus, members: &Members, exact: bool) -> Cell {
         match self {
             Self::Size | Self::Allocated | Self::Free | Self::Capacity => {
-                self.of_space(pool_parts::size(status, members), status.allocated, status.free, exact)
+                self.of_space(parts::size(status, members), status.allocated, status.free, exact)
             }
             Self::FileSize => status.cap.map_or(Cell::NoLimit, Cell::Bytes),
             Self::ReadOnly if !pool.is_in_bucket() => text(if pool.is_read_only() { "on" } else { "off" }),

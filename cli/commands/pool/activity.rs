@@ -8,8 +8,8 @@ use std::time::Duration;
 use cenote_store::Activity;
 use clap::{Args, ValueEnum};
 
-use super::pool_parts::{Part, parts};
-use super::pool_reports::{Naming, Plan, Schedule};
+use super::parts::{Part, parts};
+use super::reports::{Naming, Plan, Schedule};
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{About, Exit, Failure, Result};
@@ -47,7 +47,7 @@ impl Iostat {
         }
         let names = if names.is_empty() { &context.pool_names()? } else { names };
         if names.is_empty() {
-            return super::list::finish(context, self.table(), self.style, "no pools available");
+            return crate::commands::list::finish(context, self.table(), self.style, "no pools available");
         }
         context.stop_counting_io();
         // For each pool, the time of the last report and the counts then.

@@ -7,10 +7,10 @@ use cenote_store::{BucketUrl, Error, Layout, Pool};
 use clap::{Args, Subcommand};
 
 use super::disks::{AsDisks, member_named};
+use super::import::Import;
 use super::members;
-use super::pool_import::Import;
-use super::pool_reports::Naming;
-use super::pool_settings::{PoolSetting, alternate_root};
+use super::reports::Naming;
+use super::settings::{PoolSetting, alternate_root};
 use crate::context::{Context, parse_pool_name};
 use crate::dialect;
 use crate::discovery::quoted;
@@ -149,7 +149,7 @@ impl Add {
 impl Split {
     fn run(&self, context: &Context) -> Result {
         let (name, new) = (self.name.as_str(), parse_pool_name(&self.new)?);
-        if new.as_str() == name || !super::pool::namesakes(new.as_str(), &[])?.is_empty() {
+        if new.as_str() == name || !super::namesakes(new.as_str(), &[])?.is_empty() {
             return Err(Failure::other(format_args!("a pool named '{new}' exists already")));
         }
         let chosen = |pool: &Pool| self.files.iter().map(|file| member_named(pool, file)).collect::<Vec<_>>();

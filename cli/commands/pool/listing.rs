@@ -4,11 +4,11 @@ use std::io::{self, Write};
 
 use clap::Args;
 
-use super::each_pool::{for_each_pool, for_each_pool_or_faulted};
-use super::get::Fields;
-use super::pool_parts::{self, Part};
-use super::pool_properties::{PoolProperty, Subject};
-use super::pool_reports::{Naming, Schedule};
+use super::each::{for_each_pool, for_each_pool_or_faulted};
+use super::parts::{self, Part};
+use super::properties::{PoolProperty, Subject};
+use super::reports::{Naming, Schedule};
+use crate::commands::get::Fields;
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};
@@ -70,14 +70,14 @@ impl List {
         if dialect::is_zfs() && table.is_empty() && !scripted && context.exit() == Exit::Success {
             return Ok(writeln!(io::stdout(), "no pools available")?);
         }
-        super::list::finish(context, table, self.style, "no pools available")
+        crate::commands::list::finish(context, table, self.style, "no pools available")
     }
 
     fn rows(&self, table: &mut Table, subject: &Subject<'_>) -> Result {
         let renamed = self.naming.rename(&subject.members);
         let parts = match dialect::is_zfs() {
             true => Vdev::root(subject.name, "", &subject.members, self.naming).parts(self.style.scripted),
-            false => pool_parts::parts(subject.name, &renamed, self.style),
+            false => parts::parts(subject.name, &renamed, self.style),
         };
         for (name, part) in parts.into_iter().take(if self.verbose { usize::MAX } else { 1 }) {
             let cell = |property: &PoolProperty| match property {

@@ -7,10 +7,10 @@ use std::path::{Path, PathBuf};
 use cenote_store::{DatasetName, Error, Members, Pool};
 use clap::Args;
 
-use super::keys::roots_within;
-use super::pool::namesakes;
-use super::pool_settings::{PoolSetting, alternate_root, take_alternate_root};
-use super::{bucket, disks, members, pool_parts};
+use super::namesakes;
+use super::settings::{PoolSetting, alternate_root, take_alternate_root};
+use super::{bucket, disks, members, parts};
+use crate::commands::keys::roots_within;
 use crate::context::{Context, parse_pool_name};
 use crate::discovery::{self, PoolFiles, Sorted, quoted};
 use crate::failure::{About, Exit, Failure, Result};
@@ -246,8 +246,8 @@ fn describe(pool: &PoolFiles, has_namesake: bool) -> io::Result<()> {
             return writeln!(out, " state: UNAVAIL\nstatus: {}", escape(&crate::advice::cause(&error)));
         }
     };
-    writeln!(out, " state: {}\naction: {}", pool_parts::state(&members), action(&members))?;
-    pool_parts::print(&mut out, &members, false, |_| true)
+    writeln!(out, " state: {}\naction: {}", parts::state(&members), action(&members))?;
+    parts::print(&mut out, &members, false, |_| true)
 }
 
 fn import_files(command: &Import, context: &Context, files: &[PathBuf], is_read_only: bool) -> Result {

@@ -72,7 +72,7 @@ impl Scrub {
 
 /// Unlocks every encryption root that it can, and says why not for the others.
 fn unlock_all(context: &Context, pool: &Pool) -> Result<Vec<Failure>> {
-    let mut roots = super::keys::roots_within(pool, pool.name())?;
+    let mut roots = crate::commands::keys::roots_within(pool, pool.name())?;
     // Lost key slots are for the scrub to report.
     roots.retain(|root| pool.key_request(root).is_ok());
     let unlock = |root| match context.keys.unlock_unasked(pool, root) {

@@ -7,12 +7,12 @@ use clap::Args;
 use serde_json::json;
 
 use super::bucket;
-use super::each_pool::for_each_pool_or_faulted;
+use super::each::for_each_pool_or_faulted;
 use super::health::{
     damage_lines, files, is_just_scrubbed, loss_line, loss_trouble, lost_file, state, troubles,
 };
-use super::pool_parts::{self, size};
-use super::pool_reports::{Naming, Schedule};
+use super::parts::{self, size};
+use super::reports::{Naming, Schedule};
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};
@@ -66,8 +66,7 @@ fn describe(scrub: &ScrubSummary) -> String {
 fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members) -> Exit {
     if !health.damaged.is_empty() || health.unlisted_blocks > 0 || loss_trouble(health).is_some() {
         Exit::Damage
-    } else if state(pool, status, health) != "ONLINE" || !pool_parts::troubles("", members, false).is_empty()
-    {
+    } else if state(pool, status, health) != "ONLINE" || !parts::troubles("", members, false).is_empty() {
         Exit::Failure
     } else {
         Exit::Success
@@ -75,22 +74,22 @@ fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members)
 }
 
 fn print_advice(out: &mut impl Write, name: &str, members: &Members, health: &Health) -> io::Result<()> {
-    let mut troubles = pool_parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
+    let mut troubles = parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.try_for_each(|(what, remedy)| {
         writeln!(out, "status: {}\naction: {}", escape(&what), escape(&remedy))
     })
 }
 
 fn member_advice(name: &str, members: &Members, health: &Health) -> serde_json::Value {
-    let troubles = pool_parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
+    let troubles = parts::troubles(name, members, is_just_scrubbed(health)).into_iter();
     troubles.map(|(what, remedy)| json!({ "status": what, "action": remedy })).collect()
 }
 
 fn faulted_object(name: &str, members: &Members) -> serde_json::Value {
     json!({
-        "name": name, "state": pool_parts::state(members), "layout": members.layout.to_string(),
-        "groups": pool_parts::groups_to_json(members),
-        "members": pool_parts::to_json(members), "status": member_advice(name, members, &Health::default()),
+        "name": name, "state": parts::state(members), "layout": members.layout.to_string(),
+        "groups": parts::groups_to_json(members),
+        "members": parts::to_json(members), "status": member_advice(name, members, &Health::default()),
     })
 }
 
@@ -107,7 +106,7 @@ impl Status {
         let is_shown = |it: &MemberStatus| {
             !self.only_unsound_members || it.state != MemberState::Online || !it.errors.is_zero()
         };
-        pool_parts::print(out, &self.naming.rename(members), self.verbose, is_shown)
+        parts::print(out, &self.naming.rename(members), self.verbose, is_shown)
     }
 
     fn report(&self, context: &Context, names: &[String]) -> Result {
@@ -116,7 +115,7 @@ impl Status {
         for_each_pool_or_faulted(context, names, |name, pool| {
             if let (true, Ok(pool)) = (self.only_unhealthy, &pool)
                 && state(pool, &pool.status()?, &pool.health()?) == "ONLINE"
-                && pool_parts::troubles(name, &pool.members()?, false).is_empty()
+                && parts::troubles(name, &pool.members()?, false).is_empty()
             {
                 return Ok(());
             }
@@ -179,7 +178,7 @@ impl Status {
 
     fn print_faulted(&self, name: &str, members: &Members) -> io::Result<()> {
         let mut out = io::stdout().lock();
-        writeln!(out, "  pool: {name}\n state: {}", pool_parts::state(members))?;
+        writeln!(out, "  pool: {name}\n state: {}", parts::state(members))?;
         print_advice(&mut out, name, members, &Health::default())?;
         self.print_members(&mut out, members)
     }
@@ -211,9 +210,9 @@ impl Status {
         });
         let mut object = json!({
             "name": pool.name().as_str(), "state": state(pool, status, health), "guid": status.guid,
-            "guid_string": status.guid.to_string(), "groups": pool_parts::groups_to_json(members),
+            "guid_string": status.guid.to_string(), "groups": parts::groups_to_json(members),
             "size": size(status, members), "allocated": status.allocated, "free": status.free,
-            "layout": members.layout.to_string(), "members": pool_parts::to_json(members),
+            "layout": members.layout.to_string(), "members": parts::to_json(members),
             "status": member_advice(pool.name().as_str(), members, health),
             "errors": errors, "scrub": scrub, "damaged": damaged.collect::<Vec<_>>(),
             "losses": losses.collect::<Vec<_>>(),
