@@ -4,11 +4,11 @@
 #   tests/buckets.sh [CHECK...]
 #   tests/buckets.sh bench [OPTION...]    runs `cenote bench bucket` against the same server
 #
-# CHECK is any of: features replicas refusals credentials hosts durability outage sealing space figures, which all run by default.
+# CHECK is any of: features replicas refusals credentials hosts durability outage sealing space library figures, which all run by default.
 # CENOTE names the binary to use; TMPDIR is where the work is done.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
-checks=(features replicas refusals credentials hosts durability outage sealing space figures)
+checks=(features replicas refusals credentials hosts durability outage sealing space library figures)
 (($# == 0)) || checks=("$@")
 
 # shellcheck source=tests/common.sh
@@ -19,6 +19,9 @@ before_unmounting() {
     cat "$workplace"/*.pid 2> /dev/null | xargs -r kill -9 2> /dev/null || true
     { jobs -p | xargs -r kill -9; wait; } 2> /dev/null || true
 }
+if [[ " ${checks[*]} " == *" library "* ]]; then
+    cargo build --quiet --locked --manifest-path "$project/Cargo.toml" --workspace --example bucket
+fi
 make_workplace
 # shellcheck source=tests/s3.sh
 source "$project/tests/s3.sh"
@@ -325,6 +328,10 @@ os.fsync(table)'
     (($(stored) < 58 << 20)) || fail "a killed writer has left $(stored) bytes"
     on c pool import -o readonly=on "$url"
     has c "$data:/table" table
+}
+
+check_library() {
+    same "$("$project/target/debug/examples/bucket" s3://test/library hosts)" "hello from the first host"
 }
 
 check_figures() {

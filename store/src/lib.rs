@@ -31,6 +31,15 @@
 //! # }
 //! ```
 //!
+//! [`Pool::open_volume`] opens a volume as a disk, and [`Pool::create_in_bucket`] makes a pool in S3.
+//! An [`Error`] has a [`Condition`] and a [`Remedy`], so no program needs to read its text.
+//!
+//! # Features
+//!
+//! `fuse` serves mounts, `nbd` serves volumes over NBD, and `buckets` keeps pools in S3. All three are on by default.
+//! The API is the same without them, and a call that needs a missing one fails with [`Condition::FeatureLeftOut`].
+//! A program without any can still use a pool that a full cenote serves.
+//!
 //! # Stability
 //!
 //! Options, reports and most enums are `#[non_exhaustive]`, so that they can grow: start options
@@ -121,7 +130,7 @@ pub use nbd::Endpoint;
 pub use pool::{
     Activity, Block, Change, ChangeKind, DirEntry, File, FileWriter, GroupStatus, HistoryEntry, Hold,
     Identity, Layout, MemberState, MemberStatus, Members, Metadata, Outgoing, Pool, PoolOptions, PoolStatus,
-    Reader, ResilverReport, Writer,
+    Reader, ResilverReport, Volume, Writer,
 };
 pub use pool::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use pool::{Mount, Share, ShareStatus};

@@ -11,7 +11,7 @@ use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 use crate::format::catalog::Encryption;
 use crate::format::ids::{Guid, Ino, KeyId, ObjectId};
-use crate::format::inode::{Attributes, Entry, FileType, Inode};
+use crate::format::inode::{Attributes, Entry, FileType, Inode, Timestamp};
 use crate::format::manifest::{ListedDataset, ListedSnapshot, Scope};
 use crate::format::node::Key;
 use crate::format::recrypt::Goal;
@@ -58,6 +58,7 @@ as_stored!(
     Slot,
     SlotSet,
     Suite,
+    Timestamp,
     VolumeSize
 );
 

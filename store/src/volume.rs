@@ -88,7 +88,7 @@ impl Volume {
     }
 
     /// Later writes would build on the lost ones, so they fail until the volume is opened again.
-    fn check_nothing_lost(&self) -> Result<()> {
+    pub(crate) fn check_nothing_lost(&self) -> Result<()> {
         if self.has_lost_writes() { Err(Errno::IO.into()) } else { Ok(()) }
     }
 

@@ -116,8 +116,15 @@ impl Create {
         }
         let secret = context.keys.choose_first(&name, key_needed.as_ref())?;
         if let Some(url) = url {
-            let options = (&bucket::options(&settings, self.force)?, &options);
-            let pool = Pool::create_in_bucket(&url, registry::links()?, &name, options, secret.as_ref())?;
+            let in_bucket = bucket::options(&settings, self.force)?;
+            let pool = Pool::create_in_bucket(
+                &url,
+                registry::links()?,
+                &name,
+                &in_bucket,
+                &options,
+                secret.as_ref(),
+            )?;
             return bucket::record(&pool, &settings).map(|()| Some(pool));
         }
         let misfits = self.disks.misfits(&files, options.size);

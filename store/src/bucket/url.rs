@@ -18,6 +18,7 @@ pub struct BucketUrl {
 
 impl BucketUrl {
     /// Whether `text` is meant as a URL, and not as the name of a file.
+    #[doc(hidden)]
     pub fn is_meant(text: &str) -> bool {
         text.split_once("://").is_some_and(|(scheme, _)| scheme.chars().all(|it| it.is_ascii_alphanumeric()))
     }

@@ -69,6 +69,7 @@ pub struct KeyRequest {
 
 impl KeyRequest {
     /// Checks that `secret` will do as a new one. A passphrase for `fips=on` must be longer than others.
+    #[doc(hidden)]
     pub fn check(&self, secret: &Secret) -> Result<()> {
         secret.check_in(self.format, self.mode)
     }

@@ -11,6 +11,7 @@ pub(crate) fn busy(name: impl std::fmt::Display, user: User) -> Error {
         User::Mount => Condition::Mounted.text().into(),
         User::Share => Condition::Shared.text().into(),
         User::Writer(process) => Condition::BeingWritten.with(&[&process]),
+        User::Disk(process) => Condition::VolumeOpen.with(&[&process]),
         User::Replay => Condition::ReplayingLog.text().into(),
     };
     Error::Busy { reason: format!("'{name}' {reason}") }

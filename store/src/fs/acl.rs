@@ -142,11 +142,22 @@ impl Fs {
         inode: &mut Inode,
         umask: u32,
     ) -> Result<()> {
+        self.inherit_list(self.xattr(parent, DEFAULT_ACL)?, ino, inode, umask)
+    }
+
+    /// The same, given the parent's default list.
+    pub(crate) fn inherit_list(
+        &mut self,
+        default: Option<Box<[u8]>>,
+        ino: Ino,
+        inode: &mut Inode,
+        umask: u32,
+    ) -> Result<()> {
         if inode.file_type == FileType::Symlink {
             return Ok(());
         }
         let mode = &mut inode.attributes.mode;
-        let Some(default) = self.xattr(parent, DEFAULT_ACL)? else {
+        let Some(default) = default else {
             *mode &= !(umask & PERMISSION_BITS);
             return Ok(());
         };

@@ -106,6 +106,15 @@ pub(crate) fn check_xattr((name, value): &Xattr) -> Result<()> {
     }
 }
 
+/// Refuses a name outside the namespaces that ext4 has. The kernel guards only those.
+pub(crate) fn check_namespace(name: &[u8]) -> Result<()> {
+    match [&b"user."[..], b"trusted.", b"security."].iter().find_map(|prefix| name.strip_prefix(*prefix)) {
+        Some([]) => Err(rustix::io::Errno::INVAL.into()),
+        None if !is_acl(name) => Err(rustix::io::Errno::NOTSUP.into()),
+        _ => Ok(()),
+    }
+}
+
 /// Sorts names as their directory will, so that adding many touches each leaf once.
 pub(crate) fn entry_order(hasher: &NameHasher, directory: Ino, name: &[u8]) -> u64 {
     Names::<Entry>::new(Kind::Entry.of(directory), hasher.clone()).bucket(name)
@@ -255,6 +264,14 @@ impl Fs {
 
     pub(crate) fn xattr(&self, ino: Ino, name: &[u8]) -> Result<Option<Box<[u8]>>> {
         self.xattr_names(ino).get(&self.tree, name)
+    }
+
+    /// An extended attribute as a program sees it: an access list agrees with the file's mode.
+    pub(crate) fn visible_xattr(&self, ino: Ino, name: &[u8]) -> Result<Option<Box<[u8]>>> {
+        Ok(match self.xattr(ino, name)? {
+            Some(list) if name == ACCESS_ACL => Some(acl_in_step(&list, self.inode(ino)?.attributes.mode)),
+            value => value,
+        })
     }
 
     pub(crate) fn remove_xattr(&mut self, ino: Ino, name: &[u8]) -> Result<()> {

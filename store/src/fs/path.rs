@@ -141,6 +141,27 @@ impl Fs {
         DirEntry::new(self.resolve(as_path(parent), Follow::Yes)?.ino, name)
     }
 
+    /// The target of the symlink at `path`.
+    pub(crate) fn read_link(&self, path: &Path) -> Result<Box<[u8]>> {
+        match self.resolve(path, Follow::No)? {
+            link if link.file_type == FileType::Symlink => self.symlink_target(link.ino),
+            _ => Err(Error::InvalidPath { reason: "not a symbolic link" }),
+        }
+    }
+
+    /// The names of the extended attributes of what is at `path`, in order.
+    pub(crate) fn xattr_names_at(&self, path: &Path) -> Result<Vec<Box<[u8]>>> {
+        let xattrs = self.xattrs(self.resolve(path, Follow::No)?.ino)?;
+        let mut names: Vec<_> = xattrs.into_iter().map(|(name, _)| name).collect();
+        names.sort();
+        Ok(names)
+    }
+
+    /// One extended attribute of what is at `path`.
+    pub(crate) fn xattr_at(&self, path: &Path, name: &[u8]) -> Result<Option<Box<[u8]>>> {
+        self.visible_xattr(self.resolve(path, Follow::No)?.ino, name)
+    }
+
     /// The links from `ino` up to the root, nearest first.
     pub(crate) fn ancestry(&self, ino: Ino) -> Result<Vec<Link>> {
         self.links_up_to(&Trail::default(), ino)

@@ -24,12 +24,14 @@ impl Pool {
         url: &BucketUrl,
         links: impl AsRef<Path>,
         name: &DatasetName,
-        options: (&BucketOptions, &PoolOptions),
+        bucket_options: &BucketOptions,
+        options: &PoolOptions,
         secret: Option<&Secret>,
     ) -> Result<Self> {
-        let geometry = Geometry::new(Layout::MIRROR, options.1.size);
-        let create = || Bucket::create(Arc::new(ThisHost), url, links.as_ref(), name.as_str(), options.0);
-        Self::create_in(create, geometry, Limits::default(), name, options.1, secret)
+        let geometry = Geometry::new(Layout::MIRROR, options.size);
+        let create =
+            || Bucket::create(Arc::new(ThisHost), url, links.as_ref(), name.as_str(), bucket_options);
+        Self::create_in(create, geometry, Limits::default(), name, options, secret)
     }
 
     pub(crate) fn create_in(
@@ -62,6 +64,7 @@ impl Pool {
     }
 
     /// Whether a file is the link of a pool in a bucket.
+    #[doc(hidden)]
     pub fn is_link(path: impl AsRef<Path>) -> bool {
         FileDevice::open(path.as_ref()).is_ok_and(|file| is_link(&file))
     }
@@ -103,6 +106,7 @@ impl Pool {
     }
 
     /// Why this host can no longer write the pool, if it has found that another has taken it over.
+    #[doc(hidden)]
     pub fn fenced(&self) -> Option<String> {
         self.store.vdev.bucket()?.fenced()
     }

@@ -1,15 +1,22 @@
 //! The way from a [`Writer`](super::Writer) to its session, which is in this process or in the pool's server.
 
 use std::fs::File;
+use std::sync::Arc;
 
 use crate::block::batch_bytes;
 use crate::copy::Destination;
 use crate::device::Buffer;
 use crate::server::{self, Client};
 use crate::session::{Fetch, Reply, Request, Session, Step, expect_reply};
+use crate::txn::Holder;
 use crate::{Error, Result};
 
-pub(super) enum Channel {
+pub(super) struct Channel {
+    pub route: Route,
+    pub holder: Arc<Holder>,
+}
+
+pub(super) enum Route {
     Here(Box<Session>),
     /// A copy's batches lie in memory that both processes map, so their bytes never cross the socket.
     There {
@@ -20,6 +27,20 @@ pub(super) enum Channel {
 }
 
 impl Destination for Channel {
+    fn ask(&mut self, request: Request) -> Result<Reply> {
+        self.holder.during(|| self.route.ask(request))
+    }
+
+    fn buffer(&mut self) -> Result<&mut [u8]> {
+        self.route.buffer()
+    }
+
+    fn submit(&mut self, steps: Vec<Step>, lengths: Vec<usize>, fetches: Vec<Fetch>) -> Result<Reply> {
+        self.holder.during(|| self.route.submit(steps, lengths, fetches))
+    }
+}
+
+impl Destination for Route {
     fn ask(&mut self, request: Request) -> Result<Reply> {
         let (client, buffers, current) = match self {
             Self::Here(session) => {
@@ -57,5 +78,13 @@ impl Destination for Channel {
         // The server reads no host file, since that may lie in one of its own mounts, or on a host that hangs.
         Fetch::all(fetches, self.buffer()?, &mut steps);
         self.ask(Request::Batch { steps, lengths })
+    }
+}
+
+impl Drop for Route {
+    fn drop(&mut self) {
+        if let Self::There { client, .. } = self {
+            client.hang_up();
+        }
     }
 }

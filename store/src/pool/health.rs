@@ -16,6 +16,7 @@ use crate::{CheckReport, Damaged, Error, Health, Loss, Progress, Result, ScrubOp
 /// Work that goes on in a pool for a while.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
+#[doc(hidden)]
 pub enum Activity {
     /// Freeing the blocks of what has been destroyed.
     Free,
@@ -27,6 +28,7 @@ pub enum Activity {
 
 impl Pool {
     /// Whether any process is at `activity` now.
+    #[doc(hidden)]
     pub fn is_busy_with(&self, activity: Activity) -> Result<bool> {
         match activity {
             Activity::Free => {

@@ -130,6 +130,7 @@ pub struct MemberStatus {
 
 impl MemberStatus {
     /// Whether the handle has it open.
+    #[doc(hidden)]
     pub fn is_open(&self) -> bool {
         !matches!(self.state, MemberState::Missing | MemberState::Offline)
     }

@@ -30,6 +30,7 @@ mod split;
 #[cfg(test)]
 mod tests;
 mod unmount;
+mod volume;
 mod writer;
 
 use std::num::NonZero;
@@ -53,6 +54,7 @@ pub use shares::{Share, ShareStatus};
 pub use slots::{KeyOptions, KeySlot, Proof, SlotCopy, SlotState};
 pub use snapshots::Hold;
 pub use unmount::{MountState, Servers, Urgency};
+pub use volume::Volume;
 pub use writer::Writer;
 
 use crate::dataset::catalog::Catalog;

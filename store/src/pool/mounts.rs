@@ -4,6 +4,7 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::OpenOptionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -18,11 +19,11 @@ use crate::engine::{Access, Budget, Cut, Unsealed};
 use crate::format::ids::{KeyId, ObjectId};
 use crate::server::{Client, Patience, Reply, Request, Server, Use};
 use crate::session::expect_reply;
-use crate::txn::{ServerId, User};
+use crate::txn::{ServerId, Store, User};
 use crate::{Condition, DatasetName, Error, MountOptions, MountPoint, Name, Result, fuse};
 
 /// A server on this process's threads. Whoever holds it last waits for it to end.
-struct OwnServer(Option<Server>);
+struct OwnServer(Server, Arc<Store>);
 
 /// The servers that run in this process.
 static OWN_SERVERS: Mutex<Vec<(ServerId, Weak<OwnServer>)>> = Mutex::new(Vec::new());
@@ -37,7 +38,18 @@ impl ServerHold {
 
     /// Waits until the server has ended, if this was the last hold on it.
     fn wait(self) {
-        drop(self.0.and_then(Arc::into_inner).and_then(|own| own.0).map(Server::wait));
+        let Some(OwnServer(server, store)) = self.0.and_then(Arc::into_inner) else { return };
+        let start = Instant::now();
+        while !server.has_ended() {
+            // The server goes on for a writer of this process, which may be the caller's.
+            if store.check_holders(start, None).is_err() {
+                return;
+            }
+            std::thread::sleep(
+                (start.elapsed() / 8).clamp(Duration::from_micros(200), Duration::from_millis(100)),
+            );
+        }
+        drop(server.wait());
     }
 }
 
@@ -84,7 +96,8 @@ impl Mount {
 
 impl Drop for Mount {
     fn drop(&mut self) {
-        if self.client.take().is_some() {
+        // Once it has been unmounted, the directory may have another mount.
+        if self.client.take().is_some() && MountPoint::all().map_or(true, |all| all.contains(&self.point)) {
             let _ = self.point.detach(true);
         }
     }
@@ -206,7 +219,7 @@ impl Pool {
                 Err(Error::Served { .. }) => continue,
                 started => started?,
             };
-            let (id, server) = (server.id, Arc::new(OwnServer(Some(server))));
+            let (id, server) = (server.id, Arc::new(OwnServer(server, self.store.clone())));
             own.retain(|(_, server)| server.strong_count() > 0);
             own.push((id, Arc::downgrade(&server)));
             return Ok((
@@ -283,7 +296,7 @@ impl Pool {
                 Some(&id) if self.store.is_ending(id)? => {
                     drop(Client::to_server(&self.store, id, Patience::Endless))
                 }
-                Some(_) => std::thread::sleep(std::time::Duration::from_millis(5)),
+                Some(_) => std::thread::sleep(Duration::from_millis(5)),
                 None => break,
             }
         }

@@ -47,6 +47,7 @@ fn noted_peers(paths: &[PathBuf]) -> Result<Vec<PathBuf>> {
 impl Pool {
     /// These members of one pool, and those of its others that still are where the pool last saw them.
     /// It adds none if one of these is a copy of a member that is still in its own place.
+    #[doc(hidden)]
     pub fn locate(paths: &[impl AsRef<Path>]) -> Vec<PathBuf> {
         let mut found: Vec<PathBuf> = paths.iter().map(|path| path.as_ref().into()).collect();
         // A member that has been away knows only of older members, and those know of the rest.
@@ -64,7 +65,7 @@ impl Pool {
         let vdev = self.store.vdev.clone();
         if *new == self.name {
             let is_due = vdev.bucket().is_none() && vdev.is_writable() && vdev.has_outdated_labels();
-            return if is_due { self.store.lock().and_then(|_lock| vdev.rewrite_labels()) } else { Ok(()) };
+            return if is_due { self.engine.lock().and_then(|_lock| vdev.rewrite_labels()) } else { Ok(()) };
         }
         self.check_not_in_bucket("it keeps its name")?;
         self.server_process()?;

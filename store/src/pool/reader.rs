@@ -1,8 +1,8 @@
 //! Reading the files of a dataset or snapshot.
 
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::io::Write;
-use std::os::unix::ffi::OsStringExt;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
@@ -37,6 +37,8 @@ pub struct Metadata {
     pub links: u32,
     /// When its contents last changed.
     pub modified: SystemTime,
+    /// When it was last read, as far as its dataset keeps that.
+    pub accessed: SystemTime,
     /// Its number, which no other file of the dataset has had.
     pub inode: u64,
     /// The space that its records take. A small file has none of its own.
@@ -55,11 +57,16 @@ impl Metadata {
             gid: inode.attributes.gid,
             links: inode.links,
             modified: inode.attributes.modified.into(),
+            accessed: inode.attributes.accessed.into(),
             inode: ino.0,
             allocated_bytes: inode.allocated_bytes,
             device: inode.device(),
         }
     }
+}
+
+pub(super) fn to_names(names: Vec<Box<[u8]>>) -> Vec<OsString> {
+    names.into_iter().map(|name| OsString::from_vec(name.into())).collect()
 }
 
 /// A name in a directory.
@@ -169,12 +176,17 @@ impl Reader {
 
     /// A symlink's target.
     pub fn read_link(&self, path: impl AsRef<Path>) -> Result<PathBuf> {
-        match self.files()?.resolve(path.as_ref(), Follow::No)? {
-            link if link.file_type == FileType::Symlink => {
-                Ok(as_path(&self.fs.symlink_target(link.ino)?).into())
-            }
-            _ => Err(Error::InvalidPath { reason: "not a symbolic link" }),
-        }
+        Ok(as_path(&self.files()?.read_link(path.as_ref())?).into())
+    }
+
+    /// The names of a file's extended attributes, in order. A symlink at the end of the path is not followed.
+    pub fn xattr_names(&self, path: impl AsRef<Path>) -> Result<Vec<OsString>> {
+        self.files()?.xattr_names_at(path.as_ref()).map(to_names)
+    }
+
+    /// An extended attribute's value, if the file has it. A symlink at the end of the path is not followed.
+    pub fn xattr(&self, path: impl AsRef<Path>, name: impl AsRef<OsStr>) -> Result<Option<Vec<u8>>> {
+        Ok(self.files()?.xattr_at(path.as_ref(), name.as_ref().as_bytes())?.map(Into::into))
     }
 
     /// Opens a regular file.

@@ -28,6 +28,7 @@ impl Share {
     }
 
     /// Whether the pool's server runs in this process.
+    #[doc(hidden)]
     pub fn is_served_here(&self) -> bool {
         self.server.is_here()
     }

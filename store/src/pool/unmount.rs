@@ -9,7 +9,7 @@ use super::Pool;
 use crate::dataset::listing::Mounted;
 use crate::server::{Client, Notify, Patience, Request};
 use crate::txn::{LONG_WAIT, ServerId};
-use crate::{Condition, Error, MountPoint, Result};
+use crate::{Condition, Error, MountPoint, Name, Result};
 
 /// How a mount stands.
 #[doc(hidden)]
@@ -71,6 +71,22 @@ impl MountPoint {
         };
         drop(std::thread::Builder::new().spawn(probe));
         matches!(answer.recv_timeout(LONG_WAIT / 4), Ok(Err(Errno::NOTCONN | Errno::CONNABORTED)))
+    }
+}
+
+impl Pool {
+    /// Unmounts a dataset or snapshot, whichever process has mounted it, and waits until every write is durable.
+    /// It fails while a program is using the mount.
+    pub fn unmount(&self, name: &Name) -> Result<()> {
+        let (dataset, snapshot) = self.inspect(|catalog, _| catalog.find_files(name))?;
+        let servers = Servers::of(self);
+        let mut mounts = servers.servers.iter().flat_map(|(_, mounts)| mounts);
+        let point =
+            mounts.find(|it| it.is_here && it.id == snapshot.unwrap_or(dataset)).map(MountPoint::from);
+        servers.unmount(
+            &point.ok_or_else(|| Error::refused(name, Condition::NotMounted.text()))?,
+            Urgency::IfIdle,
+        )
     }
 }
 

@@ -130,6 +130,13 @@ impl Client {
         self.patience = patience;
     }
 
+    /// Ends the connection, and gives the server a moment to let go of what it held, so that the next call finds that free.
+    pub(crate) fn hang_up(&self) {
+        if self.stream.shutdown(Shutdown::Write).is_ok() {
+            self.is_ready(PollFlags::IN, LONG_WAIT);
+        }
+    }
+
     fn lost(&self) -> Error {
         Error::ServerLost { process: self.server.process() }
     }

@@ -22,7 +22,7 @@ use crate::device::Device;
 use crate::engine::{Access, Budget, Cut, Handle};
 use crate::format::ids::ObjectId;
 use crate::fuse::Contents;
-use crate::session::Session;
+use crate::session::{Session, VolumeSession};
 use crate::txn::User;
 use crate::user::UserIds;
 use crate::{Error, MountOptions, Progress, Result};
@@ -40,12 +40,14 @@ const FUSE_DEVICE: (u32, u32) = (10, 229);
 struct Connection<'a> {
     stream: &'a UnixStream,
     shared: Arc<Shared>,
-    alive: Option<Use>,
     user: u32,
     /// What has been opened, and is about to be mounted.
     opened: Option<(Contents, Budget)>,
     selected: Option<Arc<Mount>>,
     session: Option<Session>,
+    volume: Option<VolumeSession>,
+    /// It comes last, so that the server outlives what the client has left open.
+    alive: Option<Use>,
 }
 
 fn out_of_order() -> Error {
@@ -66,8 +68,16 @@ pub(super) fn serve(stream: &UnixStream, alive: Use) -> io::Result<()> {
     }
     shared.mounts.settle();
     protocol::send(stream, &Reply::Hello { version: VERSION, server: shared.id.0 }, &[])?;
-    let mut connection =
-        Connection { stream, shared, alive: Some(alive), user, opened: None, selected: None, session: None };
+    let mut connection = Connection {
+        stream,
+        shared,
+        alive: Some(alive),
+        user,
+        opened: None,
+        selected: None,
+        session: None,
+        volume: None,
+    };
     loop {
         let (request, files) = match protocol::receive(stream) {
             Err(error) if error.kind() == io::ErrorKind::InvalidData => {
@@ -190,6 +200,13 @@ impl Connection<'_> {
                     .ok_or_else(out_of_order)?
                     .answer(request, Vec::new(), &mut make_buffers)
                     .map(Reply::Session)
+            }
+            Request::OpenVolume { dataset, process } => {
+                self.volume = Some(VolumeSession::open(&shared.engine, dataset.into(), process)?);
+                Ok(Reply::Done)
+            }
+            Request::Volume(request) => {
+                self.volume.as_mut().ok_or_else(out_of_order)?.answer(request).map(Reply::Session)
             }
             Request::Call(call) => {
                 let outcome = self.call(call, files);

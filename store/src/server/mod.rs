@@ -118,6 +118,10 @@ impl Server {
         Ok((Self { id, supervisor }, first_use))
     }
 
+    pub(crate) fn has_ended(&self) -> bool {
+        self.supervisor.is_finished()
+    }
+
     /// Waits until it has ended. An `unmount` that has ended it returns once the connections that this returns are closed.
     pub(crate) fn wait(self) -> Vec<UnixStream> {
         self.supervisor.join().unwrap_or_default()

@@ -28,7 +28,7 @@ use crate::nbd::{Credentials, SocketName};
 use crate::{Error, MountOptions, session};
 
 /// Rises whenever a message changes.
-pub(super) const VERSION: u32 = 3;
+pub(super) const VERSION: u32 = 4;
 pub(super) const MAX_FRAME_BYTES: usize = 32 << 20;
 /// A frame can carry every member of a pool.
 const MAX_DESCRIPTORS: usize = 64;
@@ -135,6 +135,12 @@ pub(crate) enum Request {
     },
     /// Ends a share, and commits. It is answered as `Unmounted` is.
     Unshare(ObjectId),
+    /// Begins a volume's session.
+    OpenVolume {
+        dataset: KeyedDataset,
+        process: u32,
+    },
+    Volume(session::VolumeRequest),
 }
 
 #[derive(Serialize, Deserialize)]

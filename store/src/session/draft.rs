@@ -1,7 +1,7 @@
 //! A writer's changes before its commit, which nobody else sees and which hold nobody up.
 //!
 //! New files are written at once, as orphans. Writes to an existing file go to an orphan too, its *shadow*.
-//! Changes to names are tried on a fork of the tree, and listed. The commit makes the listed changes and
+//! Changes to names and attributes are tried on a fork of the tree, and listed. The commit makes the listed changes and
 //! moves the shadows' records, all in one step, or fails because another change has come in between.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -9,12 +9,14 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
+use super::attributes::AttributeChange;
 use super::names::{NameChange, create_orphan};
 use crate::engine::{Handle, Need, Origin, Shared, Source, State, end_of, file_of};
 use crate::format::UNIT;
 use crate::format::ids::Ino;
-use crate::format::inode::{Attributes, FileType, Inode, MAX_FILE_BYTES};
-use crate::fs::{Follow, Fs};
+use crate::format::inode::{Attributes, FileType, Inode, Kind, MAX_FILE_BYTES};
+use crate::fs::{DEFAULT_ACL, Follow, Fs};
+use crate::tree::Value;
 use crate::txn::{Txn, View};
 use crate::{Error, Result};
 
@@ -33,11 +35,20 @@ struct Shadow {
     cut_to: Option<u64>,
 }
 
+enum Change {
+    Name(NameChange),
+    Attribute(Ino, AttributeChange),
+}
+
 pub(super) struct Draft {
     handle: Arc<Handle>,
-    /// The names as they will be.
+    /// The names and attributes as they will be.
     pub fs: Fs,
-    changes: Vec<NameChange>,
+    changes: Vec<Change>,
+    /// About the space that the changes take, besides that of the orphans.
+    added_bytes: u64,
+    /// The files whose modification time has been set since they were last written, with the changes that set it.
+    dated: BTreeMap<Ino, Vec<usize>>,
     /// The orphans that it has made, and holds.
     own: BTreeSet<Ino>,
     shadows: BTreeMap<Ino, Shadow>,
@@ -52,6 +63,8 @@ impl Draft {
             handle: handle.clone(),
             fs,
             changes: Vec::new(),
+            added_bytes: 0,
+            dated: BTreeMap::new(),
             own: BTreeSet::new(),
             shadows: BTreeMap::new(),
             view: Some(view),
@@ -59,33 +72,81 @@ impl Draft {
     }
 
     pub(super) fn change_name(&mut self, change: NameChange) -> Result<()> {
-        change.make(&mut self.fs).map(|_| self.changes.push(change))
+        let bytes = if matches!(change, NameChange::HardLink { .. }) { NAME_BYTES } else { 0 };
+        self.check_room(bytes)?;
+        change.make(&mut self.fs)?;
+        self.added_bytes += bytes;
+        self.changes.push(Change::Name(change));
+        Ok(())
     }
 
-    /// Makes an empty file or directory, in the place of any file that has the name.
+    pub(super) fn change_attribute(&mut self, path: &Path, change: AttributeChange) -> Result<()> {
+        let ino = self.fs.resolve(path, Follow::No)?.ino;
+        self.check_room(change.bytes())?;
+        change.make(&mut self.fs, ino)?;
+        if matches!(change, AttributeChange::Times { modified: Some(_), .. }) {
+            self.dated.entry(ino).or_default().push(self.changes.len());
+        }
+        self.added_bytes += change.bytes();
+        self.changes.push(Change::Attribute(ino, change));
+        Ok(())
+    }
+
+    /// Fails at once if the commit would find no room for `bytes` more.
+    fn check_room(&self, bytes: u64) -> Result<()> {
+        match bytes {
+            0 => Ok(()),
+            _ => self.handle.change(|state| state.admit(Need::bytes(self.added_bytes + bytes))),
+        }
+    }
+
+    /// Notes a write to a file, whose time then outdates any that has been set.
+    fn undate(&mut self, ino: Ino) {
+        for at in self.dated.remove(&ino).unwrap_or_default() {
+            if let Change::Attribute(_, AttributeChange::Times { modified, .. }) = &mut self.changes[at] {
+                *modified = None;
+            }
+        }
+    }
+
+    /// Makes an empty file or directory, or a symlink to `target`, in the place of any file that has the name.
     pub(super) fn create(
         &mut self,
         path: &Path,
         file_type: FileType,
         attributes: Attributes,
+        target: &[u8],
     ) -> Result<(Ino, Inode)> {
         let dirent = self.fs.resolve_dirent(path)?;
         self.fs.occupant(&dirent, file_type)?;
-        let (ino, inode) = self.create_orphan(
-            |state| Inode::new(file_type, attributes, state.settings.record_bytes),
-            Some(dirent.directory),
-        )?;
+        let default = self.fs.xattr(dirent.directory, DEFAULT_ACL)?;
+        let fill = |fs: &mut Fs, ino: Ino, inode: &mut Inode| {
+            fs.inherit_list(default.clone(), ino, inode, UMASK)?;
+            if file_type == FileType::Symlink {
+                fs.tree.insert(Kind::Record.of(ino), Value::Bytes(target.into()))?;
+            }
+            Ok(())
+        };
+        let new = |state: &State| Inode {
+            size: target.len() as u64,
+            ..Inode::new(file_type, attributes, state.settings.record_bytes)
+        };
+        let (ino, mut inode) = self.create_orphan(new, fill)?;
+        fill(&mut self.fs, ino, &mut inode)?;
         self.fs.put_inode(ino, &inode)?;
         self.change_name(NameChange::Link { dirent, ino }).map(|()| (ino, inode))
     }
 
-    fn create_orphan(&mut self, new: impl Fn(&State) -> Inode, parent: Option<Ino>) -> Result<(Ino, Inode)> {
+    fn create_orphan(
+        &mut self,
+        new: impl Fn(&State) -> Inode,
+        fill: impl Fn(&mut Fs, Ino, &mut Inode) -> Result<()>,
+    ) -> Result<(Ino, Inode)> {
         let (ino, inode) = self.handle.change(|state| {
-            state.admit(Need::bytes(UNIT as u64))?;
-            let inherit = |fs: &mut Fs, ino, inode: &mut Inode| {
-                parent.map_or(Ok(()), |parent| fs.inherit_acls(parent, ino, inode, UMASK))
-            };
-            let ino = create_orphan(&self.handle.head, state, new(state), inherit)?;
+            let new = new(state);
+            let target_bytes = if new.file_type == FileType::Symlink { 2 * new.size } else { 0 };
+            state.admit(Need::bytes(UNIT as u64 + target_bytes))?;
+            let ino = create_orphan(&self.handle.head, state, new, &fill)?;
             Ok((ino, state.files.fs.inode(ino)?))
         })?;
         self.own.insert(ino);
@@ -99,7 +160,10 @@ impl Draft {
         if inode.file_type == FileType::File {
             let holder = self.shadows.get(&ino).map_or(ino, |shadow| shadow.ino);
             let now = self.handle.read(|state| file_of(&state.files.fs, holder))?;
-            (inode.size, inode.attributes.modified) = (now.size, now.attributes.modified);
+            inode.size = now.size;
+            if !self.dated.contains_key(&ino) {
+                inode.attributes.modified = now.attributes.modified;
+            }
             inode.allocated_bytes =
                 now.allocated_bytes.max(if holder == ino { 0 } else { inode.allocated_bytes });
         }
@@ -137,8 +201,11 @@ impl Draft {
                 size: file.size,
                 ..Inode::new(FileType::File, file.attributes, file.record_bytes)
             };
-            let shadow =
-                Shadow { ino: self.create_orphan(new, None)?.0, written: BTreeSet::new(), cut_to: None };
+            let shadow = Shadow {
+                ino: self.create_orphan(new, |_, _, _| Ok(()))?.0,
+                written: BTreeSet::new(),
+                cut_to: None,
+            };
             self.shadows.insert(ino, shadow);
         }
         Ok(self.shadows[&ino].ino)
@@ -152,6 +219,7 @@ impl Draft {
         }
         let holder = self.holder_of(ino)?;
         self.handle.write(holder, number.saturating_mul(record), bytes, Origin::Program, |_, _| Ok(()))?;
+        self.undate(ino);
         self.shadows.entry(ino).and_modify(|shadow| _ = shadow.written.insert(number));
         Ok(())
     }
@@ -163,6 +231,7 @@ impl Draft {
             inode.touch();
             Ok(())
         })?;
+        self.undate(ino);
         if let Some(shadow) = self.shadows.get_mut(&ino) {
             shadow.written.split_off(&size.div_ceil(record));
             shadow.cut_to = Some(shadow.cut_to.map_or(size, |cut| cut.min(size)));
@@ -177,11 +246,17 @@ impl Draft {
         if self.changes.is_empty() && self.shadows.is_empty() {
             return Ok(());
         }
-        let links =
-            self.changes.iter().filter(|change| matches!(change, NameChange::Link { .. })).count() as u64;
+        let links = self
+            .changes
+            .iter()
+            .filter(|change| matches!(change, Change::Name(NameChange::Link { .. })))
+            .count() as u64;
         let records: u64 = self.shadows.values().map(|shadow| shadow.written.len() as u64).sum();
         let edges: u64 = self.shadows.keys().filter_map(|&ino| self.cut_edge(ino)).sum();
-        let need = Need { quota_bytes: 0, ..Need::bytes(NAME_BYTES * (links + records) + edges) };
+        let need = Need {
+            quota_bytes: self.added_bytes,
+            ..Need::bytes(NAME_BYTES * (links + records) + edges + self.added_bytes)
+        };
         let _gate = self.handle.pass_gate();
         self.handle.check_writable()?;
         let _room = (need.pool_bytes > 0).then(|| self.handle.make_room(need)).transpose()?;
@@ -191,11 +266,17 @@ impl Draft {
             self.shadows
                 .keys()
                 .try_for_each(|&ino| file_of(&trial, ino).and_then(|_| trial.check_unprotected(ino)))?;
-            self.changes.iter().try_for_each(|change| change.make(&mut trial).map(drop))?;
+            self.changes.iter().try_for_each(|change| match change {
+                Change::Name(change) => change.make(&mut trial).map(drop),
+                Change::Attribute(ino, change) => change.make(&mut trial, *ino),
+            })?;
             drop(trial);
             state.all_or_nothing(|state| {
                 self.shadows.iter().try_for_each(|(&ino, shadow)| self.merge(state, &txn, ino, shadow))?;
-                self.changes.iter().try_for_each(|change| change.apply(&self.handle.head, state))
+                self.changes.iter().try_for_each(|change| match change {
+                    Change::Name(change) => change.apply(&self.handle.head, state),
+                    Change::Attribute(ino, change) => change.apply(&self.handle.head, state, *ino),
+                })
             })
         })
     }

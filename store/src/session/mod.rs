@@ -3,17 +3,24 @@
 //! A session holds nothing between two requests that anybody else waits for, but the write guard among
 //! the dataset's writers. So a client that is stopped holds up no mount, snapshot or commit.
 
+mod attributes;
 mod draft;
 mod import;
 mod import_steps;
 mod names;
 mod request;
+mod volume;
 
+use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::Arc;
 
+pub(crate) use attributes::AttributeChange;
 pub(crate) use import::{Fetch, WINDOW_BYTES};
-pub(crate) use request::{Identity, Incoming, Reply, Report, Request, Step, Target, expect_reply};
+pub(crate) use request::{
+    Identity, Incoming, Reply, Report, Request, Step, Target, VolumeRequest, expect_reply,
+};
+pub(crate) use volume::{TRANSFER_BYTES, VolumeSession};
 
 use self::draft::{Draft, NAME_BYTES};
 use self::import::Import;
@@ -21,13 +28,16 @@ use self::names::{NameChange, create_orphan};
 use crate::device::Buffer;
 use crate::engine::{Access, Engine, Handle, Need, Unsealed};
 use crate::format::ids::Ino;
-use crate::format::inode::{Attributes, FileType, Inode};
+use crate::format::inode::{Attributes, FileType, Inode, MAX_TARGET_BYTES};
 use crate::fs::{ACCESS_ACL, DEFAULT_ACL, DirEntry, Follow, Fs, PROTECTIVE_FLAGS, Xattr, check_xattr};
 use crate::txn::User;
 use crate::{Error, Result};
 
 /// Renames can nest directories deeper than any one path may be, but a forged tree must not make a removal endless.
 const MAX_REMOVAL_DEPTH: usize = 1 << 16;
+
+/// The most directory entries in one reply.
+const ENTRIES_PER_REPLY: usize = 1024;
 
 /// Makes the buffers of an import, given their number and size.
 pub(crate) type MakeBuffers<'a> = &'a mut dyn FnMut(usize, usize) -> Result<Vec<Buffer>>;
@@ -43,6 +53,16 @@ pub(crate) struct Session {
     /// The head's count of resets, and the pool's of group commits, when the session began.
     resets: u64,
     commits: u64,
+}
+
+fn check_target(target: &[u8]) -> Result<()> {
+    if target.len() > MAX_TARGET_BYTES {
+        Err(Error::Limit { what: "the link's target", limit: "4095 bytes" })
+    } else if target.is_empty() || target.contains(&0) {
+        Err(Error::InvalidPath { reason: "the link's target is empty, or holds a zero byte" })
+    } else {
+        Ok(())
+    }
 }
 
 impl Session {
@@ -117,16 +137,40 @@ impl Session {
             Request::VolumeSize => Ok(Reply::VolumeSize(self.handle.head.state()?.settings.volume)),
             Request::Metadata { path } => self.draft()?.inode_at(path.as_ref(), Follow::No).map(inode),
             Request::CreateDirectory { path, attributes } => {
-                match self.look(|fs| fs.resolve(path.as_ref(), Follow::No)) {
-                    Ok(_) => Err(Error::Exists),
-                    Err(Error::NotFound) => {
-                        self.draft()?.create(path.as_ref(), FileType::Directory, attributes).map(inode)
-                    }
-                    Err(error) => Err(error),
-                }
+                self.check_vacant(path.as_ref())?;
+                self.draft()?.create(path.as_ref(), FileType::Directory, attributes, &[]).map(inode)
             }
             Request::CreateFile { path, attributes } => {
-                self.draft()?.create(path.as_ref(), FileType::File, attributes).map(inode)
+                self.draft()?.create(path.as_ref(), FileType::File, attributes, &[]).map(inode)
+            }
+            Request::CreateSymlink { path, target, attributes } => {
+                check_target(target.as_bytes()).and_then(|()| self.check_vacant(path.as_ref()))?;
+                self.draft()?
+                    .create(path.as_ref(), FileType::Symlink, attributes, target.as_bytes())
+                    .map(inode)
+            }
+            Request::HardLink { original, path } => {
+                let draft = self.draft()?;
+                let ino = draft.fs.resolve(original.as_ref(), Follow::No)?.ino;
+                let dirent = draft.fs.resolve_dirent(path.as_ref())?;
+                draft.change_name(NameChange::HardLink { dirent, ino }).map(done)
+            }
+            Request::SetAttribute { path, change } => {
+                self.draft()?.change_attribute(path.as_ref(), change).map(done)
+            }
+            Request::Entries { directory, from } => self.look(|fs| {
+                let entries = fs.entries(directory, from).take(ENTRIES_PER_REPLY);
+                let entries = entries.map(|entry| entry.map(|it| (it.index, it.name, it.value.file_type)));
+                entries.collect::<Result<_>>().map(Reply::Entries)
+            }),
+            Request::ReadLink { path } => {
+                self.look(|fs| fs.read_link(path.as_ref())).map(|it| Reply::Bytes(it.into()))
+            }
+            Request::XattrNames { path } => {
+                self.look(|fs| fs.xattr_names_at(path.as_ref())).map(Reply::Names)
+            }
+            Request::Xattr { path, name } => {
+                self.look(|fs| fs.xattr_at(path.as_ref(), &name)).map(Reply::Xattr)
             }
             Request::OpenFile { path } => {
                 let (ino, file) = self.draft()?.inode_at(path.as_ref(), Follow::Yes)?;
@@ -211,6 +255,14 @@ impl Session {
         self.drop_write_guard();
         // The caller has been told that those changes were made, so the rest must not be committed without them.
         applied.inspect_err(|_| self.resets = u64::MAX)
+    }
+
+    fn check_vacant(&self, path: &Path) -> Result<()> {
+        match self.look(|fs| fs.resolve(path, Follow::No)) {
+            Ok(_) => Err(Error::Exists),
+            Err(Error::NotFound) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// A name that exists, and the type of what it names.

@@ -14,6 +14,11 @@ pub(super) enum NameChange {
         dirent: DirEntry,
         ino: Ino,
     },
+    /// Gives a file one more name, which no file may have.
+    HardLink {
+        dirent: DirEntry,
+        ino: Ino,
+    },
     /// Removes a name. A directory that is not empty is refused, unless `is_forced`.
     Unlink {
         dirent: DirEntry,
@@ -46,7 +51,9 @@ impl NameChange {
         };
         let mut effects = Effects::default();
         match self {
-            Self::Link { dirent, .. } | Self::Unlink { dirent, .. } => fs.check_may_change_name(dirent)?,
+            Self::Link { dirent, .. } | Self::HardLink { dirent, .. } | Self::Unlink { dirent, .. } => {
+                fs.check_may_change_name(dirent)?
+            }
             Self::Rename { from, to } => {
                 [from, to].into_iter().try_for_each(|it| fs.check_may_change_name(it))?
             }
@@ -67,6 +74,17 @@ impl NameChange {
                 fs.link(dirent, *ino, inode)?;
                 fs.remove_orphan(*ino)?;
                 (effects.touched, effects.named) = (vec![dirent.directory, *ino], Some(*ino));
+            }
+            Self::HardLink { dirent, ino } => {
+                let inode = fs.named_inode(*ino)?;
+                fs.check_unprotected(*ino)?;
+                if inode.file_type == FileType::Directory {
+                    return Err(Error::IsADirectory);
+                } else if occupant(fs, dirent)?.is_some() {
+                    return Err(Error::Exists);
+                }
+                fs.link(dirent, *ino, inode)?;
+                effects.touched = vec![dirent.directory, *ino];
             }
             Self::Unlink { dirent, is_forced } => {
                 let entry = fs.lookup(dirent.directory, &dirent.name)?.ok_or(Error::NotFound)?;

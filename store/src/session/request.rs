@@ -4,6 +4,7 @@ use std::ffi::OsString;
 
 use serde::{Deserialize, Serialize};
 
+use super::AttributeChange;
 use crate::Error;
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, Entry, FileType, Inode};
@@ -28,6 +29,19 @@ pub(crate) enum Request {
     CreateFile {
         path: OsString,
         attributes: Attributes,
+    },
+    CreateSymlink {
+        path: OsString,
+        target: OsString,
+        attributes: Attributes,
+    },
+    HardLink {
+        original: OsString,
+        path: OsString,
+    },
+    SetAttribute {
+        path: OsString,
+        change: AttributeChange,
     },
     OpenFile {
         path: OsString,
@@ -58,6 +72,21 @@ pub(crate) enum Request {
     Resolve {
         path: OsString,
         follow: Follow,
+    },
+    /// Answers with some of a directory's entries from an index on, each with its own. None means that there are no more.
+    Entries {
+        directory: Ino,
+        from: u64,
+    },
+    ReadLink {
+        path: OsString,
+    },
+    XattrNames {
+        path: OsString,
+    },
+    Xattr {
+        path: OsString,
+        name: Box<[u8]>,
     },
     ResolveDirent {
         path: OsString,
@@ -176,6 +205,9 @@ pub(crate) enum Reply {
     Bytes(#[serde(with = "serde_bytes")] Vec<u8>),
     Entry(Option<Entry>),
     DirEntry(DirEntry),
+    Entries(Vec<(u64, Box<[u8]>, FileType)>),
+    Names(Vec<Box<[u8]>>),
+    Xattr(Option<Box<[u8]>>),
     Import { record_bytes: u32, buffers: usize },
     Directory { ino: Ino, takes_attributes: bool },
     Report(Report),
@@ -183,11 +215,33 @@ pub(crate) enum Reply {
 
 /// Gets the fields of the one reply that a request can have.
 macro_rules! expect_reply {
-    ($reply:expr, $pattern:pat => $value:expr) => {
+    ($reply:expr, $pattern:pat $(if $guard:expr)? => $value:expr) => {
         match $reply {
-            $pattern => Ok($value),
+            $pattern $(if $guard)? => Ok($value),
             _ => Err($crate::Error::host(std::io::Error::other("the server has given an unexpected reply"))),
         }
     };
 }
 pub(crate) use expect_reply;
+
+/// What a [`Volume`](crate::Volume) asks of its session.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum VolumeRequest {
+    /// Answers with the image's inode.
+    Image,
+    Read {
+        offset: u64,
+        length: u64,
+    },
+    Write {
+        offset: u64,
+        #[serde(with = "serde_bytes")]
+        bytes: Vec<u8>,
+    },
+    Trim {
+        offset: u64,
+        length: u64,
+    },
+    Flush,
+    Close,
+}

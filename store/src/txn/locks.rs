@@ -136,6 +136,9 @@ impl Store {
                     return Err(Error::Served { process: server.process() });
                 }
                 let holder = self.writer_process()?;
+                if holder == Some(std::process::id()) {
+                    self.check_holders(start, None)?;
+                }
                 if interval.is_zero() {
                     self.locks.on_wait.lock().iter().for_each(|notify| notify(holder));
                 }

@@ -6,6 +6,7 @@
 
 mod commit;
 mod election;
+mod holders;
 mod locks;
 mod log;
 mod pins;
@@ -16,6 +17,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
 pub(crate) use commit::{Freed, Txn};
+pub(crate) use holders::Holder;
 pub(crate) use locks::{Claim, FileLock, LONG_WAIT, ServerId, WriteLock};
 pub(crate) use log::{LogCursor, Next};
 pub(crate) use pins::View;

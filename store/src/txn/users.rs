@@ -17,6 +17,8 @@ pub(crate) enum User {
     Share,
     /// A [`Writer`](crate::Writer) of this process id.
     Writer(u32),
+    /// A [`Volume`](crate::Volume) of this process id.
+    Disk(u32),
     /// The server itself, to replay a log.
     Replay,
 }
@@ -24,7 +26,7 @@ pub(crate) enum User {
 impl User {
     /// Whether it tells programs that their changes have succeeded before those are committed.
     pub(crate) fn is_served(self) -> bool {
-        matches!(self, Self::Mount | Self::Share)
+        matches!(self, Self::Mount | Self::Share | Self::Disk(_))
     }
 }
 

@@ -8,7 +8,7 @@ use crate::Result;
 use crate::engine::{Need, State, inode_of};
 use crate::format::ids::Ino;
 use crate::format::inode::{FileType, Inode, Timestamp};
-use crate::fs::{ACCESS_ACL, Fs, acl_in_step, check_xattr, is_acl};
+use crate::fs::{ACCESS_ACL, Fs, check_namespace, check_xattr, is_acl};
 
 const CAPABILITIES: &[u8] = b"security.capability";
 const SET_USER_ID: u32 = 0o4000;
@@ -79,15 +79,6 @@ pub(super) fn drop_privileges(
         attributes.mode &= !if keeps_group { SET_USER_ID } else { SET_USER_ID | SET_GROUP_ID };
     }
     fs.remove_xattr(ino, CAPABILITIES)
-}
-
-/// Refuses a name outside the namespaces that ext4 has. The kernel guards only those.
-fn check_namespace(name: &[u8]) -> Result<()> {
-    match [&b"user."[..], b"trusted.", b"security."].iter().find_map(|prefix| name.strip_prefix(*prefix)) {
-        Some([]) => Err(Errno::INVAL.into()),
-        None if !is_acl(name) => Err(Errno::NOTSUP.into()),
-        _ => Ok(()),
-    }
 }
 
 impl Changes<'_> {
@@ -166,12 +157,7 @@ impl Vfs {
         if node.is_hidden() {
             return Err(Errno::NODATA.into());
         }
-        self.with_files(node, |files| match files.fs.xattr(node.ino(), name)?.ok_or(Errno::NODATA)? {
-            value if name == ACCESS_ACL => {
-                Ok(acl_in_step(&value, inode_of(&files.fs, node.ino())?.attributes.mode))
-            }
-            value => Ok(value),
-        })
+        self.with_files(node, |files| Ok(files.fs.visible_xattr(node.ino(), name)?.ok_or(Errno::NODATA)?))
     }
 
     /// The names, each ended by a zero byte.
