@@ -3,30 +3,26 @@
 use std::fs;
 use std::path::Path;
 
-use crate::support::{Sandbox, join_private_keyring};
+use crate::support::{Sandbox, join_private_keyring, noise};
 
 /// A line that has one of these builds, installs, measures or needs privileges, and is left out.
 const NOT_RUN: [&str; 5] = ["cargo ", "git clone ", "sudo ", "tests/", "cenote bench "];
 
-/// The user, who answers every prompt, and the other host, which is a directory.
+/// The user, who answers every prompt and remembers a changed passphrase, and the other host, which is a directory.
 const STAND_INS: &str = r#"
-export HOME=$PWD; old='the correct horse' new='battery staple'
+export HOME=$PWD
+pass() { cat ~/.passphrase 2> /dev/null || echo 'the correct horse'; }
 cenote() {
-    if [ /dev/stdin -ef /dev/null ]; then command cenote "$@" <<< "$old"$'\n'"another secret $RANDOM"
-    else command cenote "$@"; fi
+    [ /dev/stdin -ef /dev/null ] || { command cenote "$@"; return; }
+    local new="another secret $RANDOM$RANDOM"
+    command cenote "$@" <<< "$(pass)"$'\n'"$new" || return
+    [ "$1" != change-key ] || echo "$new" > ~/.passphrase
 }
-pass() { echo "$old"; }
 ssh() (shift; mkdir -p ~/remote; cd ~/remote; CENOTE_HOME=$PWD/home "$@")
 "#;
 
-/// What every example may take for granted.
-const GIVEN: &str = "
-mkdir Documents images src
-for file in Documents/letter images/disk src/main.c notes.txt draft.txt report.pdf big.zip; do seq 999 > $file; done
-cenote pool create tank
-cenote create $ENCRYPTED tank/vault
-cenote cp-in notes.txt draft.txt tank/vault
-";
+/// The one file that a page asks its reader to bring.
+const DISK_IMAGE: &str = "debian.raw";
 
 #[derive(Default)]
 struct Example {
@@ -34,7 +30,6 @@ struct Example {
     is_console: bool,
     is_skipped: bool,
     output_varies: bool,
-    given: String,
     text: String,
 }
 
@@ -44,10 +39,9 @@ fn examples(page: &str, markdown: &str) -> Vec<Example> {
     while let Some((line, number)) = lines.next() {
         if let Some(mark) = line.strip_prefix("<!-- test: ").and_then(|rest| rest.strip_suffix(" -->")) {
             match mark.split_once(' ').unwrap_or((mark, "")) {
-                ("skip", _) => next.is_skipped = true,
+                ("skip", reason) if !reason.is_empty() => next.is_skipped = true,
                 ("output", "varies") => next.output_varies = true,
-                ("given", commands) => next.given.extend([commands, "\n"]),
-                _ => panic!("{page}:{number}: unknown mark"),
+                _ => panic!("{page}:{number}: unknown mark, or a skip without a reason"),
             }
         } else if let Some(language) = line.strip_prefix("```") {
             let body = lines.by_ref().map(|(line, _)| line).take_while(|&line| line != "```");
@@ -84,28 +78,28 @@ impl Example {
         }
         (script, output)
     }
+}
 
-    /// Says whether there was anything that could run here.
-    fn run(&self) -> bool {
-        let (script, shown) = self.split();
-        if script.is_empty()
-            || script.contains("cenote mount") && Sandbox::with_mount().is_none()
-            || script.contains("load-key") && !join_private_keyring()
-        {
-            return false;
-        }
-        let (sandbox, place) = (Sandbox::new(), &self.place);
-        let run = |script: &str| sandbox.run(&format!("# {place}\numask 077{STAND_INS}{script}"));
-        run(&format!("{GIVEN}{}", self.given));
-        if script.contains("cenote pool create tank") {
-            run("cenote pool destroy tank");
-        }
-        let printed = run(&script);
-        if self.is_console && !self.output_varies {
-            assert_eq!(printed, shown, "{place}");
-        }
-        true
+/// Runs a page's examples in order, with nothing set up for them, and returns how many there were.
+fn follow(page: &str, markdown: &str) -> usize {
+    let mut steps: Vec<_> = examples(page, markdown).into_iter().map(|it| (it.split(), it)).collect();
+    steps.retain(|((script, _), _)| !script.is_empty());
+    let uses = |text: &str| steps.iter().any(|((script, _), _)| script.contains(text));
+    if uses("cenote mount") && Sandbox::with_mount().is_none() || uses("load-key") && !join_private_keyring()
+    {
+        return 0;
     }
+    let sandbox = Sandbox::new();
+    if uses(DISK_IMAGE) {
+        sandbox.write(DISK_IMAGE, noise(1 << 20, 0));
+    }
+    for ((script, shown), example) in &steps {
+        let printed = sandbox.run(&format!("# {}{STAND_INS}{script}", example.place));
+        if example.is_console && !example.output_varies {
+            assert_eq!(&printed, shown, "{}", example.place);
+        }
+    }
+    steps.len()
 }
 
 #[test]
@@ -116,7 +110,7 @@ fn the_examples_work() {
     let mut ran = 0;
     for page in pages.chain([root.join("README.md")]) {
         let name = page.strip_prefix(root).unwrap().display().to_string();
-        ran += examples(&name, &fs::read_to_string(&page).unwrap()).into_iter().filter(Example::run).count();
+        ran += follow(&name, &fs::read_to_string(&page).unwrap());
     }
     assert!(ran >= 10, "only {ran} examples were found");
 }

@@ -12,6 +12,7 @@ mod copies;
 mod damage;
 mod datasets;
 mod disks;
+mod doc_links;
 mod docs;
 mod file_flags;
 mod file_handles;
