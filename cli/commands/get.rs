@@ -75,7 +75,7 @@ enum SourceKind {
     Inherited,
     None,
     Received,
-    /// Accepted for the sake of ZFS scripts; no value has this source
+    /// What an option of its mount overrides, which only zfs shows
     #[value(hide = true)]
     Temporary,
 }
@@ -89,6 +89,7 @@ impl SourceKind {
                 | (Self::Inherited, Source::Inherited(_))
                 | (Self::None, Source::None)
                 | (Self::Received, Source::Received)
+                | (Self::Temporary, Source::Temporary)
         )
     }
 }

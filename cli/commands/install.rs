@@ -18,6 +18,7 @@ const HELP: &str = "\
 Where they go:
   links     /usr/local/sbin, or with --user ~/.local/bin
   helpers   /sbin, the only place where mount(8) looks
+  mount-zfs /sbin
   units     /etc/systemd/system, or with --user ~/.config/systemd/user";
 
 #[derive(Args)]
@@ -45,6 +46,8 @@ enum Part {
     Links,
     /// mount.cenote and its kin, which make fstab, mount(8) and umount(8) work
     Helpers,
+    /// mount.zfs, for lines of fstab and tools that give the type zfs
+    MountZfs,
     /// The systemd units that mount, share and scrub
     Units,
 }
@@ -124,7 +127,7 @@ impl Command {
         let home = || env::home_dir().ok_or_else(|| Failure::other("there is no home directory; use --dir"));
         let config = env::var_os("XDG_CONFIG_HOME").filter(|value| !value.is_empty());
         Ok(match (&self.dir, part, self.user) {
-            (_, Part::Helpers, true) => {
+            (_, Part::Helpers | Part::MountZfs, true) => {
                 return Err(Failure::new(
                     Exit::Usage,
                     "mount(8) runs no helpers of a user's; leave out --user",
@@ -133,7 +136,7 @@ impl Command {
             (Some(directory), ..) => directory.clone(),
             (None, Part::Links, false) => "/usr/local/sbin".into(),
             (None, Part::Links, true) => home()?.join(".local/bin"),
-            (None, Part::Helpers, false) => "/sbin".into(),
+            (None, Part::Helpers | Part::MountZfs, false) => "/sbin".into(),
             (None, Part::Units, false) => "/etc/systemd/system".into(),
             (None, Part::Units, true) => config
                 .map_or_else(|| home().map(|home| home.join(".config")), |it| Ok(it.into()))?
@@ -147,6 +150,7 @@ impl Command {
         Ok(match part {
             Part::Links => zfs::Program::NAMES.iter().map(link).collect(),
             Part::Helpers => mount::Helper::NAMES.iter().map(link).collect(),
+            Part::MountZfs => vec![link(&mount::Helper::ZFS_NAME)],
             Part::Units => units::all(self.user, program)?.into_iter().map(unit).collect(),
         })
     }

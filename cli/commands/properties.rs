@@ -11,8 +11,8 @@ use super::{parse_settings, properties_help};
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{Exit, Failure, Result};
-use crate::mount::automatic::Placed;
 use crate::mount::following::Following;
+use crate::mount::placed::Placed;
 
 #[derive(Subcommand)]
 pub enum Command {

@@ -126,7 +126,7 @@ impl Receive {
         let top = first_missing(&pool, target.dataset())?;
         let mut following = Following::begin(context, &pool, &top)?;
         // The data is safe whether or not it can be mounted, and that is what the exit status tells a backup.
-        (following.mounts_new, following.is_lenient) = (!self.unmounted, true);
+        (following.mounts_new, following.is_received) = (!self.unmounted, true);
         following.through(&top, || {
             let report = |event| match event {
                 ReceiveEvent::KeptByMount { name, .. } => spared.push(name),

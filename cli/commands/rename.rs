@@ -6,8 +6,8 @@ use clap::Args;
 use super::create::{prepare_arrival, warn_if_exposed};
 use crate::context::Context;
 use crate::failure::{Exit, Failure, Result};
-use crate::mount::automatic::Placed;
 use crate::mount::following::{Following, first_missing};
+use crate::mount::placed::Placed;
 
 #[derive(Args)]
 pub struct Rename {

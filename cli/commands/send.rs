@@ -9,10 +9,10 @@ use clap::Args;
 
 use crate::context::Context;
 use crate::failure::{About, Failure, Result, host};
-use crate::help_flag;
 use crate::output::{self, unbuffered};
 use crate::progress::Job;
 use crate::text::warn;
+use crate::{dialect, help_flag, zfs};
 
 #[derive(Args)]
 #[command(disable_help_flag = true, arg = help_flag::long())]
@@ -82,6 +82,15 @@ impl Send {
             let token: ResumeToken = token.parse().about("resume the send of", token)?;
             let resume = || {
                 let pool = context.pool(token.snapshot().dataset())?;
+                if dialect::is_zfs() && (self.verbose || self.parsable) {
+                    let root = pool.encryption_root(token.snapshot().dataset());
+                    let contents = zfs::reports::describe_token(&token, root.is_ok_and(|it| it.is_some()));
+                    if self.dry_run {
+                        write!(io::stdout(), "{contents}")
+                    } else {
+                        write!(io::stderr(), "{contents}")
+                    }?;
+                }
                 self.write(context, &pool.resume_send_with(&token, &self.extras())?)
             };
             return resume().about("resume the send of", token.snapshot());

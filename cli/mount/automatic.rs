@@ -1,170 +1,73 @@
 //! Mounting file systems where their `mountpoint` puts them, and taking them off again.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::collections::BTreeMap;
+use std::path::Path;
 use std::rc::Rc;
 
 use cenote_store::{
-    CanMount, DatasetName, MountOptions, MountPoint, MountState, Placement, Pool, ServerGuard, Servers, Site,
-    Urgency,
+    CanMount, DatasetName, MountOptions, MountPoint, Placement, Pool, ServerGuard, Site, Urgency,
 };
 
+use super::placed::{Placed, clear_dead, dead_among, managed_on, with_inner_mounts};
 use super::unlocking::{KeyPolicy, Unlocker};
 use super::{directories, mounting};
 use crate::context::Context;
 use crate::failure::{About, Exit, Failure, Result};
 use crate::registry;
-
-/// A file system, with its pool.
-#[derive(Clone)]
-pub struct Placed {
-    pub pool: Rc<Pool>,
-    pub placement: Placement,
-}
-
-impl Placed {
-    /// The file systems at `top`, and down to `depth` levels beneath it.
-    pub fn within(pool: &Rc<Pool>, top: &DatasetName, depth: usize) -> Result<Vec<Self>> {
-        Ok(pool
-            .placements(top, depth)?
-            .into_iter()
-            .map(|placement| Self { pool: pool.clone(), placement })
-            .collect())
-    }
-
-    /// All of a pool's, unless none of them has ever had a property that concerns its mount.
-    pub fn of_pool(pool: &Rc<Pool>) -> Result<Vec<Self>> {
-        if pool.has_mount_properties()? {
-            Self::within(pool, pool.name(), usize::MAX)
-        } else {
-            Ok(Vec::new())
-        }
-    }
-
-    /// Those of every pool that opens.
-    pub fn everywhere(context: &Context) -> Result<Vec<Self>> {
-        let mut all = Vec::new();
-        context.for_each("open", &context.pool_names()?, |name| {
-            Self::of_pool(&context.pool_named(name)?).map(|found| all.extend(found))
-        });
-        Ok(all)
-    }
-
-    pub fn name(&self) -> &DatasetName {
-        &self.placement.name
-    }
-
-    /// The directory that it belongs on.
-    pub fn home(&self) -> Option<&Path> {
-        if let Site::At(directory) = &self.placement.site { Some(directory) } else { None }
-    }
-
-    /// The directory that it is on.
-    pub fn directory(&self) -> Option<&Path> {
-        self.placement.mounted.as_ref().map(|point| point.directory.as_path())
-    }
-
-    pub fn is_at_home(&self) -> bool {
-        self.home().zip(self.directory()).is_some_and(|(home, directory)| {
-            home == directory
-                || directories::resolve(home, &MountPoint::all().unwrap_or_default()) == directory
-        })
-    }
-
-    /// Whether it is one that `mount -a` mounts.
-    pub fn is_due(&self) -> bool {
-        let Placement { can_mount, mounted, .. } = &self.placement;
-        self.home().is_some() && *can_mount == CanMount::On && mounted.is_none()
-    }
-
-    /// The automatic mounts of its pool that lie beneath `directory`.
-    fn managed_beneath(&self, directory: &Path) -> Result<Vec<Self>> {
-        let is_inside = |inner: &Path| inner.starts_with(directory) && inner != directory;
-        if !MountPoint::all()?.iter().any(|point| is_inside(&point.directory)) {
-            return Ok(Vec::new());
-        }
-        let mut all = Self::of_pool(&self.pool)?;
-        all.retain(|it| it.directory().is_some_and(is_inside) && it.is_at_home());
-        Ok(all)
-    }
-
-    /// Takes its key from its mount, which may be all that holds it, so that it can be mounted again.
-    pub fn keep_key(&self) -> Result {
-        if self.directory().is_some() && !self.pool.is_unlocked(self.name())? {
-            self.pool.unlock_with_loaded_key(self.name())?;
-        }
-        Ok(())
-    }
-
-    pub fn unmount(&self, urgency: Urgency) -> Result {
-        let Some(point) = &self.placement.mounted else { return Ok(()) };
-        Servers::of(&self.pool).unmount(point, urgency).about("unmount", point.directory.display())
-    }
-}
-
-/// Removes the directories that file systems belong on, where those were made for them and are empty.
-pub fn remove_homes<'a>(all: impl Iterator<Item = &'a Placed>) {
-    let is_derived = |it: &Placed| it.placement.set_on.as_ref().is_some_and(|top| top != it.name());
-    let homes: BTreeSet<_> = all.filter_map(|it| Some((it.home()?, is_derived(it)))).collect();
-    homes.into_iter().rev().for_each(|(home, is_derived)| directories::remove(home, is_derived));
-}
-
-/// The mounted ones among `picked`, with the automatic mounts inside them, innermost first.
-pub fn with_inner_mounts(picked: impl IntoIterator<Item = Placed>) -> Result<Vec<Placed>> {
-    let mut picked: Vec<_> = picked.into_iter().filter(|it| it.directory().is_some()).collect();
-    picked.sort_by(|one, other| one.directory().cmp(&other.directory()));
-    let (mut all, mut outer) = (Vec::new(), None::<PathBuf>);
-    for placed in picked {
-        let directory = placed.directory().expect("it is mounted");
-        if !outer.as_ref().is_some_and(|outer| directory.starts_with(outer)) {
-            all.extend(placed.managed_beneath(directory)?);
-            outer = Some(directory.into());
-        }
-        all.push(placed);
-    }
-    all.sort_by(|one, other| other.directory().cmp(&one.directory()));
-    all.dedup_by(|one, other| one.placement.mounted == other.placement.mounted);
-    Ok(all)
-}
+use crate::text::warn;
 
 /// Mounts that have been taken off their directories, and are to come back.
 #[derive(Default)]
 pub struct Lifted {
     pub all: Vec<Placed>,
-    /// The server would otherwise end with its last mount, and have to be started again.
-    _server: Option<ServerGuard>,
+    /// A pool's server would otherwise end with its last mount, and have to be started again.
+    servers: BTreeMap<DatasetName, Option<ServerGuard>>,
 }
 
 impl Lifted {
-    /// Unmounts file systems of one pool. If any is busy, the others are put back.
+    /// Unmounts file systems, and the automatic mounts inside them. If any is busy, the others are put back.
     pub fn lift(context: &Context, picked: Vec<Placed>, urgency: Urgency) -> Result<Self> {
-        let picked = with_inner_mounts(picked)?;
-        let server = picked.first().map(|it| it.pool.hold_server()).transpose()?.flatten();
-        let mut lifted = Self { all: Vec::new(), _server: server };
-        for placed in picked {
-            placed.keep_key()?;
-            if let Err(failure) = placed.unmount(urgency) {
+        let mut lifted = Self::default();
+        for placed in with_inner_mounts(context, picked)? {
+            if let Err(failure) = lifted.add(placed, urgency) {
                 lifted.put_back(context);
                 return Err(failure);
             }
-            lifted.all.push(placed);
         }
         Ok(lifted)
     }
 
-    /// Mounts each where it was.
-    pub fn put_back(self, context: &Context) {
-        for placed in self.all.iter().rev() {
-            let outcome = match placed.directory().filter(|_| !placed.is_at_home()) {
-                Some(directory) => {
-                    let name = placed.name().clone().into();
-                    mounting::attach(context, &placed.pool, &name, directory, &MountOptions::default())
-                }
-                None => Mounter::new(context).attach(placed),
-            };
-            context.check(outcome.about("mount", placed.name()));
+    fn add(&mut self, placed: Placed, urgency: Urgency) -> Result {
+        if !self.servers.contains_key(placed.pool.name()) {
+            self.servers.insert(placed.pool.name().clone(), placed.pool.hold_server()?);
         }
+        placed.keep_key().and_then(|()| placed.unmount(urgency)).map(|()| self.all.push(placed))
     }
+
+    pub fn put_back(self, context: &Context) {
+        put_back(context, &self.all);
+    }
+}
+
+/// Mounts a file system where it was.
+fn restore(context: &Context, placed: &Placed) -> Result {
+    match placed.directory().filter(|_| !placed.is_at_home()) {
+        Some(directory) => mounting::attach(
+            context,
+            &placed.pool,
+            &placed.name().clone().into(),
+            directory,
+            &MountOptions::default(),
+        )
+        .map(drop),
+        None => Mounter::new(context).attach(placed),
+    }
+    .about("mount", placed.name())
+}
+
+/// The same for each of several, which were unmounted in this order.
+pub fn put_back(context: &Context, unmounted: &[Placed]) {
+    unmounted.iter().rev().for_each(|placed| _ = context.check(restore(context, placed)));
 }
 
 /// Mounts file systems at their `mountpoint`.
@@ -174,6 +77,8 @@ pub struct Mounter<'a> {
     pub keys: Unlocker<'a>,
     /// Whether a directory that has files in it may be covered.
     pub overlays: bool,
+    /// Whether a file system may be put beneath the mounts of others than its descendants.
+    pub goes_beneath_any: bool,
 }
 
 impl<'a> Mounter<'a> {
@@ -183,6 +88,7 @@ impl<'a> Mounter<'a> {
             options: MountOptions::default(),
             keys: Unlocker::new(context, KeyPolicy::AtHand),
             overlays: false,
+            goes_beneath_any: true,
         }
     }
 
@@ -230,46 +136,68 @@ impl<'a> Mounter<'a> {
     fn attach(&self, placed: &Placed) -> Result {
         let (home, points) = (placed.home().ok_or(Failure::other("no mountpoint set"))?, MountPoint::all()?);
         let directory = directories::resolve(home, &points);
-        let is_near = |point: &MountPoint| {
-            point.directory.starts_with(&directory) || directory.starts_with(&point.directory)
-        };
-        clear_dead(&placed.pool, points.into_iter().filter(is_near).collect());
-        if let Some(other) = MountPoint::all()?.iter().find(|point| point.directory == directory) {
-            if other.name == placed.name().as_str()
-                && placed.pool.mount_point(&placed.name().clone().into())?.is_some()
-            {
-                return Ok(());
-            }
-            return Err(Failure::other(format_args!(
-                "'{}' is mounted on '{}' already",
-                other.name,
-                home.display()
-            )));
+        let (within, mut around): (Vec<_>, _) =
+            points.into_iter().partition(|it| it.directory.starts_with(&directory));
+        around.retain(|point| directory.starts_with(&point.directory));
+        // Were a dead parent taken away here, what is meant for it would be written to the directory beneath it.
+        if let Some(dead) = dead_among(&placed.pool, around).first() {
+            let cause = format!("it belongs inside '{}', whose server has died", dead.name);
+            return Err(Failure::other(cause).with_hint("mount that again first, with 'mount -a -l'"));
         }
-        // Children may have been mounted while it could not be, and it must not hide them.
-        let inner = Lifted::lift(self.context, placed.managed_beneath(&directory)?, Urgency::IfIdle)?;
-        let outcome = directories::make(home)
-            .and_then(|()| if self.overlays { Ok(()) } else { directories::check_empty(home) })
-            .and_then(|()| {
-                let (name, options) = (placed.name().clone().into(), self.options.clone().automatic());
-                mounting::attach(self.context, &placed.pool, &name, home, &options)
-            });
-        inner.put_back(self.context);
+        clear_dead(&placed.pool, within);
+        let mut within = MountPoint::all()?;
+        within.retain(|point| point.directory.starts_with(&directory));
+        let Some(other) = within.iter().find(|point| point.directory == directory) else {
+            return self.attach_beneath(placed, home, managed_on(self.context, &within)?);
+        };
+        if other.name == placed.name().as_str()
+            && placed.pool.mount_point(&placed.name().clone().into())?.is_some()
+        {
+            return Ok(());
+        }
+        Err(Failure::other(format_args!("'{}' is mounted on '{}' already", other.name, home.display())))
+    }
+
+    /// Mounts it so that it hides none of the `inner` mounts, which were made while it could not be.
+    fn attach_beneath(&self, placed: &Placed, home: &Path, mut inner: Vec<Placed>) -> Result {
+        inner.retain(|it| it.is_at_home() && (self.goes_beneath_any || it.name().is_within(placed.name())));
+        if !self.overlays {
+            directories::check_empty(home, &Vec::from_iter(inner.iter().filter_map(Placed::directory)))?;
+        }
+        let lifted = Lifted::lift(self.context, inner, Urgency::IfIdle)?;
+        let mut attached = Vec::new();
+        let outcome = self.cover(placed, home).and_then(|()| {
+            attached.push(placed);
+            lifted.all.iter().rev().try_for_each(|it| restore(self.context, it).map(|()| attached.push(it)))
+        });
+        if outcome.is_err() {
+            // It has files where an inner one belongs. That one was there first.
+            for undone in attached.into_iter().rev() {
+                Placed::within(&undone.pool, undone.name(), 0)?
+                    .iter()
+                    .try_for_each(|it| it.unmount(Urgency::Forced))?;
+            }
+            lifted.put_back(self.context);
+        }
         outcome
     }
-}
 
-/// Takes those of `points` off their directories that a dead server of the pool has left.
-pub fn clear_dead(pool: &Pool, mut points: Vec<MountPoint>) {
-    points.retain(|point| point.name.split(['/', '@']).next() == Some(pool.name().as_str()));
-    if points.is_empty() {
-        return;
-    }
-    let servers = Servers::of(pool);
-    // Nothing can be reached through a dead mount, and those inside one go with it.
-    points.sort_by(|one, other| one.directory.cmp(&other.directory));
-    for point in points.iter().filter(|point| servers.state_of(point) == MountState::Dead) {
-        let _ = point.detach(true);
+    fn cover(&self, placed: &Placed, home: &Path) -> Result {
+        directories::make(home)?;
+        if !self.overlays {
+            directories::tidy(home);
+            directories::check_empty(home, &[])?;
+        }
+        let (name, options) = (placed.name().clone().into(), self.options.clone().automatic());
+        let point = mounting::attach(self.context, &placed.pool, &name, home, &options)?;
+        let mut stored = placed.placement.options;
+        stored.is_read_only |= placed.pool.is_read_only();
+        if !options.holds_in(&point, stored) {
+            warn(format_args!(
+                "'{name}' is in use elsewhere, and keeps its old allow_other and ro until that has ended"
+            ));
+        }
+        Ok(())
     }
 }
 

@@ -36,7 +36,7 @@ pub fn resolve(directory: &Path, points: &[MountPoint]) -> PathBuf {
 }
 
 /// Removes the empty directories that earlier mounts have left inside one.
-fn tidy(directory: &Path) {
+pub fn tidy(directory: &Path) {
     for entry in fs::read_dir(directory).into_iter().flatten().flatten() {
         let inner = entry.path();
         if entry.file_type().is_ok_and(|it| it.is_dir()) && is_marked(&inner) {
@@ -46,11 +46,25 @@ fn tidy(directory: &Path) {
     }
 }
 
-/// Refuses a directory that has anything in it. One that is missing passes.
-pub fn check_empty(directory: &Path) -> Result {
-    tidy(directory);
-    match fs::read_dir(directory).map(|mut entries| entries.next()) {
-        Ok(Some(_)) => Err(Failure::other("directory is not empty")
+/// Whether a directory holds nothing but `mounts`, and directories that were made here and hold no more.
+fn is_vacant(directory: &Path, mounts: &[&Path]) -> io::Result<bool> {
+    for entry in fs::read_dir(directory)? {
+        let (entry, is_mount) =
+            (entry?, |path: &Path| path.canonicalize().is_ok_and(|it| mounts.contains(&&*it)));
+        let inner = entry.path();
+        if !entry.file_type()?.is_dir()
+            || !(is_mount(&inner) || (is_marked(&inner) && is_vacant(&inner, mounts)?))
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
+/// Refuses a directory in which a mount would hide anything but `mounts`. One that is missing passes.
+pub fn check_empty(directory: &Path, mounts: &[&Path]) -> Result {
+    match is_vacant(directory, mounts) {
+        Ok(false) => Err(Failure::other("directory is not empty")
             .with_hint("a mount would hide what is in it; move that away, or choose another mountpoint")),
         Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
         _ => Ok(()),
@@ -84,11 +98,10 @@ pub fn make(directory: &Path) -> Result {
     Ok(())
 }
 
-/// Removes a directory, and then its parents, while they are empty and were made here. One whose path
-/// `is_derived` from a dataset's name goes in any case.
-pub fn remove(directory: &Path, is_derived: bool) {
-    for (path, level) in directory.ancestors().zip(0..) {
-        if !((is_derived && level == 0) || is_marked(path)) || fs::remove_dir(path).is_err() {
+/// Removes a directory, and then its parents, while they are empty and were made here.
+pub fn remove(directory: &Path) {
+    for path in directory.ancestors() {
+        if !is_marked(path) || fs::remove_dir(path).is_err() {
             return;
         }
     }

@@ -6,9 +6,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use cenote_store::{CanMount, DatasetName, Name, Placement, Pool, Site, Urgency};
+use cenote_store::{CanMount, DatasetName, MountPoint, Name, Placement, Pool, Site, Urgency};
 
-use super::automatic::{Lifted, Mounter, Placed, remove_homes};
+use super::automatic::{Lifted, Mounter};
+use super::placed::{Identity, Placed, managed_on, mounts_inside, remove_homes};
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
 use crate::text::warn;
@@ -17,13 +18,15 @@ use crate::text::warn;
 pub struct Following<'a> {
     context: &'a Context,
     pool: Rc<Pool>,
-    /// By id.
-    before: BTreeMap<u64, Placed>,
+    /// The file systems that it concerns, and those with a `mountpoint` that are mounted inside them.
+    before: BTreeMap<Identity, Placed>,
+    /// The other mounts inside them.
+    guests: Vec<MountPoint>,
     lifted: Lifted,
     /// Whether file systems that are new, or have just been given a place, are mounted.
     pub mounts_new: bool,
-    /// Whether a mount that fails is only warned of.
-    pub is_lenient: bool,
+    /// Whether the change is a stream's. A mount that fails is then only warned of, and none goes beneath a stranger's.
+    pub is_received: bool,
 }
 
 impl<'a> Following<'a> {
@@ -38,16 +41,20 @@ impl<'a> Following<'a> {
     }
 
     fn begin_if(context: &'a Context, pool: &Rc<Pool>, top: &DatasetName, looks: bool) -> Result<Self> {
-        let all = if looks { Placed::within(pool, top, usize::MAX)? } else { Vec::new() };
+        let mut all = if looks { Placed::within(pool, top, usize::MAX)? } else { Vec::new() };
+        let mut guests = mounts_inside(&all)?;
+        all.extend(managed_on(context, &guests)?);
+        guests.retain(|guest| all.iter().all(|it| it.placement.mounted.as_ref() != Some(guest)));
         all.iter().try_for_each(Placed::keep_key)?;
-        let before = all.into_iter().map(|it| (it.placement.id, it)).collect();
+        let before = all.into_iter().map(|it| (it.identity(), it)).collect();
         Ok(Self {
             context,
             pool: pool.clone(),
             before,
+            guests,
             lifted: Lifted::default(),
             mounts_new: true,
-            is_lenient: false,
+            is_received: false,
         })
     }
 
@@ -55,7 +62,6 @@ impl<'a> Following<'a> {
     pub fn lift(&mut self, urgency: Urgency, is_affected: impl Fn(&Placed) -> bool) -> Result {
         let picked = self.before.values().filter(|it| it.directory().is_some() && is_affected(it)).cloned();
         self.lifted = Lifted::lift(self.context, picked.collect(), urgency)?;
-        self.before.extend(self.lifted.all.iter().map(|it| (it.placement.id, it.clone())));
         Ok(())
     }
 
@@ -70,29 +76,32 @@ impl<'a> Following<'a> {
     }
 
     fn report(&self, failure: Failure) {
-        if self.is_lenient { warn(failure.first_line()) } else { self.context.report(failure) }
+        if self.is_received { warn(failure.first_line()) } else { self.context.report(failure) }
     }
 
-    fn after(&self, top: &DatasetName) -> Result<BTreeMap<u64, Placed>> {
-        let mut after: BTreeMap<_, _> = Placed::within(&self.pool, top, usize::MAX)?
-            .into_iter()
-            .map(|it| (it.placement.id, it))
-            .collect();
-        let strayed: Vec<_> = self.before.keys().filter(|id| !after.contains_key(id)).copied().collect();
-        let strayed = self.pool.placements_of(&strayed)?.into_iter();
-        after.extend(strayed.map(|placement| (placement.id, Placed { pool: self.pool.clone(), placement })));
+    fn after(&self, top: &DatasetName) -> Result<BTreeMap<Identity, Placed>> {
+        let within = Placed::within(&self.pool, top, usize::MAX)?;
+        let mut after: BTreeMap<_, _> = within.into_iter().map(|it| (it.identity(), it)).collect();
+        let others: Vec<_> = self.before.values().filter(|it| !after.contains_key(&it.identity())).collect();
+        for group in others.chunk_by(|one, other| one.pool.name() == other.pool.name()) {
+            let (pool, ids) = (&group[0].pool, Vec::from_iter(group.iter().map(|it| it.placement.id)));
+            let found = pool
+                .placements_of(&ids)?
+                .into_iter()
+                .map(|placement| Placed { pool: pool.clone(), placement });
+            after.extend(found.map(|it| (it.identity(), it)));
+        }
         Ok(after)
     }
 
-    fn follow(mut self, top: &DatasetName) -> Result {
-        let mut after = self.after(top)?;
-        let mut lifted = vec![std::mem::take(&mut self.lifted)];
+    /// Takes off the mounts that the change has left in the wrong place, or with the wrong options or name.
+    fn lift_outdated(&self, after: &BTreeMap<Identity, Placed>) -> Result<Vec<Lifted>> {
         let mut mounted: Vec<_> = after.values().filter(|it| it.directory().is_some()).collect();
         mounted.sort_by(|one, other| one.directory().cmp(&other.directory()));
+        let mut lifted: Vec<Lifted> = Vec::new();
         for new in mounted {
-            let is_lifted =
-                lifted.iter().flat_map(|it| &it.all).any(|it| it.placement.id == new.placement.id);
-            let Some(old) = self.before.get(&new.placement.id).filter(|_| !is_lifted) else { continue };
+            let is_lifted = lifted.iter().flat_map(|it| &it.all).any(|it| it.identity() == new.identity());
+            let Some(old) = self.before.get(&new.identity()).filter(|_| !is_lifted) else { continue };
             let Some(need) = need_to_remount(old, new)? else { continue };
             match (Lifted::lift(self.context, vec![new.clone()], Urgency::IfIdle), need) {
                 (Ok(more), _) => lifted.push(more),
@@ -103,29 +112,37 @@ impl<'a> Following<'a> {
                 (Err(_), Need::Name) => {}
             }
         }
-        let taken_off: BTreeMap<_, _> =
-            lifted.iter().flat_map(|it| &it.all).map(|it| (it.placement.id, it)).collect();
-        if lifted.len() > 1 {
-            taken_off.iter().for_each(|(id, it)| _ = self.before.entry(*id).or_insert((*it).clone()));
-            after = self.after(top)?;
+        Ok(lifted)
+    }
+
+    fn follow(&self, top: &DatasetName) -> Result {
+        let after = self.after(top)?;
+        let outdated = self.lift_outdated(&after)?;
+        let taken_off: BTreeSet<_> =
+            outdated.iter().chain([&self.lifted]).flat_map(|it| &it.all).map(Placed::identity).collect();
+
+        // The kernel ends a mount whose directory is taken away, as a rollback or a stream can do in its parent.
+        let points = MountPoint::all()?;
+        let is_uprooted = |point: &MountPoint| !points.contains(point) && !point.directory.exists();
+        for MountPoint { name, directory, .. } in self.guests.iter().filter(|guest| is_uprooted(guest)) {
+            warn(format_args!("'{name}' is no longer mounted, since '{}' has gone", directory.display()));
         }
-
-        let has_left =
-            |old: &&Placed| after.get(&old.placement.id).is_none_or(|new| new.home() != old.home());
-        remove_homes(self.before.values().filter(has_left));
-
-        let is_due = |new: &Placed| {
-            let old = self.before.get(&new.placement.id);
-            // The kernel ends a mount whose directory is taken away, as a rollback or a stream can do in its parent.
-            let is_uprooted = new.directory().is_none()
-                && old.is_some_and(|old| old.is_at_home() && old.directory().is_some_and(|it| !it.exists()));
-            match is_uprooted || taken_off.contains_key(&new.placement.id) {
+        let is_due = |new: &&Placed| {
+            let old = self.before.get(&new.identity());
+            let has_fallen = new.directory().is_none()
+                && old.is_some_and(|old| old.placement.mounted.as_ref().is_some_and(is_uprooted));
+            match has_fallen || taken_off.contains(&new.identity()) {
                 true => new.home().is_some() && new.placement.can_mount != CanMount::Off,
                 false => self.mounts_new && new.is_due() && old.is_none_or(|old| old.home().is_none()),
             }
         };
-        let due = after.into_values().filter(is_due).collect();
-        Mounter::new(self.context).mount_each(due, |_, outcome| outcome.unwrap_or_else(|it| self.report(it)));
+        let due = after.values().filter(is_due).cloned().collect();
+
+        let has_left = |old: &&Placed| after.get(&old.identity()).is_none_or(|new| new.home() != old.home());
+        remove_homes(self.before.values().filter(has_left));
+        let mut mounter = Mounter::new(self.context);
+        mounter.goes_beneath_any = !self.is_received;
+        mounter.mount_each(due, |_, outcome| outcome.unwrap_or_else(|it| self.report(it)));
         Ok(())
     }
 }

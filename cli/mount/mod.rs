@@ -10,6 +10,7 @@ mod logging;
 mod mount_command;
 pub mod mounting;
 mod own_scope;
+pub mod placed;
 mod serving;
 mod sharing;
 pub mod unlocking;

@@ -6,7 +6,8 @@ use std::path::PathBuf;
 use cenote_store::{MountOptions, MountPoint, Name};
 use clap::{ArgGroup, Args};
 
-use super::automatic::{Mounter, Placed};
+use super::automatic::Mounter;
+use super::placed::Placed;
 use super::unlocking::{KeyPolicy, Unlocker};
 use super::{listing, mounting};
 use crate::context::Context;

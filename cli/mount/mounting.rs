@@ -16,13 +16,13 @@ pub fn attach(
     name: &Name,
     directory: &Path,
     options: &MountOptions,
-) -> Result {
+) -> Result<MountPoint> {
     with_server(context, pool, || Ok(pool.mount(name, directory, options)?.leave()?))
 }
 
 /// Mounts, and asks for a secret if one is needed.
 pub fn mount(context: &Context, name: &Name, directory: &Path, options: &MountOptions) -> Result {
-    attach(context, &*context.unlocked(name)?, name, directory, options)
+    attach(context, &*context.unlocked(name)?, name, directory, options).map(drop)
 }
 
 /// The same, and returns only when the mount has ended, which a signal makes it do.

@@ -1,26 +1,28 @@
 //! `cenote unmount`, and finding the mounts that it is asked to end.
 
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::rc::Rc;
 
 use cenote_store::{Error, MountPoint, MountState, Name, Pool, Servers, Site, Urgency};
 use clap::Args;
 
-use super::automatic::{Placed, clear_dead, remove_homes, with_inner_mounts};
+use super::automatic::put_back;
 use super::listing::servers_nearby;
+use super::placed::{Placed, clear_dead, remove_homes, with_inner_mounts};
 use crate::context::Context;
 use crate::dialect;
 use crate::failure::{About, Failure, Result};
 
 #[derive(Args)]
 pub struct Unmount {
-    /// Unmount every file system that is at its mountpoint
+    /// Unmount every file system that has a path as its mountpoint
     #[arg(short, conflicts_with = "targets")]
     all: bool,
     /// Unmount even while programs use it; what they have written is kept, and their later calls fail
     #[arg(short)]
     force: bool,
-    /// Also unload the keys of the encryption roots that are unmounted
+    /// Also unload the keys of what is unmounted
     #[arg(short)]
     unloads_keys: bool,
     #[arg(required_unless_present = "all", value_name = "DIR|DATASET")]
@@ -89,7 +91,7 @@ impl Unmount {
             points
                 .retain(|point| all.iter().any(|it| it.home().is_some() && it.name().as_str() == point.name));
             context.open_pools().iter().for_each(|pool| clear_dead(pool, points.clone()));
-            all.retain(Placed::is_at_home);
+            all.retain(|it| it.home().is_some());
             return self.unmount_each(context, all, |failure| {
                 context.report(failure);
                 Ok(())
@@ -134,42 +136,66 @@ impl Unmount {
         on_failure: impl Fn(Failure) -> Result,
     ) -> Result {
         let mut unmounted = Vec::new();
-        for placed in with_inner_mounts(all)?.into_iter().take_while(|_| !context.is_stopping()) {
+        for placed in with_inner_mounts(context, all)?.into_iter().take_while(|_| !context.is_stopping()) {
             match placed.unmount(Urgency::forced_if(self.force)) {
                 Ok(()) => unmounted.push(placed),
                 Err(failure) => on_failure(failure)?,
             }
         }
-        for placed in unmounted.iter().filter(|_| self.unloads_keys) {
-            let (pool, name) = (&placed.pool, placed.name());
-            if pool.encryption_root(name)?.as_ref() == Some(name) {
-                match pool.unload_key(name) {
-                    // Without a keyring, the key has gone with its last mount.
-                    Ok(_) | Err(Error::NoKeyring { .. }) => {}
-                    Err(error) => context.report(Failure::from(error).about("unload key for", name)),
-                }
-            }
-        }
-        Ok(())
+        if self.unloads_keys { unload_keys(context, &unmounted) } else { Ok(()) }
     }
 }
 
+/// Unloads the keys of file systems that have been unmounted. One that another mount holds is an error only if its root is among them.
+fn unload_keys(context: &Context, unmounted: &[Placed]) -> Result {
+    let mut roots = BTreeMap::new();
+    for placed in unmounted {
+        roots.extend(placed.pool.encryption_root(placed.name())?.map(|root| (root, &placed.pool)));
+    }
+    for (root, pool) in roots {
+        match pool.unload_key(&root) {
+            // Without a keyring, the key has gone with its last mount.
+            Ok(_) | Err(Error::NoKeyring { .. }) => {}
+            Err(Error::Busy { .. }) if unmounted.iter().all(|it| *it.name() != root) => {}
+            Err(error) => context.report(Failure::from(error).about("unload key for", root)),
+        }
+    }
+    Ok(())
+}
+
 /// Ends a pool's shares, unmounts all that it has mounted here, innermost first, and removes the directories that were made
-/// for that. It fails if the pool is still served afterwards.
-pub fn unmount_all(pool: &Rc<Pool>, urgency: Urgency) -> Result {
+/// for that. It fails if the pool is still served afterwards, and then brings the automatic mounts back.
+pub fn unmount_all(context: &Context, pool: &Rc<Pool>, urgency: Urgency) -> Result {
     super::sharing::unshare_idle(pool)?;
     // A pool that is too damaged to say where its datasets belong can be unmounted all the same.
     let placed = Placed::of_pool(pool).unwrap_or_default();
     if !placed.is_empty() {
         clear_dead(pool, MountPoint::all()?);
     }
+    // A key that cannot be had only keeps its mount from coming back.
+    placed.iter().for_each(|it| drop(it.keep_key()));
+    let mut unmounted = Vec::new();
+    let note = |point: &MountPoint| {
+        unmounted.extend(placed.iter().find(|it| it.placement.mounted.as_ref() == Some(point)).cloned())
+    };
+    let outcome = end_serving(pool, urgency, note);
+    unmounted.retain(Placed::is_at_home);
+    if outcome.is_ok() {
+        remove_homes(placed.iter())
+    } else {
+        put_back(context, &unmounted)
+    }
+    outcome
+}
+
+fn end_serving(pool: &Pool, urgency: Urgency, mut on_unmount: impl FnMut(&MountPoint)) -> Result {
     let mut points: Vec<_> =
         Servers::of(pool).mounts().filter(|(_, is_here)| *is_here).map(|(point, _)| point).collect();
     points.sort_by(|one, other| other.directory.cmp(&one.directory));
     for point in points {
         Servers::of(pool).unmount(&point, urgency).about("unmount", point.directory.display())?;
+        on_unmount(&point);
     }
-    remove_homes(placed.iter());
     let Some(process) = pool.server_process()? else { return Ok(()) };
     let reason = match Servers::of(pool).mounts().next() {
         Some((point, _)) => format!(
@@ -181,12 +207,19 @@ pub fn unmount_all(pool: &Rc<Pool>, urgency: Urgency) -> Result {
     Err(Error::Busy { reason }.into())
 }
 
-/// Unmounts what it can of several pools' automatic mounts, innermost first, since one pool's may lie inside another's.
+/// Unmounts what it can of the automatic mounts that one of several pools has inside another's.
 pub fn unmount_nested(context: &Context, pools: &[String]) {
     let pools = pools.iter().filter(|_| pools.len() > 1).filter_map(|name| context.pool_named(name).ok());
     let all = pools.flat_map(|pool| Placed::of_pool(&pool).unwrap_or_default()).filter(Placed::is_at_home);
+    let all: Vec<_> = all.collect();
+    let is_guest = |inner: &&Placed| {
+        let is_around = |outer: &Placed| {
+            inner.directory().zip(outer.directory()).is_some_and(|(inner, outer)| inner.starts_with(outer))
+        };
+        all.iter().any(|outer| outer.pool.name() != inner.pool.name() && is_around(outer))
+    };
     // The export of each pool says what is wrong with it.
-    for placed in with_inner_mounts(all).unwrap_or_default() {
+    for placed in with_inner_mounts(context, all.iter().filter(is_guest).cloned()).unwrap_or_default() {
         match placed.unmount(Urgency::IfIdle) {
             Ok(()) => remove_homes([&placed].into_iter()),
             Err(failure) if !failure.parts().cause.contains("is busy") => context.report(failure),
@@ -196,7 +229,7 @@ pub fn unmount_nested(context: &Context, pools: &[String]) {
 }
 
 /// Readies a pool for its destruction. Unless that is forced, a share, or a mount without a `mountpoint`, stands in its way.
-pub fn unmount_doomed(pool: &Rc<Pool>, urgency: Urgency) -> Result {
+pub fn unmount_doomed(context: &Context, pool: &Rc<Pool>, urgency: Urgency) -> Result {
     if urgency == Urgency::Forced {
         pool.shares()?.iter().try_for_each(|share| pool.unshare(&share.name))?;
     } else {
@@ -209,5 +242,5 @@ pub fn unmount_doomed(pool: &Rc<Pool>, urgency: Urgency) -> Result {
             return Ok(());
         }
     }
-    unmount_all(pool, urgency)
+    unmount_all(context, pool, urgency)
 }

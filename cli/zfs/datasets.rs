@@ -9,6 +9,27 @@ use super::usage::Lacking;
 const SHARED: &str = "bookmark change-key clone create destroy diff get hold holds inherit list load-key mount promote \
     receive release rename rollback send set snapshot unload-key unmount version";
 
+/// Tools search some of these for words such as `receive_resume_token`, to learn what they may use.
+const USAGES: &[(&str, &[&str])] = &[
+    (
+        "send",
+        &[
+            "zfs send [-LPRbcehnpsvw] [-X dataset,...] [-i|-I snapshot] <snapshot>",
+            "zfs send [-Penv] -t <receive_resume_token>",
+        ],
+    ),
+    (
+        "receive",
+        &[
+            "zfs receive [-Fhnsuv] [-d|-e] [-o property=value]... [-x property]... <filesystem|volume|snapshot>",
+            "zfs receive -A <filesystem|volume>",
+        ],
+    ),
+    ("load-key", &["zfs load-key [-nr] [-L <keylocation>] <-a|filesystem|volume>"]),
+    ("set", &["zfs set [-fu] <property=value>... <filesystem|volume|snapshot>..."]),
+    ("mount", &["zfs mount [-j]", "zfs mount [-lOv] [-o options] <-a|[-R] filesystem>"]),
+];
+
 pub const LACKING: Lacking = Lacking { commands: FOREIGN_COMMANDS, options: FOREIGN_OPTIONS };
 
 const FOREIGN_COMMANDS: &[(&str, &str)] = &[
@@ -36,7 +57,10 @@ const FOREIGN_OPTIONS: &[(&str, &str, &str)] = &[
 pub fn respell(cenote: Command) -> Command {
     cenote.name("zfs").after_help(None).mut_subcommands(|command| {
         let is_shared = SHARED.split_whitespace().any(|name| name == command.get_name());
-        command.hide(!is_shared)
+        match USAGES.iter().find(|(name, _)| *name == command.get_name()) {
+            Some((_, forms)) => command.override_usage(forms.join("\n       ")),
+            None => command.hide(!is_shared),
+        }
     })
 }
 

@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use cenote_store::{MountPoint, SnapshotName, format_size};
+use cenote_store::{MountPoint, ResumeToken, SnapshotName, format_size};
 use serde_json::json;
 
 use super::json::Document;
@@ -61,4 +61,15 @@ impl ReceiveLap {
             format_size((bytes as f64 / seconds) as u64),
         )
     }
+}
+
+/// What `zfs send -v -t` says of its token, which tools read to find the snapshot that is to be resumed.
+pub fn describe_token(token: &ResumeToken, is_encrypted: bool) -> String {
+    let (guid, base) = token.guids();
+    let base = base.map(|guid| format!("\tfromguid = {guid:#x}\n")).unwrap_or_default();
+    let raw = if is_encrypted { "\tcompressok = 1\n\trawok = 1\n" } else { "" };
+    format!(
+        "resume token contents:\nnvlist version: 0\n{base}\ttoguid = {guid:#x}\n\ttoname = {}\n{raw}",
+        token.snapshot()
+    )
 }

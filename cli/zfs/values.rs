@@ -3,7 +3,7 @@
 use std::fmt::Write;
 use std::path::PathBuf;
 
-use cenote_store::{DatasetName, Entry, Error, Name, Pool, Property, Site, Source};
+use cenote_store::{DatasetName, Entry, Error, MountPoint, Name, Pool, Property, Site, Source};
 
 use crate::dialect;
 use crate::failure::Result;
@@ -15,6 +15,9 @@ pub fn get(entry: &Entry<'_>, property: &Property) -> Result<(Cell, Source), Err
     if !dialect::is_zfs() {
         return Ok((value, source));
     }
+    if let Some(actual) = in_mount(entry, property).filter(|actual| *actual != value) {
+        return Ok((actual, Source::Temporary));
+    }
     let is_file_system = matches!(entry.name(), Name::Dataset(_)) && !entry.is_volume();
     Ok(match (property.name(), value, source) {
         ("encryption", value, _) if value == text("off") => (value, Source::Default),
@@ -24,6 +27,21 @@ pub fn get(entry: &Entry<'_>, property: &Property) -> Result<(Cell, Source), Err
         ("mountpoint", ..) if !is_file_system => (Cell::Absent, Source::None),
         (_, value, source) => (value, source),
     })
+}
+
+/// A property as the options of a file system's mount have it, if it is one of those.
+fn in_mount(entry: &Entry<'_>, property: &Property) -> Option<Cell> {
+    let (option, means_on) = match property.name() {
+        // The server enforces `readonly=on`, whatever the kernel shows.
+        "readonly" if entry.get(property).ok()?.0 == text("off") => ("ro", true),
+        "exec" => ("noexec", false),
+        "setuid" => ("nosuid", false),
+        "devices" => ("nodev", false),
+        _ => return None,
+    };
+    let directory = entry.directory().filter(|_| !entry.is_volume())?;
+    let point = MountPoint::all().ok()?.into_iter().rfind(|point| point.directory == directory)?;
+    Some(text(if point.has_option(option) == means_on { "on" } else { "off" }))
 }
 
 /// What `zfs diff` puts before each path: the directory that the dataset is on, or belongs on.

@@ -164,6 +164,9 @@ fn keys_decide_what_is_mounted() {
         available
         $ cenote mount -a; cenote unmount -u tank/vault; cenote get -Ho value keystatus tank/vault
         unavailable
+        $ cenote set canmount=off tank/vault; cenote mount -al; cenote unmount -au; cenote get -Ho value keystatus tank/vault
+        unavailable
+        $ cenote set canmount=on tank/vault; cenote mount tank
         $ mv key hidden; cenote mount -al 2>&1 | cut -d: -f1 | head -1; . ./mounts | tail -1; mv hidden key
         cannot load key for 'tank/vault'
         tank/vault/open t/vault/open
@@ -290,6 +293,82 @@ fn an_ordinary_user_has_automatic_mounts_that_are_private() {
     );
     let refusal = "cannot mount 'mine/c/in': only root can mount inside 'mine/c', unless that has allow_other, which takes user_allow_other in /etc/fuse.conf";
     assert_eq!(printed, format!("rw,nosuid,nodev,noexec,noatime\n0\n{refusal}\nkept\n"));
+}
+
+#[test]
+fn a_late_parent_never_takes_the_place_of_a_mount() {
+    let Some(sandbox) = placed() else { return };
+    sandbox.transcript(
+        "
+        $ cenote create -o mountpoint=$PWD/srv/db tank/db; echo live > srv/db/f; cenote create tank/evil; mkdir t/evil/db; touch t/evil/db/f
+        $ cenote unmount tank/evil; cenote set -u mountpoint=$PWD/srv tank/evil; cenote mount tank/evil 2>&1 | head -1; cat srv/db/f
+        cannot mount '$PWD/srv/db': directory is not empty
+        live
+        $ cenote snapshot tank/plain@1; cenote send tank/plain@1 | cenote receive -o mountpoint=$PWD/srv tank/in; cat srv/db/f
+        warning: cannot mount '$PWD/srv': directory is not empty
+        live
+        $ cenote pool create -m $PWD/t/guest other; touch t/guest/f; cenote pool export -a
+        $ cenote pool import other.pool; cenote pool import -N tank.pool; cenote mount tank; ls t/guest
+        f
+        ",
+    );
+}
+
+#[test]
+fn nothing_is_mounted_inside_a_dead_mount() {
+    let Some(sandbox) = placed() else { return };
+    sandbox.kill_server("tank.pool");
+    sandbox.transcript(
+        "
+        $ cenote create tank/new
+        cannot mount 'tank/new': it belongs inside 'tank', whose server has died
+        mount that again first, with 'mount -a -l'
+        [1]
+        $ ! touch t/astray 2> /dev/null; cenote mount -a; mountpoint -q t/new
+        ",
+    );
+}
+
+#[test]
+fn only_directories_that_were_made_for_mounts_are_removed() {
+    let Some(sandbox) = placed() else { return };
+    let printed = sandbox.run(
+        "mkdir -p var/spool; cenote create -o canmount=off -o mountpoint=$PWD/var tank/var; cenote create tank/var/spool
+         cenote create tank/var/made; cenote pool export tank; ls var",
+    );
+    assert_eq!(printed, "spool\n");
+}
+
+#[test]
+fn a_mount_that_is_in_use_elsewhere_comes_back() {
+    let Some(sandbox) = placed() else { return };
+    sandbox.transcript(
+        "
+        $ mkdir b t/plain/sub; mount --bind t/plain/sub b; cenote rename tank/plain tank/moved; echo same > b/f; cat t/moved/sub/f
+        same
+        $ cenote destroy tank/moved 2> /dev/null; cenote pool export tank 2> /dev/null; . ./mounts | grep -v ' b$'
+        tank t
+        tank/moved t/moved
+        tank/vault t/vault
+        $ cenote set allow_other=off tank/moved; umount b; cenote unmount tank/moved; cenote mount -a
+        warning: 'tank/moved' is in use elsewhere, and keeps its old allow_other and ro until that has ended
+        $ cenote rename -u tank/moved tank/again; cenote unmount -a; . ./mounts
+        ",
+    );
+}
+
+#[test]
+fn a_rollback_puts_back_or_names_the_mounts_that_it_uproots() {
+    let Some(sandbox) = placed() else { return };
+    let printed = sandbox.run(
+        "cenote snapshot tank/plain@1; cenote pool create -m $PWD/t/plain/guest other; cenote create -o mountpoint=none tank/hand
+         mkdir t/plain/hand; cenote mount tank/hand t/plain/hand; exec 3> t/plain/guest/f
+         cenote rollback tank/plain@1; echo kept >&3; exec 3>&-; cat t/plain/guest/f",
+    );
+    assert_eq!(
+        printed,
+        "warning: 'tank/hand' is no longer mounted, since '$PWD/t/plain/hand' has gone\nkept\n"
+    );
 }
 
 #[test]

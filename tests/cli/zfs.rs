@@ -77,6 +77,31 @@ fn space_counts_what_has_just_been_written() {
 }
 
 #[test]
+fn tools_find_what_they_probe_for() {
+    let Some(sandbox) = with_links() else { return };
+    sandbox.transcript(
+        r"
+        $ for verb in send receive load-key; do ./zfs $verb 2>&1 || true; done | grep -o 'receive_resume_token\|-A <filesystem|volume>\|keylocation'
+        receive_resume_token
+        -A <filesystem|volume>
+        keylocation
+        $ head -c 1M /dev/urandom > p/a/f; ./zfs snapshot p/a@1; ./zfs send p/a@1 > s; ! head -c 500K s | ./zfs receive -s p/cut 2> /dev/null
+        $ ./zfs send -nvt $(./zfs get -Ho value receive_resume_token p/cut) | head -4 | sed s/$(printf %x $(./zfs get -Hpo value guid p/a@1))/GUID/
+        resume token contents:
+        nvlist version: 0
+        	toguid = 0xGUID
+        	toname = p/a@1
+        $ ./zfs unmount p/a; ./zfs mount -o ro,noexec p/a; ./zfs get -H -o property,value -s temporary all p/a
+        readonly	on
+        exec	off
+        $ ./zfs unmount p/a; cenote install --dir sbin mount-zfs; sbin/mount.zfs p/a m -o zfsutil,xattr; ls m
+        sbin/mount.zfs
+        f
+        ",
+    );
+}
+
+#[test]
 fn keys_stay_loaded_and_are_never_read_unasked() {
     let Some(sandbox) = with_links() else { return };
     sandbox.transcript(

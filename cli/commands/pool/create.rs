@@ -60,7 +60,7 @@ impl Create {
             .and_then(|it| if it == "default" { Some(&*self.name) } else { it.strip_prefix('/') });
         let directory = path.map(|path| self.alternate_root.as_deref().unwrap_or(Path::new("/")).join(path));
         match directory.filter(|_| value("canmount").is_none_or(|it| it == "on")) {
-            Some(directory) if directories::check_empty(&directory).is_err() => {
+            Some(directory) if directories::check_empty(&directory, &[]).is_err() => {
                 let cause = format!("mountpoint '{}' exists and is not empty", directory.display());
                 Err(Failure::other(cause).with_hint("use -m to choose another"))
             }

@@ -172,7 +172,7 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
     let link = registry::find(parse_pool_name(name)?.as_str())?.into_iter().find(|file| Pool::is_link(file));
     // A pool whose file has gone can be exported too.
     if let Ok(pool) = context.take_pool(name).map(Rc::new) {
-        crate::mount::unmount_all(&pool, Urgency::forced_if(force))?;
+        crate::mount::unmount_all(context, &pool, Urgency::forced_if(force))?;
         pool.unload_all_keys()?;
     }
     link.map(|link| Pool::export_bucket(link, force)).transpose()?;
@@ -185,7 +185,7 @@ fn export(context: &Context, name: &str, force: bool) -> Result {
 }
 
 fn destroy(context: &Context, name: &str, disks: AsDisks, force: bool) -> Result {
-    crate::mount::unmount_doomed(&context.pool_named(name)?, Urgency::forced_if(force))?;
+    crate::mount::unmount_doomed(context, &context.pool_named(name)?, Urgency::forced_if(force))?;
     let pool = context.take_pool(name)?;
     let here = pool.members()?.members.into_iter().filter(|member| member.is_open());
     let files: Vec<_> = here.flat_map(|member| registry::stable(&member.path)).collect();

@@ -31,9 +31,12 @@ impl Helper {
     /// The first is for fstab. The others are for a mount that exists, whose type the kernel gives as `fuse.cenote`.
     pub const NAMES: [&str; 3] = ["mount.cenote", "mount.fuse.cenote", "umount.fuse.cenote"];
 
+    /// The name for lines of the type `zfs`, which is installed only on request.
+    pub const ZFS_NAME: &str = "mount.zfs";
+
     /// Parses the process's arguments, if `name` is a helper's. If they are wrong or ask for help, the process ends.
     pub fn called(name: &OsStr) -> Option<Self> {
-        let parsed = match Self::NAMES.into_iter().find(|own| name == *own)? {
+        let parsed = match Self::NAMES.into_iter().chain([Self::ZFS_NAME]).find(|own| name == *own)? {
             name if name.starts_with("mount") => Mount::try_parse().map(Self::Mount),
             _ => Umount::try_parse().map(Self::Umount),
         };

@@ -10,7 +10,7 @@ use clap::Parser;
 use super::options::Options;
 use crate::context::{Context, Globals};
 use crate::failure::{About, Failure, Result};
-use crate::mount::{automatic, directories, mounting};
+use crate::mount::{directories, mounting, placed};
 use crate::text::{self, escape};
 use crate::{registry, relocation};
 
@@ -34,7 +34,7 @@ pub struct Mount {
     #[arg(short = 'N', value_name = "FILE")]
     namespace: Option<PathBuf>,
     /// The type of the file system
-    #[arg(short = 't', value_name = "TYPE", value_parser = ["cenote", "fuse.cenote"])]
+    #[arg(short = 't', value_name = "TYPE", value_parser = ["cenote", "fuse.cenote", "zfs"])]
     _type: Option<String>,
     /// Those of 'cenote mount' and of fstab, pool=FILE for each member of a pool that is not imported, and keyfile=FILE
     #[arg(short = 'o', value_name = "OPTIONS")]
@@ -119,7 +119,7 @@ impl Mount {
         name: &Name,
         options: &MountOptions,
     ) -> Result<&'static str> {
-        automatic::clear_dead(pool, Vec::from_iter(self.present()?));
+        placed::clear_dead(pool, Vec::from_iter(self.present()?));
         // `mount -a` misses a mount whose dataset has been renamed, or whose name it has taken for a path.
         let served = pool.mount_point(name)?;
         if self.present()?.is_some_and(|point| Some(point.directory) == served) {

@@ -8,8 +8,8 @@ use cenote_store::MountOptions;
 use crate::failure::{Exit, Failure, Result};
 use crate::text;
 
-/// Options that `mount(8)` or systemd has acted on, but still passes along. The last few are the kernel's defaults.
-const FOR_OTHERS: [&str; 17] = [
+/// Options that `mount(8)` or systemd has acted on, but still passes along. The last few, of ZFS and of the kernel, ask for what is always so.
+const FOR_OTHERS: [&str; 21] = [
     "auto",
     "noauto",
     "user",
@@ -21,6 +21,10 @@ const FOR_OTHERS: [&str; 17] = [
     "nogroup",
     "_netdev",
     "comment",
+    "zfsutil",
+    "xattr",
+    "posixacl",
+    "casesensitive",
     "async",
     "diratime",
     "nomand",

@@ -4,7 +4,7 @@ use std::ffi::CString;
 use std::fs::File;
 use std::io::{self, IoSliceMut};
 use std::mem::MaybeUninit;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -37,38 +37,51 @@ pub(crate) fn mount(name: &Name, directory: &Path, options: &KernelOptions) -> R
         ),
         kind => unavailable(kind, format_args!("cannot open {DEVICE}: {}", Error::host(error))),
     })?;
+    let device = match mount_device(name, directory, options, opened.as_fd()) {
+        Err(Errno::PERM) => mount_by_helper(name, directory, options)?,
+        Err(errno) => {
+            return Err(unavailable(
+                errno.kind(),
+                format_args!("the kernel refuses to mount {DEVICE}: {}", Error::from(errno)),
+            ));
+        }
+        Ok(()) => opened.into(),
+    };
+    let point = MountPoint::just_made(name, directory)?;
+    // The kernel then reads a batch of records at a time, and not one. Only root may, and nothing depends on it.
+    let (major, minor) = (rustix::fs::major(point.device), rustix::fs::minor(point.device));
+    let _ = std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
+    Ok((device, point))
+}
+
+/// Gives a file system that is being served another mount, as Linux allows since 5.15. It keeps its `allow_other`, and
+/// stays read-only if it began so.
+pub(crate) fn mount_again(
+    name: &Name,
+    directory: &Path,
+    options: &KernelOptions,
+    device: BorrowedFd<'_>,
+) -> Result<MountPoint> {
+    mount_device(name, directory, options, device)?;
+    MountPoint::just_made(name, directory)
+}
+
+fn mount_device(
+    name: &Name,
+    directory: &Path,
+    options: &KernelOptions,
+    device: BorrowedFd<'_>,
+) -> Result<(), Errno> {
     let data = format!(
         "fd={},rootmode={:o},user_id={},group_id={},{}",
-        opened.as_raw_fd(),
+        device.as_raw_fd(),
         if directory.is_dir() { libc::S_IFDIR } else { libc::S_IFREG },
         getuid().as_raw(),
         getgid().as_raw(),
         options.for_fuse()
     );
-    let data = CString::new(data).map_err(Error::host)?;
-    let device =
-        match rustix::mount::mount(name.to_string(), directory, "fuse.cenote", options.flags(), &*data) {
-            Err(Errno::PERM) => mount_by_helper(name, directory, options)?,
-            Err(errno) => {
-                return Err(unavailable(
-                    errno.kind(),
-                    format_args!("the kernel refuses to mount {DEVICE}: {}", Error::from(errno)),
-                ));
-            }
-            Ok(()) => opened.into(),
-        };
-    // Nothing answers the kernel yet, so this must not make it ask.
-    let status = rustix::fs::statx(CWD, directory, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
-    let (major, minor) = (status.stx_dev_major, status.stx_dev_minor);
-    let point = MountPoint {
-        name: name.to_string(),
-        directory: directory.into(),
-        device: rustix::fs::makedev(major, minor),
-    };
-    // The kernel then reads a batch of records at a time, and not one. Only root may, and nothing depends on it.
-
-    let _ = std::fs::write(format!("/sys/class/bdi/{major}:{minor}/read_ahead_kb"), "1024");
-    Ok((device, point))
+    let data = CString::new(data).map_err(|_| Errno::INVAL)?;
+    rustix::mount::mount(name.to_string(), directory, "fuse.cenote", options.flags(), &*data)
 }
 
 fn mount_by_helper(name: &Name, directory: &Path, options: &KernelOptions) -> Result<OwnedFd> {
@@ -115,6 +128,13 @@ fn mount_by_helper(name: &Name, directory: &Path, options: &KernelOptions) -> Re
 }
 
 impl MountPoint {
+    fn just_made(name: &Name, directory: &Path) -> Result<Self> {
+        // Nothing may be answering the kernel yet, so this must not make it ask.
+        let status = rustix::fs::statx(CWD, directory, AtFlags::STATX_DONT_SYNC, StatxFlags::empty())?;
+        let device = rustix::fs::makedev(status.stx_dev_major, status.stx_dev_minor);
+        Ok(Self { name: name.to_string(), directory: directory.into(), device })
+    }
+
     /// Takes the mount off its directory. If `is_lazy`, programs that are using it may go on.
     #[doc(hidden)]
     pub fn detach(&self, is_lazy: bool) -> Result<()> {

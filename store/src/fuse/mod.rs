@@ -25,6 +25,7 @@ mod volume_file;
 mod written;
 
 pub(crate) use contents::Contents;
-pub(crate) use device::mount;
+pub(crate) use device::{mount, mount_again};
+pub(crate) use options::KernelOptions;
 pub use options::MountOptions;
 pub use table::MountPoint;

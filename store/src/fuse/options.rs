@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use rustix::mount::MountFlags;
 
+use super::table::MountPoint;
 use crate::dataset::inherited::Atime;
 use crate::dataset::mounting::StoredOptions;
 use crate::engine::Budget;
@@ -31,7 +32,7 @@ pub struct MountOptions {
     allows_programs: Option<bool>,
     allows_set_id: Option<bool>,
     allows_devices: Option<bool>,
-    is_automatic: bool,
+    pub(crate) is_automatic: bool,
 }
 
 impl Default for MountOptions {
@@ -89,6 +90,13 @@ impl MountOptions {
     #[doc(hidden)]
     pub fn automatic(self) -> Self {
         Self { is_automatic: true, ..self }
+    }
+
+    /// Whether a mount lets in whom these options ask for, and is no more read-only than they ask.
+    #[doc(hidden)]
+    pub fn holds_in(&self, point: &MountPoint, stored: StoredOptions) -> bool {
+        self.over(stored, false).0.allows_others == Some(point.has_option("allow_other"))
+            && (self.is_read_only || stored.is_read_only || !point.has_option("ro"))
     }
 
     pub(crate) fn budget(&self) -> Budget {

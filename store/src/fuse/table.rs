@@ -97,11 +97,19 @@ impl MountPoint {
 
     /// A mount that a canonical directory lies inside, and that other users may not enter.
     pub(super) fn closed_around(directory: &Path) -> Option<Self> {
-        let is_closed =
-            |line: &Line<'_>| !line.options.split(|&byte| byte == b',').any(|it| it == b"allow_other");
-        let closed = mounts(|line| is_closed(&line).then(|| unescape(line.directory))).ok()?;
         let mut all = Self::all().ok()?.into_iter();
-        all.find(|point| directory.starts_with(&point.directory) && closed.contains(&point.directory))
+        all.find(|point| directory.starts_with(&point.directory) && !point.has_option("allow_other"))
+    }
+
+    /// Whether the kernel lists an option for it, such as `ro` or `allow_other`.
+    #[doc(hidden)]
+    pub fn has_option(&self, option: &str) -> bool {
+        let has_it = |line: Line<'_>| {
+            let mut all =
+                [line.flags, line.options].into_iter().flat_map(|list| list.split(|&byte| byte == b','));
+            (unescape(line.directory) == self.directory).then(|| all.any(|it| it == option.as_bytes()))
+        };
+        mounts(has_it).is_ok_and(|found| found.last() == Some(&true))
     }
 
     /// The user and group that mounted it.

@@ -87,9 +87,9 @@ impl Mount {
 
     /// Leaves it mounted, to the process that serves it. If that is this one, it fails and unmounts.
     #[doc(hidden)]
-    pub fn leave(mut self) -> Result<()> {
+    pub fn leave(mut self) -> Result<MountPoint> {
         let left = self.client.take_if(|_| !self.server.is_here());
-        left.map(drop)
+        left.map(|_| self.point.clone())
             .ok_or_else(|| Error::refused(&self.point.name, "the pool's server has just ended; try again"))
     }
 }
@@ -121,6 +121,19 @@ impl Serving {
         self.let_go();
         std::mem::forget(self.server.wait());
     }
+}
+
+/// Mounts a file system that lingers, so that a container or a bind mount does not keep it from its `mountpoint`.
+fn rejoin(
+    client: &mut Client,
+    device: u64,
+    name: &Name,
+    directory: &Path,
+    options: &fuse::KernelOptions,
+) -> Result<MountPoint> {
+    client.ask(&Request::Select { device })?;
+    let (_, files) = client.ask_with_files(&Request::Device, &[])?;
+    fuse::mount_again(name, directory, options, files.first().ok_or(Error::NotFound)?.as_fd())
 }
 
 impl Pool {
@@ -182,14 +195,26 @@ impl Pool {
         if can_mount == CanMount::Off && snapshot.is_none() {
             return Err(Error::refused(name, Condition::CannotMount.text()));
         }
-        let opened =
-            client.ask(&Request::Open { dataset: dataset.into(), snapshot, options: options.clone() });
-        let opened = opened.map_err(|error| match client.mounts().unwrap_or_default().iter().find(|mount| mount.id == dataset.id) {
-            Some(mount) if snapshot.is_none() && mount.share.is_none() && !mount.is_here && matches!(error, Error::Busy { .. }) => Error::Busy {
-                reason: "it is already mounted in another namespace, or programs still use it after a lazy unmount".into(),
-            },
-            _ => error,
-        });
+        let open = Request::Open { dataset: dataset.into(), snapshot, options: options.clone() };
+        let opened = match client.ask(&open) {
+            Err(busy @ Error::Busy { .. }) if snapshot.is_none() => {
+                let mut mounts = client.mounts().unwrap_or_default().into_iter();
+                let lingering =
+                    mounts.find(|it| it.id == dataset.id && it.share.is_none() && !it.is_here).ok_or(busy)?;
+                let options = options
+                    .is_automatic
+                    .then(|| options.over(stored, options.is_read_only || stored.is_read_only));
+                if let Some(Ok(point)) =
+                    options.map(|options| rejoin(client, lingering.device, name, directory, &options))
+                {
+                    return Ok(point);
+                }
+                // It may have ended meanwhile.
+                let reason = "it is already mounted in another namespace, or programs still use it after a lazy unmount";
+                client.ask(&open).map_err(|_| Error::Busy { reason: reason.into() })
+            }
+            opened => opened,
+        };
         let is_read_only = expect_reply!(opened?, Reply::Opened { is_read_only } => is_read_only)?;
         let (device, point) = fuse::mount(name, directory, &options.over(stored, is_read_only))?;
         let (name, group) = (name.to_string(), rustix::process::getegid().as_raw());

@@ -29,6 +29,12 @@ impl ResumeToken {
     pub fn snapshot(&self) -> &SnapshotName {
         &self.snapshot
     }
+
+    /// That snapshot's guid, and the guid of the base if the stream was an increment.
+    #[doc(hidden)]
+    pub fn guids(&self) -> (u64, Option<u64>) {
+        (self.position.guid.number(), self.position.base.map(|base| base.guid.number()))
+    }
 }
 
 impl FromStr for ResumeToken {

@@ -233,12 +233,13 @@ impl Client {
         MountPoint::all()
             .unwrap_or_default()
             .into_iter()
-            .for_each(|point| points.entry(point.device).or_default().push(point.directory));
+            .for_each(|point| points.entry(point.device).or_default().push(point));
         for mount in &mut mounts {
             let here = points.remove(&mount.device).unwrap_or_default();
             mount.is_here = !here.is_empty();
-            if let Some(other) = here.first().filter(|_| !here.contains(&mount.directory)) {
-                mount.directory.clone_from(other);
+            if let Some(point) = here.iter().find(|point| point.directory == mount.directory).or(here.first())
+            {
+                (mount.name, mount.directory) = (point.name.clone(), point.directory.clone());
             }
         }
         Ok(mounts)

@@ -87,9 +87,9 @@ pub(super) fn serve(stream: &UnixStream, alive: Use) -> io::Result<()> {
             Ok(None) | Err(_) => return Ok(()),
             Ok(Some(received)) => received,
         };
-        let mut memory = None;
-        let reply = connection.answer(request, files, &mut memory).unwrap_or_else(Reply::Failed);
-        protocol::send(stream, &reply, &Vec::from_iter(memory.as_ref().map(AsFd::as_fd)))?;
+        let mut file = None;
+        let reply = connection.answer(request, files, &mut file).unwrap_or_else(Reply::Failed);
+        protocol::send(stream, &reply, &Vec::from_iter(file.as_ref().map(AsFd::as_fd)))?;
         if matches!(reply, Reply::Unmounted { is_last: true, .. }) {
             return Ok(());
         }
@@ -97,12 +97,12 @@ pub(super) fn serve(stream: &UnixStream, alive: Use) -> io::Result<()> {
 }
 
 impl Connection<'_> {
-    /// `memory` is set to shared memory that is to go with the reply.
+    /// `file` is set to shared memory, or a device, that is to go with the reply.
     fn answer(
         &mut self,
         request: Request,
         files: Vec<OwnedFd>,
-        memory: &mut Option<std::fs::File>,
+        file: &mut Option<std::fs::File>,
     ) -> Result<Reply> {
         let (shared, mounts) = (self.shared.clone(), &self.shared.mounts);
         if self.alive.is_none() {
@@ -159,6 +159,12 @@ impl Connection<'_> {
                 self.selected = Some(mounts.on_device(device).ok_or(Error::NotFound)?);
                 Ok(Reply::Done)
             }
+            Request::Device => {
+                let mount = self.selected.as_ref().filter(|mount| self.user == 0 && mount.user == 0);
+                let device = mount.and_then(|mount| mount.device.lock().clone()).ok_or(Error::NotFound)?;
+                *file = Some(device.try_clone().map_err(Error::host)?.into());
+                Ok(Reply::Done)
+            }
             Request::RefuseWrites => {
                 let mount = self.selected.as_ref().ok_or_else(out_of_order)?;
                 mount.contents.files().inspect(|files| files.refuse_cached_writes());
@@ -193,7 +199,7 @@ impl Connection<'_> {
             }
             Request::Session(request) => {
                 let mut make_buffers = |count, bytes| {
-                    Buffer::map_all(memory.insert(Buffer::shared_memory(count, bytes)?), count, bytes)
+                    Buffer::map_all(file.insert(Buffer::shared_memory(count, bytes)?), count, bytes)
                 };
                 self.session
                     .as_mut()

@@ -106,6 +106,8 @@ pub(crate) enum Request {
     Select {
         device: u64,
     },
+    /// Asks for its FUSE device, to mount it once more. Only root may, and only for a mount of its own.
+    Device,
     /// Has the kernel cache no more writes to it, since the client is about to cut it off.
     RefuseWrites,
     /// Commits after the client has unmounted it.

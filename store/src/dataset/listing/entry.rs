@@ -51,6 +51,9 @@ pub enum Source {
     Inherited(DatasetName),
     /// A stream has set it on the dataset itself.
     Received,
+    /// An option of its mount overrides it. Only the command, when it answers as `zfs`, says this.
+    #[doc(hidden)]
+    Temporary,
 }
 
 impl fmt::Display for Source {
@@ -60,6 +63,7 @@ impl fmt::Display for Source {
             Self::Default => f.pad("default"),
             Self::Local => f.pad("local"),
             Self::Received => f.pad("received"),
+            Self::Temporary => f.pad("temporary"),
             Self::Inherited(from) => f.pad(&format!("inherited from {from}")),
         }
     }
@@ -253,6 +257,12 @@ impl Entry<'_> {
             _ => PropertyValue::Absent,
         };
         Ok((value, Source::None))
+    }
+
+    /// The directory that a dataset is mounted on, in this namespace.
+    #[doc(hidden)]
+    pub fn directory(&self) -> Option<PathBuf> {
+        matches!(self.object, Object::Dataset).then(|| self.mounted_on(self.lineage[0].0))?
     }
 
     fn mounted_on(&self, id: ObjectId) -> Option<PathBuf> {
