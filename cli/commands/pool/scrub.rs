@@ -109,7 +109,7 @@ fn report_findings(context: &Context, pool: &Pool, report: ScrubReport) {
         text::warn(format_args!("'{name}' is locked, so only its checksums were verified"));
     }
     if let Some(error) = report.unsaved {
-        text::warn(format_args!("the outcome is not stored in the pool: {error}"));
+        text::warn(format_args!("the outcome is not stored in the pool: {}", crate::advice::cause(&error)));
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use cenote_store::MountOptions;
 
 use crate::failure::{Exit, Failure, Result};
-use crate::text;
+use crate::{advice, text};
 
 /// Options that `mount(8)` or systemd has acted on, but still passes along. The last few, of ZFS and of the kernel, ask for what is always so.
 const FOR_OTHERS: [&str; 21] = [
@@ -87,8 +87,8 @@ impl Options {
         for option in &self.for_mount {
             match option.parse::<MountOptions>() {
                 Ok(_) => valid.push(option.as_str()),
-                Err(error) if is_sloppy => text::warn(error),
-                Err(error) => return Err(Failure::new(Exit::Usage, error)),
+                Err(error) if is_sloppy => text::warn(advice::cause(&error)),
+                Err(error) => return Err(Failure::new(Exit::Usage, advice::cause(&error))),
             }
         }
         Ok(valid.join(",").parse::<MountOptions>()?.automatic())
