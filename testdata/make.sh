@@ -4,57 +4,14 @@
 set -euo pipefail
 (($# == 1)) || { echo "usage: $0 NEW_DIRECTORY" >&2; exit 2; }
 mkdir "$1"
-set=$(realpath "$1")
+set=$(realpath "$1") here=$(realpath "$(dirname "$0")")
 work=$(realpath "$(mktemp -d)")
 trap 'cd /; findmnt "$work/m" > /dev/null && fusermount3 -uz "$work/m"; rm -rf "$work"' EXIT
 cd "$work"
-export CENOTE_HOME=$work/home
-unset CENOTE_POOL
-umask 077
-mkdir keys m
-head -c 40 /dev/urandom > keys/raw
-od -An -N32 -tx1 /dev/urandom | tr -d ' \n' > keys/hex
-printf 'cafe\xcc\x81 by the sinkhole\n' > keys/passphrase # Not in NFC.
-echo 'the retired passphrase' > keys/retired
-umask 022
+# shellcheck source=testdata/helpers.sh
+source "$here/helpers.sh"
 
-# Text that compresses well, and differs from one record to the next.
-text() { seq -f "%g $1 $(printf '%0120d' 0)" "$2"; }
-
-# Notes that DATASET, which KEY opens, must hold what the directory does.
-expect() {
-    echo "$1 $2" >> contents
-    mkdir -p "expected/$(dirname "$1")"
-    cp -a "$3" "expected/$1.files"
-}
-
-with() { if [[ $1 == - ]]; then cenote "${@:2}"; else cenote --key-file "keys/$1" "${@:2}"; fi; }
-fill() { with "$2" cp-in -r "$3"/* "$1:/"; expect "$@"; }
-
-# Makes DATASET with KEY, which is named for its format, and fills it from a directory.
-dataset() {
-    local options=()
-    [[ $2 == - ]] || options=(-o "keyformat=$2")
-    [[ $2 != passphrase ]] || options+=(-o kdfmemory=8M -o kdfpasses=2)
-    for setting in "${@:4}"; do options+=(-o "$setting"); done
-    with "$2" create "${options[@]}" "$1"
-    fill "$1" "$2" "$3"
-}
-
-# Packs files, with what is expected of them and the keys, as NAME.tar.xz.
-freeze() {
-    for file in "${@:2}"; do fallocate --dig-holes "$file"; done
-    tar --create --sparse --xattrs --format=pax --sort=name --owner=0 --group=0 --numeric-owner \
-        contents expected keys "${@:2}" | xz > "$set/$1.tar.xz"
-    rm -r contents expected
-}
-
-mkdir small wide tree tree/directory tree/directory/empty many
-echo 'stored in its leaf' > small/inline
-text small 150 > small/records
-head -c 4200 /dev/urandom > small/noise
-text wide 350 > wide/stripes
-cp small/inline wide
+mkdir tree tree/directory tree/directory/empty many
 cp small/* tree
 text large 2500 > tree/directory/large
 : > tree/empty
@@ -117,7 +74,6 @@ cenote pool scrub history > /dev/null
 
 # Streams, in the order that they are to be received, each under the name that it was sent from.
 mkdir streams
-send() { echo "$1.stream $2" >> streams/order; cenote send "${@:3}" > "streams/$1.stream"; }
 for cipher in aes-{128,192,256}-{ccm,gcm} off; do send "$cipher" "ciphers/$cipher" "ciphers/$cipher@1"; done
 send full history/home -p history/home@1
 send increment history/home -i history/home#mark history/home@2
@@ -137,11 +93,7 @@ freeze streams streams/*
 # Mounts DATASET with KEY, changes it, and kills the server with those changes in the log alone.
 crash() {
     dataset "$1" "$2" wide "${@:3}"
-    local key=() server deadline=$((SECONDS + 60))
-    [[ $2 == - ]] || key=(--key-file "keys/$2")
-    cenote "${key[@]}" mount --foreground "$1" m > /dev/null &
-    server=$!
-    until findmnt m > /dev/null; do ((SECONDS < deadline)) && sleep 0.1; done
+    serve "$1" "$2"
     exec 3> m/orphan
     rm m/orphan
     for directory in m "expected/$1.files"; do
@@ -151,8 +103,7 @@ crash() {
         echo overwritten | dd of="$directory/stripes" bs=12 seek=3 conv=notrunc,fsync status=none
         mv "$directory/inline" "$directory/moved" && sync "$directory"
     done
-    kill -9 "$server"
-    wait "$server" 2> /dev/null || true
+    kill_server
     exec 3>&-
     cenote unmount m
 }

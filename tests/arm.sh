@@ -86,10 +86,11 @@ make_commands() {
 }
 
 check_frozen() {
-    local archive name dataset key stream options
+    local archive name dataset stream
     make_commands
     for archive in "$project"/testdata/*/*.tar.xz; do
         name=$(basename "$archive" .tar.xz)
+        [[ $name != bucket-* ]] || continue # Those need a server.
         (
             cd "$(mktemp -dp "$workplace")"
             export CENOTE_HOME=$PWD/home
@@ -100,13 +101,7 @@ check_frozen() {
             else
                 arm pool import "$name".*
             fi
-            while read -r dataset key; do
-                options=()
-                [[ $key == - ]] || options=(--key-file "keys/$key")
-                arm cp-out -r "${options[@]}" "$dataset:/" found
-                diff -r --no-dereference "expected/$dataset.files" found
-                rm -r found
-            done < contents
+            compare_frozen arm
             arm pool list -Ho name | xargs -n 1 arm pool check > /dev/null
         )
         echo "$name is as expected"

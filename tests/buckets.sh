@@ -4,11 +4,11 @@
 #   tests/buckets.sh [CHECK...]
 #   tests/buckets.sh bench [OPTION...]    runs `cenote bench bucket` against the same server
 #
-# CHECK is any of: features replicas refusals credentials hosts durability outage sealing space library figures, which all run by default.
+# CHECK is any of: features replicas refusals credentials hosts durability outage sealing space library frozen figures, which all run by default.
 # CENOTE names the binary to use; TMPDIR is where the work is done.
 set -euo pipefail
 project=$(cd "$(dirname "$0")/.." && pwd)
-checks=(features replicas refusals credentials hosts durability outage sealing space library figures)
+checks=(features replicas refusals credentials hosts durability outage sealing space library frozen figures)
 (($# == 0)) || checks=("$@")
 
 # shellcheck source=tests/common.sh
@@ -332,6 +332,35 @@ os.fsync(table)'
 
 check_library() {
     same "$("$project/target/debug/examples/bucket" s3://test/library hosts)" "hello from the first host"
+}
+
+check_frozen() {
+    local pool options
+    for pool in bucket-{plain,sealed,crashed}; do (
+        mkdir "$pool" && cd "$pool"
+        tar xf "$project/testdata/features/$pool.tar.xz" --no-same-owner --warning=no-timestamp
+        s3 copy bucket ":s3:test/$pool"
+        as() { CENOTE_HOME=$PWD/$1 cenote "${@:2}"; }
+        options=("s3://test/$pool")
+        [[ $pool != *-sealed ]] || options+=(-o bucketkey=keys/bucket)
+        if [[ $pool == *-crashed ]]; then
+            as reader pool import -o readonly=on "${options[@]}"
+            same "$(as reader ls --key-file keys/raw "$pool/vault" | xargs)" "inline noise records"
+        fi
+        # This gives a frozen link the present endpoint. The cache is where that link has it.
+        as home pool import -o cachedir=/proc/self/cwd/cache "${options[@]}"
+        [[ $pool != *-sealed ]] || same "$(as home pool get -Ho value fsync "$pool")" bucket
+        compare_frozen as home
+        as home cp-in ../small "$pool/plain"
+        cp ../small "expected/$pool/plain.files"
+        as home pool trim "$pool"
+        as home pool export "$pool"
+
+        as other pool import "${options[@]}"
+        compare_frozen as other
+        as other pool check "$pool" > /dev/null
+        as other pool scrub --decrypt --key-file keys/raw "$pool" | grep "repaired 0B, no errors" > /dev/null
+    ) done
 }
 
 check_figures() {

@@ -11,6 +11,30 @@ install_packages() {
     DEBIAN_FRONTEND=noninteractive apt-get install -qqy --no-install-recommends "${missing[@]}" > /dev/null
 }
 
+# Sets `python` to an interpreter that has the packages of read_pool.py, after installing those from PyPI.
+install_reader() {
+    local environment=$project/target/python
+    [[ -x $environment/bin/pip ]] || python3 -m venv "$environment"
+    "$environment/bin/pip" install --quiet --disable-pip-version-check argon2-cffi blake3 cryptography lz4 xxhash zstandard
+    export python=$environment/bin/python PYTHONDONTWRITEBYTECODE=1
+}
+
+# Copies out all that an unpacked frozen archive lists, with the cenote command that is given, and compares it.
+compare_frozen() {
+    local dataset key options
+    while read -r dataset key; do
+        options=()
+        [[ $key == - ]] || options=(--key-file "keys/$key")
+        if [[ -f expected/$dataset.files/volume ]]; then
+            mkdir found && "$@" cp-out "${options[@]}" "$dataset" found/volume
+        else
+            "$@" cp-out -r "${options[@]}" "$dataset:/" found
+        fi
+        diff -r --no-dereference "expected/$dataset.files" found
+        rm -r found
+    done < contents
+}
+
 fail() { echo "$*" >&2; exit 1; }
 same() { [[ $1 == "$2" ]] || fail "expected '$2', and found '$1'"; }
 

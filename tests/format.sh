@@ -1,69 +1,52 @@
 #!/usr/bin/env bash
 # Extracts every dataset of the frozen pools with read_pool.py, which knows only docs/format.md.
+# Then it checks that every feature, catalog kind and stream message that the code knows is in a frozen file.
 set -euo pipefail
 project=$(realpath "$(dirname "$0")/..")
-environment=$project/target/python
+# shellcheck source=tests/common.sh
+source "$project/tests/common.sh"
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
+install_reader
 
-[[ -x $environment/bin/pip ]] || python3 -m venv "$environment"
-"$environment/bin/pip" install --quiet --disable-pip-version-check argon2-cffi blake3 cryptography lz4 xxhash zstandard
+note_structures() { "$python" "$project/tests/list_structures.py" "$@" >> "$work/frozen"; }
 
 for archive in "$project"/testdata/*/*.tar.xz; do
     name=$(basename "$archive" .tar.xz)
-    [[ $name != streams ]] || continue
     cd "$(mktemp -dp "$work")"
     tar xf "$archive" --warning=no-timestamp
+    case $name in
+        streams) for stream in streams/*.stream; do note_structures "$stream"; done; continue ;;
+        bucket-plain) pool=(bucket) ;;
+        bucket-sealed) pool=(bucket --bucket-key keys/bucket) ;;
+        bucket-crashed) pool=(bucket --link home/buckets/*) ;;
+        *) pool=("$name".*) && note_structures "${pool[@]}" ;;
+    esac
+    [[ ! -e keys/backup ]] || note_structures keys/backup
     while read -r dataset key; do
         options=()
         [[ $key == - ]] || options=(--key-file "keys/$key")
-        "$environment/bin/python" "$project/tests/read_pool.py" "${options[@]}" "$dataset" found "$name".*
+        "$python" "$project/tests/read_pool.py" "${options[@]}" "$dataset" found "${pool[@]}"
         diff -r --no-dereference "expected/$dataset.files" found
         rm -r found
         echo "$name: $dataset is as expected"
     done < contents
 done
 
-# No frozen pool has a volume yet, so one is made.
-cd "$(mktemp -dp "$work")"
-cenote() { CENOTE_HOME=home cargo run --quiet --manifest-path "$project/Cargo.toml" -- "$@"; }
-(umask 077 && head -c 32 /dev/urandom > key)
-head -c 100000 /dev/urandom > image
-cenote pool create tank
-cenote create -V 1M -o encryption=on -o keyformat=raw -o keylocation=key tank/disk
-cenote cp-in image tank/disk
-"$environment/bin/python" "$project/tests/read_pool.py" --key-file key tank/disk found tank.pool
-truncate -s 1M image
-cmp image found/volume
-echo "a volume is as expected"
+# Prints what PATTERN matches in a file of store/src/format, and fails if that is nothing.
+declared() { grep -zoP "$2" "$project/store/src/format/$1" | tr '\0' '\n'; }
+is_frozen() { grep -qxE "$1" "$work/frozen" || fail "no file in testdata has this: $1"; }
 
-# Nor has one a dataset with fips=on.
-(umask 077 && echo 'correct horse battery' > phrase)
-mkdir tree && mv image tree && echo small > tree/small
-for cipher in aes-128-gcm aes-256-gcm; do
-    cenote create -o fips=on -o "encryption=$cipher" -o pbkdf2iters=100000 -o keylocation=phrase "tank/$cipher"
-    cenote cp-in -r tree "tank/$cipher"
-    "$environment/bin/python" "$project/tests/read_pool.py" --key-file phrase "tank/$cipher" "$cipher" tank.pool
-    diff -r tree "$cipher/tree"
-    echo "fips=on with $cipher is as expected"
+features=$(declared feature.rs ': &str =\s+"\K[^"]+')
+for feature in $features; do
+    is_frozen "(pool|stream) feature $feature"
+    grep -qx "### \`$feature\`" "$project"/docs/{format,stream}.md || fail "the feature '$feature' has no section in the docs"
 done
-
-# Nor has one records with several copies, or a file system with a refreservation.
-cenote create -o copies=3 -o refreservation=1M tank/thrice
-cenote cp-in -r tree tank/thrice
-"$environment/bin/python" "$project/tests/read_pool.py" tank/thrice thrice tank.pool
-diff -r tree thrice/tree
-echo "copies=3 is as expected"
-
-# Nor has any several groups. This one starts as a frozen pool.
-cd "$(mktemp -dp "$work")"
-tar xf "$project/testdata/1/single.tar.xz" --warning=no-timestamp
-cenote pool import single.*
-pool=$(cenote pool list -Ho name)
-cenote pool add -f "$pool" raidz2 single.{a,b,c,d} mirror single.{e,f}
-head -c 3000000 /dev/urandom > large
-cenote create "$pool/spread"
-cenote cp-in large "$pool/spread"
-"$environment/bin/python" "$project/tests/read_pool.py" "$pool/spread" found single.*
-cmp large found/large
-echo "a pool of three groups is as expected"
+for feature in file_flags fips volumes; do is_frozen "pool feature $feature" && is_frozen "stream feature $feature"; done
+is_frozen "backup feature fips"
+kinds=$(declared catalog.rs '\n    \w+ = \K\d+(?=,)')
+for kind in $kinds; do is_frozen "catalog kind $kind"; done
+tags=$(declared stream.rs '\n +\K\d+(?= => )')
+for tag in $tags; do is_frozen "message $tag"; done
+for standing in 0 1 2; do is_frozen "standing $standing"; done
+echo "$(wc -w <<< "$features") features, $(wc -w <<< "$kinds") catalog kinds and $(wc -w <<< "$tags") messages are frozen"

@@ -3,6 +3,7 @@
 
 It verifies all that it reads, and expects every member to be present and undamaged.
 It restores names, contents and symbolic links, and holds the dataset in memory.
+A pool in a bucket is given as a directory that holds a copy of its objects.
 """
 
 import argparse
@@ -39,8 +40,8 @@ def check(holds, what):
         raise SystemExit(f"bad {what}")
 
 
-def xxh3(data):
-    return xxhash.xxh3_128_intdigest(data).to_bytes(16, "little")
+def xxh3(data, seed=0):
+    return xxhash.xxh3_128_intdigest(data, seed).to_bytes(16, "little")
 
 
 def hkdf(salt, key, info):
@@ -86,6 +87,17 @@ class Fields(io.BytesIO):
     def local(self):
         return Local(self.number(), self.read(16), self.number() % (1 << 23), self.extents())
 
+    def features(self):
+        return {name.decode() for name, _ in self.list(lambda: (self.string(), self.string()))}
+
+    def object_name(self):
+        serial, segment, salt = self.number(), self.optional(self.number), self.read(16)
+        folder = "map/" if segment is None else f"data/{segment:012x}-"
+        return f"{folder}{serial:012x}-{salt.hex()}", salt
+
+    def children(self):
+        return {key: name for key, name, _ in self.list(lambda: (self.number(), self.object_name(), self.numbers(2)))}
+
     def space(self):
         return self.numbers(3), self.read(8), self.numbers(2), self.optional(self.number), self.number()
 
@@ -124,29 +136,113 @@ def parity_shard(point, parity, shards):
     return total
 
 
-def unframe(member, unit, letter):
-    frame = member[unit * UNIT :][:UNIT]
+def unframe(frame, letter):
     magic, crc, version = struct.unpack_from("<8sII", frame)
     if magic != b"CENOTE\0" + letter or crc != zlib.crc32(frame[12:]):
         return None
     body = Fields(frame[16:])
-    features = {name for name, _ in body.list(lambda: (body.string(), body.string()))}
-    check(version == 1 and features <= {b"copies", b"fips", b"groups", b"refreservation", b"volumes"}, "version or features")
-    body.features = features
+    body.required = body.features()
+    check(version == 1 and body.required <= {"copies", "fips", "groups", "refreservation", "volumes"}, "version or features")
     return body
+
+
+class File:
+    """A member, or any other file of units."""
+
+    def __init__(self, path):
+        self.file = open(path, "rb")
+
+    def unit(self, number):
+        return os.pread(self.file.fileno(), UNIT, number * UNIT).ljust(UNIT, b"\0")
+
+
+class Bucket:
+    """Buckets: the image that the objects describe."""
+
+    def __init__(self, directory, secret):
+        self.directory = Path(directory)
+        envelope = unframe((self.directory / "head").read_bytes(), b"B")
+        self.key = hkdf(b"", secret, b"cenote bucket") if envelope.byte() else None
+        head = unframe(self.open("head", envelope.read(16), envelope.string()), b"H")
+        head.read(8), head.string(), head.number(), head.read(8), head.optional(head.string), head.byte()
+        self.indexes = head.children()
+
+    def open(self, key, salt, stored):
+        contents = []
+        for number, start in enumerate(range(0, len(stored), 65536 + 28)):
+            whole = stored[start : start + 65536 + 28]
+            chunk, tag, nonce = whole[:-28], whole[-28:-12], whole[-12:]
+            if self.key:
+                aead = AESGCM(hkdf(salt, self.key, b"cenote object " + key.encode()))
+                chunk = aead.decrypt(nonce, chunk + tag, struct.pack("<Q", number))
+            else:
+                seed = (int.from_bytes(salt[:8], "little") + number) % (1 << 64)
+                check((tag, nonce) == (xxh3(chunk, seed), bytes(12)), "chunk")
+            contents.append(chunk)
+        return b"".join(contents)
+
+    @functools.cache
+    def contents(self, name):
+        return self.open(*name, (self.directory / name[0]).read_bytes())
+
+    def page(self, name, tag):
+        page = Fields(self.contents(name))
+        check(page.byte() == tag, "page")
+        return page
+
+    def unit(self, number):
+        key, within = divmod(number, 65536)
+        index = self.indexes.get(key // 2048)
+        if name := index and self.page(index, 0).children().get(key):
+            leaf = self.page(name, 1)
+            segments = leaf.list(leaf.object_name)
+            for first, units, position, start in leaf.list(lambda: leaf.numbers(4)):
+                if first <= within < first + units:
+                    return self.contents(segments[position])[(start + within - first) * UNIT :][:UNIT]
+        return bytes(UNIT)
+
+
+class Cache:
+    """The link and the cache: the image of `bucket`, with the changes that a host has not published."""
+
+    def __init__(self, link, bucket):
+        stored, states = Path(link).read_bytes(), []
+        for start in (UNIT, UNIT + (1 << 20)):
+            revision, length = struct.unpack_from("<QI", stored, start)
+            if state := length and unframe(stored[start + 12 :][:length], b"Y"):
+                states.append((revision, state))
+        _, state = max(states, key=lambda found: found[0])
+        state.number(), state.string(), state.optional(state.string), state.optional(state.string)
+        state.string(), state.optional(state.string)
+        parent, _ = os.fsdecode(state.string()), state.number()
+        check(state.byte() == 0, "role")
+        cache, pool = (int.from_bytes(state.read(8), "little") for _ in range(2))
+        self.directory, self.bucket = Path(parent, f"{pool:016x}-{cache:016x}"), bucket
+
+    def unit(self, number):
+        table, position = divmod(number, 510)
+        file = File(self.directory / str(table // 32768))
+        slots = [file.unit(2 + 2 * (table % 32768) + slot) for slot in range(2)]
+        slots = [(struct.unpack("<512Q", slot), xxhash.xxh3_64_intdigest(slot[8:]) ^ table) for slot in slots]
+        valid = [words for words, checksum in slots if words[0] == checksum]
+        entry = max(valid, key=lambda words: words[1])[2 + position] if valid else 0
+        unit = file.unit(65538 + number % (510 * 32768))
+        if entry == 3 or (entry & 255 == 2 and entry >> 8 == xxhash.xxh3_64_intdigest(unit) >> 8):
+            return unit
+        return self.bucket.unit(number)
 
 
 class Pool:
     """A member, Groups, Stripes."""
 
-    def __init__(self, paths):
+    def __init__(self, given):
         members, roots = {}, []
-        for member in (Path(path).read_bytes() for path in paths):
-            label = unframe(member, 0, b"L")
+        for member in given:
+            label = unframe(member.unit(0), b"L")
             _, guid, _ = label.read(8), label.read(8), label.string()
             self.groups = [Group(0, *label.numbers(3))]
             members[guid] = member
-            for root in filter(None, (unframe(member, slot, b"R") for slot in range(1, 5))):
+            for root in filter(None, (unframe(member.unit(slot), b"R") for slot in range(1, 5))):
                 root.read(8)
                 roots.append((root.number(), root))
         _, root = max(roots, key=lambda found: found[0])
@@ -160,8 +256,9 @@ class Pool:
             root.optional(lambda: root.read(8))
         root.number(), root.optional(root.number), root.space(), root.byte()
         catalog = root.optional(root.pointer)
-        if b"groups" in root.features:
-            root.optional(root.pointer), root.sharing(), root.list(lambda: (root.string(), root.string()))
+        root.optional(root.pointer), root.sharing()
+        self.features = root.features()
+        if "groups" in self.features:
             for geometry, _ in root.list(lambda: (root.numbers(4), root.space())):
                 self.groups.append(Group(self.groups[-1].first_column + self.groups[-1].width, *geometry[:3]))
         self.catalog = Tree(self, catalog)
@@ -170,7 +267,7 @@ class Pool:
         group, address = self.groups[address >> 40], address % (1 << 40)
         region, within = divmod(address, group.region_units)
         unit = 272 + region * (30 + group.region_units // group.width) + 30 + within // group.width
-        return self.columns[group.first_column + address % group.width][unit * UNIT : (unit + 1) * UNIT]
+        return self.columns[group.first_column + address % group.width].unit(unit)
 
     def shards(self, address, units):
         _, width, parity, _ = self.groups[address >> 40]
@@ -317,21 +414,27 @@ def apply(edits, items):
                 del items[gone]
 
 
-def replay(tree, root, log):
-    """The intent log."""
-    guid, _, area = log.read(8), log.number(), b"".join(map(tree.pool.mirrored, log.extents()))
+def frames(pool, root, log):
+    """The intent log: each frame's chain state, its portable halves, and its payloads."""
+    guid, _, area = log.read(8), log.number(), b"".join(map(pool.mirrored, log.extents()))
     at, number, previous = 0, 0, bytes(16)
     while at < len(area):
-        link = guid + root.portable.tag + encode(root.local.birth) + encode(number) + previous
+        state = guid + root.portable.tag + encode(root.local.birth) + encode(number) + previous
         crc, length = struct.unpack_from("<II", area, at)
         body = Fields(area[at + 8 : at + 8 + length])
-        if length == 0 or crc != zlib.crc32(link + body.getvalue()):
+        if length == 0 or crc != zlib.crc32(state + body.getvalue()):
             return
-        parts, edits = body.list(body.portable), b""
-        for position, part in enumerate(parts):
-            edits += tree.open(part, b"CENOTE\0I" + link + bytes([position, len(parts)]), body.read(part.length))
-        apply(Fields(edits), tree.items)
+        parts = body.list(body.portable)
+        yield state, parts, body
         at, number, previous = at + -(-(8 + length) // UNIT) * UNIT, number + 1, parts[-1].tag
+
+
+def replay(tree, root, log):
+    for state, parts, payloads in frames(tree.pool, root, log):
+        edits = b""
+        for position, part in enumerate(parts):
+            edits += tree.open(part, b"CENOTE\0I" + state + bytes([position, len(parts)]), payloads.read(part.length))
+        apply(Fields(edits), tree.items)
 
 
 def version(record):
@@ -385,8 +488,13 @@ def extract(tree, number, path):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--key-file", type=lambda path: Path(path).read_bytes(), default=b"")
+    parser.add_argument("--bucket-key", type=lambda path: Path(path).read_bytes(), default=b"")
+    parser.add_argument("--link", help="also read the cache that this link names")
     parser.add_argument("dataset", help="POOL/DATASET[@SNAPSHOT]")
     parser.add_argument("directory", type=os.fsencode, help="where the files go; it must not exist")
     parser.add_argument("members", nargs="+")
     given = parser.parse_args()
-    extract(open_files(Pool(given.members), given.dataset, given.key_file), 1, given.directory)
+    members = [Bucket(path, given.bucket_key) if os.path.isdir(path) else File(path) for path in given.members]
+    if given.link:
+        members = [Cache(given.link, *members)]
+    extract(open_files(Pool(members), given.dataset, given.key_file), 1, given.directory)
