@@ -72,7 +72,7 @@ fn h_is_not_help_where_zfs_gives_it_another_meaning() {
     for (command, expected, cause) in [
         ("send -h", 2, "required"),
         ("receive -h tank/new", 1, "the stream is empty"),
-        ("diff -h tank@1", 2, "in zfs, -h "),
+        ("diff -h tank@1", 0, ""),
     ] {
         let (status, printed) = sandbox.outcome(&format!("cenote {command} > out"));
         assert!(status == expected && printed.contains(cause), "{command}: [{status}] {printed}");

@@ -118,7 +118,7 @@ fn try_call(case: Case, kind: Kind, call: Call) -> Result<(), Box<dyn std::error
     }
 }
 
-/// Each case has a pool and a thread, since some take five seconds to give up.
+/// Each case has a pool and a thread, since some take half a minute to give up.
 fn try_all(is_served: bool, has_own_handle: bool) {
     let has_fuse = Sandbox::with_mount().is_some();
     let mut running = Vec::new();

@@ -46,7 +46,8 @@ use crate::{DatasetName, Error, Result, scrub, server};
 /// writer, such as a rollback, fails at once with [`Condition::BeingWritten`](crate::Condition::BeingWritten).
 /// Two kinds of call wait for the writer: opening a second writer of its dataset and, if the pool has no server, any
 /// change through another [`Pool`] handle. They wait while the writer is in use. Once it has lain idle through five
-/// seconds of the wait, they fail with [`Condition::WouldDeadlock`](crate::Condition::WouldDeadlock).
+/// seconds of the wait, or thirty if another thread was the last to use it, they fail with
+/// [`Condition::WouldDeadlock`](crate::Condition::WouldDeadlock).
 pub struct Writer {
     channel: Mutex<Channel>,
     engine: Arc<Engine>,
