@@ -18,7 +18,7 @@ for feature in "" fuse nbd buckets; do
     fi
 done
 
-cargo build --quiet -p cenote-store --locked --no-default-features --examples
+cargo build --quiet -p cenote-store --locked --no-default-features --examples --config profile.dev.package.cenote-store.opt-level=0
 examples=$project/target/debug/examples
 
 # shellcheck source=tests/common.sh

@@ -3,7 +3,7 @@
 use std::os::fd::AsFd;
 
 use super::Pool;
-use super::mounts::ServerHold;
+use super::serving::ServerHold;
 use crate::dataset::inherited::resolve;
 use crate::dataset::listing::Listening;
 use crate::dataset::property::{Native, TLS_OPTION};
