@@ -23,7 +23,7 @@ pub(crate) struct Catalog<'a>(pub &'a Tree);
 
 impl<'a> Catalog<'a> {
     pub(crate) fn try_dataset(self, id: ObjectId) -> Result<Option<Dataset>> {
-        self.0.get_as(Kind::Dataset.of(id))
+        self.0.get_as(Kind::Dataset.of(id.checked()?))
     }
 
     pub(crate) fn dataset(self, id: ObjectId) -> Result<Dataset> {
@@ -31,7 +31,7 @@ impl<'a> Catalog<'a> {
     }
 
     pub(crate) fn try_snapshot(self, id: ObjectId) -> Result<Option<Snapshot>> {
-        self.0.get_as(Kind::Snapshot.of(id))
+        self.0.get_as(Kind::Snapshot.of(id.checked()?))
     }
 
     pub(crate) fn snapshot(self, id: ObjectId) -> Result<Snapshot> {

@@ -2,6 +2,8 @@
 
 use super::wire::{Decoded, Wire, ensure};
 
+const COUNTER_LIMIT: u64 = 1 << 60;
+
 /// Declares a counter. Decoding bounds it, so adding to it cannot overflow.
 macro_rules! counter {
     ($(#[$doc:meta])* $name:ident) => {
@@ -16,7 +18,7 @@ macro_rules! counter {
 
             fn take(input: &mut &[u8]) -> Decoded<Self> {
                 let value = u64::take(input)?;
-                ensure(value < 1 << 60, stringify!($name))?;
+                ensure(value < COUNTER_LIMIT, stringify!($name))?;
                 Ok(Self(value))
             }
         }
@@ -123,6 +125,11 @@ impl Ino {
 impl ObjectId {
     /// The dataset that bears the pool's name.
     pub(crate) const ROOT: Self = Self(1);
+
+    /// Applies the bound of decoding to an id that is a field of a key, which may hold any number.
+    pub(crate) fn checked(self) -> Decoded<Self> {
+        ensure(self.0 < COUNTER_LIMIT, "ObjectId").map(|()| self)
+    }
 
     pub(crate) fn txg(self) -> Txg {
         Txg(self.0)

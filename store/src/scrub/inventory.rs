@@ -136,7 +136,7 @@ impl<'a> Inventory<'a> {
 
     fn enter(&mut self, item: &Item) -> Result<()> {
         if is_of(item, Kind::Dataset) {
-            self.datasets.insert(ObjectId(item.key.object), item.value.decode()?);
+            self.datasets.insert(ObjectId(item.key.object).checked()?, item.value.decode()?);
         } else if is_of(item, Kind::Snapshot) {
             let owner = item.value.decode::<Snapshot>()?.dataset;
             self.catalog.dataset(owner)?;
@@ -163,7 +163,7 @@ impl<'a> Inventory<'a> {
     pub(super) fn snapshots(&self) -> impl Iterator<Item = Result<(ObjectId, Snapshot)>> {
         self.catalog.0.range(Key::MIN..Key::MAX).filter_map(|item| {
             let found = item.and_then(|item| match is_of(&item, Kind::Snapshot) {
-                true => Ok(Some((ObjectId(item.key.object), item.value.decode::<Snapshot>()?))),
+                true => Ok(Some((ObjectId(item.key.object).checked()?, item.value.decode::<Snapshot>()?))),
                 false => Ok(None),
             });
             match found {

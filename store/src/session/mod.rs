@@ -27,6 +27,7 @@ use self::import::Import;
 use self::names::{NameChange, create_orphan};
 use crate::device::Buffer;
 use crate::engine::{Access, Engine, Handle, Need, Unsealed};
+use crate::format::Malformed;
 use crate::format::ids::Ino;
 use crate::format::inode::{Attributes, FileType, Inode, MAX_TARGET_BYTES};
 use crate::fs::{ACCESS_ACL, DEFAULT_ACL, DirEntry, Follow, Fs, PROTECTIVE_FLAGS, Xattr, check_xattr};
@@ -290,10 +291,12 @@ impl Session {
                     // A directory whose own inode is lost cannot be emptied name by name.
                     FileType::Directory => fs.inode(entry.ino).and_then(|_| {
                         // An entry may have been added behind the one that was removed last.
-                        fs.entries(entry.ino, *from)
-                            .next()
-                            .or_else(|| fs.entries(entry.ino, 0).next())
-                            .transpose()
+                        let next =
+                            fs.entries(entry.ino, *from).next().or_else(|| fs.entries(entry.ino, 0).next());
+                        let Some(next) = next.transpose()? else { return Ok(None) };
+                        // An entry that its name does not lead to would never be removed, and be listed for ever.
+                        fs.lookup(entry.ino, &next.name)?.ok_or(Malformed("directory entry"))?;
+                        Ok(Some(next))
                     }),
                     _ => Ok(None),
                 };
