@@ -60,6 +60,8 @@ mod name;
 mod progress;
 mod serial;
 mod size;
+#[cfg(test)]
+mod skip;
 mod user;
 
 mod crypto;
@@ -98,8 +100,11 @@ mod server;
 
 mod pool;
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 mod sim;
+#[cfg(fuzzing)]
+#[doc(hidden)]
+pub use sim::fuzz::fuzz;
 
 #[doc(hidden)]
 pub use bucket::on_bucket_retry;

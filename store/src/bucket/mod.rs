@@ -48,12 +48,12 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use client::Persistence;
 pub use credentials::Credentials;
 pub(crate) use host::{Host, ThisHost};
 pub(crate) use link::is_link;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use objects::{Answer, Condition, ETag, Objects, Refusal};
 pub use setup::BucketOptions;
 pub use status::BucketStatus;

@@ -23,7 +23,7 @@ pub(crate) use kernel::Loaded;
 pub(crate) use keys::{MasterKey, NameHasher};
 pub(crate) use objects::{Chunks, ObjectSeal, with_room_for_tags};
 pub use provider::CryptoProvider;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 pub(crate) use random::SEEDED;
 pub(crate) use random::{random, random_guid};
 pub(crate) use seal::{Envelope, Seal};

@@ -3,7 +3,7 @@
 use super::provider::{Chosen, Provider};
 use crate::format::ids::Guid;
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 thread_local! {
     /// Stands in for the provider, so that a simulation repeats.
     pub(crate) static SEEDED: std::cell::RefCell<Option<fastrand::Rng>> = const { std::cell::RefCell::new(None) };
@@ -11,7 +11,7 @@ thread_local! {
 
 /// Fills `bytes`. Nothing can safely go on without randomness, so a failure panics.
 pub(crate) fn fill(bytes: &mut [u8]) {
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     if SEEDED.with_borrow_mut(|rng| rng.as_mut().map(|rng| rng.fill(bytes))).is_some() {
         return;
     }

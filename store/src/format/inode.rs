@@ -82,7 +82,7 @@ wire_struct! {
     valid = |t| t.nanos < 1_000_000_000;
 }
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
 thread_local! {
     /// Seconds that stand in for the clock, so that a simulation repeats.
     pub(crate) static FIXED_TIME: std::cell::Cell<Option<i64>> = const { std::cell::Cell::new(None) };
@@ -100,7 +100,7 @@ impl Timestamp {
     }
 
     fn read(clock: ClockId) -> Self {
-        #[cfg(test)]
+        #[cfg(any(test, fuzzing))]
         if let Some(seconds) = FIXED_TIME.get() {
             return Self { seconds, nanos: 0 };
         }

@@ -57,7 +57,7 @@ impl Link {
         [&MAGIC[..], &self.encode(), &[part as u8, parts as u8]].concat()
     }
 
-    fn checksum(&self, body: &[u8]) -> u32 {
+    pub(crate) fn checksum(&self, body: &[u8]) -> u32 {
         let mut crc = crc32fast::Hasher::new();
         crc.update(&self.encode());
         crc.update(body);

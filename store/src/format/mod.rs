@@ -32,7 +32,7 @@ pub(crate) mod spacemap;
 pub(crate) mod stream;
 mod suite;
 #[cfg(test)]
-pub(crate) mod tests;
+mod tests;
 pub(crate) mod volume;
 pub(crate) mod wire;
 

@@ -23,39 +23,16 @@ use super::sharing::{Count, Handle, Hint, Listed, Listing, Releases, SharingRoot
 use super::slot::{Kdf, KdfCost, KeyFormat, Slot, SlotHeader, SlotSet};
 use super::spacemap::{self, Bitmap, SpaceRoot, State, Summary, Totals};
 use super::{Cipher, UNIT, Wire};
+use crate::sim::fuzz::Choices;
 use crate::{Name, Property, Setting, format_size, parse_size};
 
 const ROUNDS: u64 = 3000;
 
-/// Makes a few changes, mostly of the kind that leaves an encoding well-formed and its numbers wild.
-pub(crate) fn mutate(rng: &mut Rng, bytes: &[u8]) -> Vec<u8> {
-    let mut bytes = bytes.to_vec();
-    for _ in 0..[1, 1, 2, 4][rng.usize(..4)] {
-        let at = rng.usize(..=bytes.len());
-        let length = bytes[at..].iter().position(|&byte| byte < 0x80).map_or(0, |last| last + 1);
-        let number = match rng.u32(..12) {
-            0..3 => rng.u64(..24),
-            3 => u64::MAX,
-            4 | 5 => u64::MAX >> [1, 4, 5, 32, 33, 42, 44][rng.usize(..7)],
-            6 | 7 => rng.u64(..) >> rng.u32(..64),
-            8 => {
-                bytes.drain(at..rng.usize(at..=bytes.len()));
-                continue;
-            }
-            _ => {
-                bytes.iter_mut().skip(at).take(1).for_each(|byte| *byte ^= 1 << rng.u32(..8));
-                continue;
-            }
-        };
-        bytes.splice(at..at + length, number.encode());
-    }
-    bytes
-}
-
 /// Feeds mutations of `valid` to `decode`, which says whether it accepted them.
 fn fuzz(valid: &[u8], decode: impl Fn(&[u8]) -> bool) {
     assert!(decode(valid), "the valid encoding is refused");
-    let accepted = (0..ROUNDS).filter(|&seed| decode(&mutate(&mut Rng::with_seed(seed), valid))).count();
+    let mutation = |seed| Choices::random(&mut Rng::with_seed(seed), |choices| choices.mutate(valid));
+    let accepted = (0..ROUNDS).filter(|&seed| decode(&mutation(seed))).count();
     assert!((1..ROUNDS as usize).contains(&accepted), "{accepted} of {ROUNDS} mutations were accepted");
 }
 

@@ -91,6 +91,16 @@ impl Listener {
         Ok(Self { shared, acceptor: Some(acceptor) })
     }
 
+    /// Serves one connection on the caller's thread, so that a panic reaches the caller.
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn serve_one(socket: OwnedFd, volume: Arc<Volume>, name: &str) -> io::Result<()> {
+        let export = Export { volume, name: name.into(), tls: None, timeouts: Timeouts::DEFAULT };
+        let client = Socket::new(socket.try_clone()?, Instant::now() + export.timeouts.negotiation);
+        let shared = Arc::new(Shared { export, socket, clients: Mutex::default(), has_left: Condvar::new() });
+        Visit::begin(&shared, 0, client.clone()).serve(client);
+        Ok(())
+    }
+
     /// How many clients have finished negotiating, and are still connected.
     pub(crate) fn clients(&self) -> usize {
         self.shared.clients.lock().served.len()

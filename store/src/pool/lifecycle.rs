@@ -147,7 +147,7 @@ impl Pool {
         check_new_members(groups, options.force)
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn create_on(
         open: impl FnOnce() -> Result<Arc<dyn Device>>,
         geometry: Geometry,
@@ -227,7 +227,7 @@ impl Pool {
         Self::open_across(open_all_to_read(paths)?, Limits::default())
     }
 
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn open_on(device: Arc<dyn Device>, limits: Limits) -> Result<Self> {
         Self::open_across(vec![device], limits)
     }

@@ -56,6 +56,11 @@ pub struct Serving {
 }
 
 impl Serving {
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn answer(&self, stream: std::os::unix::net::UnixStream) {
+        self.alive.as_ref().expect("the server is kept alive").answer(stream);
+    }
+
     /// Lets the server end once nothing is mounted and no command is running.
     pub fn let_go(&mut self) {
         self.alive = None;

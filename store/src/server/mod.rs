@@ -21,6 +21,8 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 pub(crate) use client::{Client, Job, Notify, Patience, Piece};
+#[cfg(any(test, fuzzing))]
+pub(crate) use protocol::SENT;
 pub(crate) use protocol::{Call, NewShare, Reply, Request, decode, encode};
 pub(crate) use shared::{Context, Service, Use};
 
@@ -125,6 +127,14 @@ impl Server {
     /// Waits until it has ended. An `unmount` that has ended it returns once the connections that this returns are closed.
     pub(crate) fn wait(self) -> Vec<UnixStream> {
         self.supervisor.join().unwrap_or_default()
+    }
+}
+
+#[cfg(any(test, fuzzing))]
+impl Use {
+    /// Serves one connection on the caller's thread, so that a panic reaches the caller.
+    pub(crate) fn answer(&self, stream: UnixStream) {
+        drop(self.0.enter().map(|alive| connection::serve(&stream, alive)));
     }
 }
 

@@ -175,6 +175,12 @@ pub(crate) enum Reply {
     Outcome(#[serde(with = "serde_bytes")] Vec<u8>),
 }
 
+#[cfg(any(test, fuzzing))]
+thread_local! {
+    /// While it is set, it collects the messages that this thread sends, for the fuzz target to start from.
+    pub(crate) static SENT: std::cell::RefCell<Option<Vec<Vec<u8>>>> = const { std::cell::RefCell::new(None) };
+}
+
 fn invalid(reason: impl Into<String>) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, reason.into())
 }
@@ -195,6 +201,8 @@ pub(super) fn send(
     message: &impl Serialize,
     files: &[BorrowedFd<'_>],
 ) -> io::Result<()> {
+    #[cfg(any(test, fuzzing))]
+    SENT.with_borrow_mut(|sent| sent.iter_mut().for_each(|sent| sent.push(encode(message))));
     // The buffer never moves, and so leaves no copy of the keys that a message may hold.
     let size = postcard::serialize_with_flavor(message, postcard::ser_flavors::Size::default());
     let mut buffer = Vec::with_capacity(4 + size.unwrap_or(0));

@@ -224,7 +224,7 @@ impl Table {
     }
 
     /// The counts and the index, for tests to forge.
-    #[cfg(test)]
+    #[cfg(any(test, fuzzing))]
     pub(crate) fn trees(&mut self) -> [&mut Tree; 2] {
         [&mut self.counts, &mut self.index.tree]
     }

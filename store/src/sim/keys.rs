@@ -34,14 +34,18 @@ impl Secrets {
     }
 }
 
-fn secret_of(label: &str) -> Secret {
+pub(super) fn secret_of(label: &str) -> Secret {
     if label.is_empty() { secret() } else { Secret::new(format!("{label:32}")) }
 }
 
 /// Unlocks a dataset with each of its secrets in turn, and says which worked. It writes nothing.
 pub(super) fn try_secrets(pool: &Pool, name: &DatasetName) -> Result<Labels> {
-    let mut working = Labels::new();
-    for slot in pool.key_slots(name)? {
+    let (mut working, slots) = (Labels::new(), pool.key_slots(name)?);
+    // Only a forged slot stretches its secret, and that may take minutes.
+    if slots.iter().any(|slot| slot.kdf_cost.is_some() || slot.pbkdf2_iterations.is_some()) {
+        return Ok(working);
+    }
+    for slot in slots {
         match pool.prove(name, &secret_of(&slot.label)) {
             Err(Error::WrongKey { .. }) => {}
             proof => working.extend(proof.map(|_| Some(slot.label))?),

@@ -7,6 +7,7 @@ use super::disk::{Call, Failure};
 use super::world::{Seeded, Tally, World};
 use crate::format::UNIT;
 use crate::format::geometry::root_offsets;
+#[cfg(test)]
 use crate::space::REUSES_EARLY;
 
 const STEPS: usize = 40;

@@ -16,7 +16,8 @@ use crate::device::memory::MemoryDevice;
 use crate::format::Wire;
 use crate::format::geometry::Geometry;
 use crate::format::layout::Layout;
-use crate::format::stream::{self, Chain, HEADER_BYTES, Header, Message, PREAMBLE_BYTES};
+use crate::format::stream::{HEADER_BYTES, Message, PREAMBLE_BYTES};
+use crate::sim::fuzz::{framed, frames};
 use crate::tree::Limits;
 use crate::{
     DatasetOptions, DestroyOptions, Entry, FileType, Name, Outgoing, Pool, PoolOptions, Progress,
@@ -71,28 +72,6 @@ fn written(outgoing: &Outgoing) -> Vec<u8> {
     let mut stream = Vec::new();
     outgoing.write_to(&mut stream, &Progress::default()).unwrap();
     assert_eq!(outgoing.measure(|_| Ok(())).unwrap(), stream.len() as u64);
-    stream
-}
-
-/// Each frame of a valid stream: whether it is a record, and its body.
-fn frames(stream: &[u8]) -> Vec<(bool, Vec<u8>)> {
-    let (mut rest, mut chain, mut frames) = (&stream[PREAMBLE_BYTES..], Chain::default(), Vec::new());
-    while let Some((header, after)) = rest.split_first_chunk::<HEADER_BYTES>() {
-        let header = chain.decode(header).unwrap();
-        let body;
-        (body, rest) = after.split_at(header.body_bytes as usize);
-        frames.push((header.is_record, body.to_vec()));
-    }
-    frames
-}
-
-/// A stream of any frames, with valid checksums.
-fn framed(frames: &[(bool, Vec<u8>)]) -> Vec<u8> {
-    let (mut stream, mut chain) = (stream::preamble(), Chain::default());
-    for (is_record, body) in frames {
-        stream.extend(chain.encode(Header::of(*is_record, body)));
-        stream.extend(body);
-    }
     stream
 }
 

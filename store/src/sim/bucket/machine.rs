@@ -27,7 +27,7 @@ use crate::{BucketOptions, BucketUrl, Pool, PoolOptions, Result};
 const LINKS: &str = "/links";
 
 /// What the machines of one run have in common.
-pub(super) struct Site {
+pub(in crate::sim) struct Site {
     pub service: Mutex<Service>,
     pub options: BucketOptions,
     limits: Limits,
@@ -35,7 +35,7 @@ pub(super) struct Site {
 }
 
 impl Site {
-    pub(super) fn new(rng: &mut Rng, cache_bytes: u64, is_keyed: bool) -> Arc<Self> {
+    pub(in crate::sim) fn new(rng: &mut Rng, cache_bytes: u64, is_keyed: bool) -> Arc<Self> {
         let key = NamedTempFile::new().expect("a temporary file");
         std::fs::write(&key, [9; 32]).expect("a temporary file");
         let options = BucketOptions {
@@ -106,7 +106,7 @@ impl State {
 }
 
 #[derive(Clone)]
-pub(super) struct Machine {
+pub(in crate::sim) struct Machine {
     pub site: Arc<Site>,
     name: &'static str,
     state: Arc<Mutex<State>>,
@@ -122,11 +122,11 @@ fn single_threaded(mut pool: Pool) -> Pool {
 }
 
 impl Machine {
-    pub(super) fn new(site: &Arc<Site>, name: &'static str) -> Self {
+    pub(in crate::sim) fn new(site: &Arc<Site>, name: &'static str) -> Self {
         Self { site: site.clone(), name, state: Arc::default() }
     }
 
-    pub(super) fn create(&self) -> Result<Pool> {
+    pub(in crate::sim) fn create(&self) -> Result<Pool> {
         // The cache never drops its first table, so the reserve pushes the data out of that.
         let geometry = Geometry::with_units(Layout::MIRROR, 1024, 512);
         let options = PoolOptions { settings: vec!["recordsize=4K".parse()?], ..Default::default() };
@@ -136,7 +136,7 @@ impl Machine {
             .map(single_threaded)
     }
 
-    pub(super) fn import(&self, change: impl FnOnce(&mut BucketOptions)) -> Result<Pool> {
+    pub(in crate::sim) fn import(&self, change: impl FnOnce(&mut BucketOptions)) -> Result<Pool> {
         let mut options = self.site.options.clone();
         change(&mut options);
         self.pool(Bucket::import(Arc::new(self.clone()), &url(), LINKS.as_ref(), &options, |_, _| Ok(()))?)

@@ -2,9 +2,15 @@
 //!
 //! A seed fixes the operations and the mishaps. It does not fix the order of the publisher's threads.
 
+#[cfg(test)]
 mod faults;
 mod machine;
+#[cfg(test)]
 mod mounts;
+#[cfg(test)]
 mod run;
 mod service;
+#[cfg(test)]
 mod untrusted;
+
+pub(super) use machine::{Machine, Site};

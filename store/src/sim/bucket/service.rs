@@ -19,7 +19,7 @@ pub(super) enum Change {
     Delete(Vec<String>),
 }
 
-pub(super) struct Service {
+pub(in crate::sim) struct Service {
     pub objects: BTreeMap<String, Bytes>,
     /// How many requests go wrong. Conditional writes do so three times as often.
     pub fault_percent: u32,
