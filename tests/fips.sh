@@ -45,9 +45,9 @@ truncate -s 2M image && dd if=tree/large of=image conv=notrunc status=none
 
 check_lint() { run_cargo clippy --features fips --all-targets -- -D warnings; }
 
-check_test() { CENOTE_REQUIRE_FUSE=1 run_cargo test --features fips -- fips crypto:: frozen:: key_slots::; }
+check_test() { CENOTE_FORBID_SKIPS=1 run_cargo test --features fips -- fips crypto:: frozen:: key_slots::; }
 
-check_suite() { CENOTE_REQUIRE_FUSE=1 run_cargo test --features fips; }
+check_suite() { CENOTE_FORBID_SKIPS=1 run_cargo test --features fips; }
 
 # Has WRITER fill DATASET with files, a volume, a snapshot and a recovery key.
 fill() {

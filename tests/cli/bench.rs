@@ -5,6 +5,7 @@ use std::process::Stdio;
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+use crate::skip::requires;
 use crate::support::{Sandbox, noise, wait_until};
 
 const ARMS: [&str; 5] = ["(host)", "off", "on", "aes-256-ccm", "fips"];
@@ -33,9 +34,10 @@ fn is_positive(figure: &Value) -> bool {
 #[test]
 fn volume_compares_every_step_and_two_clones() {
     let rows = rows(&Sandbox::new(), "volume --size 2M --seconds 0.05");
-    // The other rows are qemu-nbd's, where that is installed.
+    // The other rows are qemu-nbd's.
     let own: Vec<_> =
         rows.iter().filter(|row| !row["case"].as_str().unwrap().starts_with("qemu")).cloned().collect();
+    requires(own.len() < rows.len(), "qemu-nbd, to compare with");
     assert_eq!(
         labels(&own, "case"),
         [&["encryption=off", "encryption=on"].repeat(3)[..], &["1M", "2M"]].concat()

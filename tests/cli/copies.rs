@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{XattrFlags, lgetxattr, lsetxattr};
 
+use crate::skip::requires;
 use crate::support::{Sandbox, noise};
 
 /// All that a copy must keep of each file beneath `root`.
@@ -47,16 +48,19 @@ fn plant_tree(sandbox: &Sandbox) {
     }
     let sparse = File::create(sandbox.path("tree/sparse")).unwrap();
     sparse.write_all_at(b"island", 7_000_000).and_then(|()| sparse.set_len(16 << 20)).unwrap();
-    // Not every file system that holds temporary files has extended attributes.
-    for name in ["tree/a", "tree/a/1", "tree/a/5000001"] {
-        let _ = lsetxattr(sandbox.path(name), "user.note", b"any\0bytes\xff", XattrFlags::empty());
-    }
+    let set_note = |name| lsetxattr(sandbox.path(name), "user.note", b"any\0bytes\xff", XattrFlags::empty());
+    let has_xattrs = ["tree/a", "tree/a/1", "tree/a/5000001"].into_iter().try_for_each(set_note).is_ok();
+    requires(has_xattrs, "extended attributes in the temporary directory");
     sandbox.run(
         r"cd tree
           seq 100000 > text; echo odd > $'new\nline \xff\xfe'; echo long > $(printf 'n%.0s' {1..255})
           echo inside > locked/file; ln a/4097 a/b/c/hard; ln a/4097 hard; ln -s a/b link; ln -s /no/where dangling
-          mkfifo fifo
-          if [ $(id -u) = 0 ]; then chown -h 1234:5678 text link a/b || true; mknod null c 1 3 || true; fi
+          mkfifo fifo",
+    );
+    let (status, cause) = sandbox.outcome("cd tree; chown -h 1234:5678 text link a/b && mknod null c 1 3");
+    requires(status == 0, format!("root, for owners and devices: {cause}"));
+    sandbox.run(
+        "cd tree
           chmod 4711 text; chmod 400 a/1; chmod 1777 empty; chmod 2750 locked
           touch -hd '1969-07-20 20:17:40.123456789' text link a/b fifo",
     );

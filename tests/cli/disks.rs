@@ -1,9 +1,9 @@
 //! Which files and devices a pool takes as its members.
 
 use std::fs::File;
-use std::io::Write;
 use std::os::fd::AsRawFd;
 
+use crate::skip::skip;
 use crate::support::{Sandbox, wait_until};
 
 #[test]
@@ -20,7 +20,7 @@ fn a_member_inside_the_pools_own_mount_is_refused() {
     );
     let (status, device) = sandbox.outcome("truncate -s 64M m/disk; losetup -f --show m/disk");
     if status != 0 {
-        return writeln!(std::io::stderr(), "skipping the part with a loop device: {device}").unwrap();
+        return skip(format!("a loop device: {device}"));
     }
     let device = device.trim();
     let refusal =

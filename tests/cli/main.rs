@@ -61,6 +61,8 @@ mod secrecy;
 mod server;
 mod server_clients;
 mod shares;
+#[path = "../../store/src/skip.rs"]
+mod skip;
 mod snapshots;
 mod space;
 mod support;

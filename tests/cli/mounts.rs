@@ -7,6 +7,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use rustix::fs::{CWD, FallocateFlags, RenameFlags, SeekFrom, XattrFlags};
 use rustix::io::Errno;
 
+use crate::skip::skip;
 use crate::support::{Sandbox, contains, noise, wait_until};
 
 const RECORD: usize = 128 << 10;
@@ -141,7 +142,7 @@ fn no_hole_is_reported_over_a_write_that_has_returned() {
                 for start in (1..40).map(|round| round * 2 * RECORD as u64) {
                     file.write_all_at(b"data", start).unwrap();
                     match rustix::fs::seek(&file, SeekFrom::Data(start - RECORD as u64)) {
-                        Err(Errno::INVAL) => return,
+                        Err(Errno::INVAL) => return skip("a kernel that passes SEEK_DATA to FUSE"),
                         found => assert_eq!(found, Ok(start)),
                     }
                     assert_eq!(rustix::fs::seek(&file, SeekFrom::Hole(start)), Ok(start + 4));

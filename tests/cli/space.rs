@@ -5,6 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::skip::skip;
 use crate::support::{Sandbox, noise};
 
 const KIB: u64 = 1 << 10;
@@ -317,7 +318,7 @@ fn on_small_disk() -> Option<(Tank, Disk)> {
     let directory = sandbox.path("disk");
     fs::create_dir(&directory).unwrap();
     if !rustix::process::geteuid().is_root() || !mount("size=16m", &directory) {
-        eprintln!("skipped: this test must be allowed to mount a tmpfs");
+        skip("the right to mount a tmpfs");
         return None;
     }
     let disk = Disk(directory);

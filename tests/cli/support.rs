@@ -12,6 +12,8 @@ use cenote_store::{MountPoint, Pool, Progress, ScrubOptions};
 use rustix::mount::{MountPropagationFlags, mount_change};
 use tempfile::TempDir;
 
+use crate::skip::{requires, skip};
+
 const BINARY: &str = env!("CARGO_BIN_EXE_cenote");
 
 /// Only there so that a hang ends as a failure.
@@ -48,19 +50,13 @@ impl Sandbox {
         sandbox
     }
 
-    /// As [`Self::with_pool`], with `tank/vault` mounted on `m`. Where FUSE is unavailable
-    /// it says so and is `None`, unless `CENOTE_REQUIRE_FUSE` is set.
+    /// As [`Self::with_pool`], with `tank/vault` mounted on `m`. Where FUSE is unavailable, it skips the test.
     pub fn with_mount() -> Option<Self> {
         let sandbox = Self::with_pool();
         match sandbox.outcome("mkdir m; cenote mount tank/vault m") {
             (0, _) => Some(sandbox),
-            (_, cause)
-                if cause.contains("FUSE is not available")
-                    && env::var_os("CENOTE_REQUIRE_FUSE").is_none() =>
-            {
-                // The test harness would hide what `eprintln` prints.
-                let test = thread::current().name().unwrap_or_default().to_owned();
-                io::stderr().write_all(format!("skipping {test}: {cause}").as_bytes()).unwrap();
+            (_, cause) if cause.contains("FUSE is not available") => {
+                skip(format!("FUSE: {cause}"));
                 None
             }
             (_, cause) => panic!("{cause}"),
@@ -75,12 +71,7 @@ impl Sandbox {
         let probe = || sandbox.outcome("test $EUID = 0 && unshare -mn true && losetup -f > /dev/null");
         let (status, cause) = PROBE.get_or_init(probe).clone();
         sandbox.run("chmod 755 .");
-        if status != 0 {
-            assert!(env::var_os("CENOTE_REQUIRE_FUSE").is_none(), "this test needs root: {cause}");
-            let test = thread::current().name().unwrap_or_default().to_owned();
-            io::stderr().write_all(format!("skipping {test}: it needs root\n").as_bytes()).unwrap();
-        }
-        (status == 0).then_some(sandbox)
+        requires(status == 0, format!("root, with namespaces and loop devices: {cause}")).then_some(sandbox)
     }
 
     /// The id of the process that serves the pool in `file`.
@@ -251,8 +242,5 @@ pub fn join_private_keyring() -> bool {
     // SAFETY: it takes no memory, and changes only this thread's keyring, which its children inherit.
     let is_joined =
         unsafe { libc::syscall(libc::SYS_keyctl, libc::KEYCTL_JOIN_SESSION_KEYRING, 0usize) } >= 0;
-    if !is_joined {
-        eprintln!("skipped: the kernel keyring is blocked: {}", io::Error::last_os_error());
-    }
-    is_joined
+    requires(is_joined, format!("the kernel keyring: {}", io::Error::last_os_error()))
 }

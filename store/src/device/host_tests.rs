@@ -1,7 +1,7 @@
-//! Members that are real files and loop devices. A test that needs root says so when it is skipped.
+//! Members that are real files and loop devices.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -10,6 +10,7 @@ use tempfile::TempDir;
 use super::source::is_cached;
 use super::{Buffer, Device, FileDevice, Lock, Source, WRITER_LOCK};
 use crate::format::UNIT;
+use crate::skip::requires;
 use crate::{Copier, Pool, PoolOptions, Progress};
 
 /// A scratch directory, and a script that undoes what was set up in it.
@@ -22,11 +23,7 @@ impl Scratch {
     fn new(set_up: &str, undo: &'static str) -> Option<Self> {
         let scratch = Self { directory: TempDir::new().unwrap(), undo };
         let is_ready = scratch.succeeds(set_up);
-        if !is_ready {
-            // The test harness would hide what `eprintln` prints.
-            writeln!(io::stderr(), "skipping a test, because this failed: {set_up}").unwrap();
-        }
-        is_ready.then_some(scratch)
+        requires(is_ready, format!("the right and the tools to run: {set_up}")).then_some(scratch)
     }
 
     /// The file `disk`, a link `loop` to a loop device over it, and a second `node` for that device.
@@ -162,7 +159,12 @@ fn a_reopened_descriptor_has_locks_of_its_own() {
 
 /// A file system with direct I/O, mounted on `m`.
 fn with_ext4() -> Option<Scratch> {
-    Scratch::new("truncate -s 64M disk && mkfs.ext4 -q disk && mkdir m && mount -o loop disk m", "umount m")
+    let set_up = "truncate -s 64M disk && mkfs.ext4 -q disk && mkdir m && mount -o loop disk m";
+    let scratch = Scratch::new(set_up, "umount m")?;
+    fs::write(scratch.path("m/probe"), [0; UNIT]).unwrap();
+    // Without it the tests still run, on the page cache alone.
+    requires(scratch.open("m/probe").has_direct_io(), "direct I/O on ext4");
+    Some(scratch)
 }
 
 #[test]

@@ -229,6 +229,19 @@ fn debug_output_does_not_depend_on_the_key() {
     }
 }
 
+/// No machine has to have every instruction set, so this only says what the other tests have left out.
+#[test]
+fn kernels_that_this_cpu_cannot_run_are_reported() {
+    let built = if cfg!(target_arch = "x86_64") { 4 } else { 1 + usize::from(cfg!(target_arch = "aarch64")) };
+    let tested: Vec<_> = Kernel::available(Cipher::Aes256Ccm).into_iter().map(Kernel::name).collect();
+    assert!(tested.len() <= built, "{tested:?} are more kernels than this test knows of");
+    if tested.len() < built {
+        let line = format!("SKIPPED in crypto::aead: of {built} kernels, this CPU runs only {tested:?}\n");
+        // The test harness would hide what `eprintln` prints.
+        std::io::Write::write_all(&mut std::io::stderr(), line.as_bytes()).unwrap();
+    }
+}
+
 /// `CENOTE_REQUIRE_KERNEL` names the kernel that must be chosen, so that an emulator without AES fails.
 #[test]
 fn a_cpu_with_aes_instructions_gets_no_portable_kernel() {
