@@ -152,6 +152,11 @@ impl<'a> Array<'a> {
                     Ok(())
                 })
             }
+            // Members that are offline use up the redundancy, so `step` alone seldom finds room for damage.
+            (3, Some(number)) if self.leeway()? > 0 => {
+                self.rot(number);
+                self.scrub()
+            }
             _ => self.step(),
         }
     }
