@@ -1,6 +1,6 @@
 //! One round of publishing: cut, upload, replace the head, and delete what it no longer reaches.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::Bucket;
 use super::changes::Cut;
@@ -14,6 +14,7 @@ use crate::format::bucket::{Chore, FULL, Head, Retired, Segment};
 use crate::format::ids::Serial;
 use crate::format::inode::Timestamp;
 use crate::format::link::{Cached, LinkState, TABLE_UNITS, UnitSum};
+use crate::format::wire::ensure;
 use crate::{Error, Result};
 
 /// A round repacks this much, or twice what it uploads if that is more.
@@ -116,6 +117,7 @@ impl Bucket {
         draft.lost.iter().for_each(|units| replaced.remove(units));
         replaced.extend(cut.freed.iter());
         let mut unmoved = self.repack(base, &segments, &replaced, must_go, &mut packer)?;
+        let unreadable = unmoved.segments.clone();
         draft.has_repacked =
             segments.iter().any(|row| !(row.is_damaged && unmoved.segments.contains(&row.number())));
         unmoved
@@ -126,6 +128,15 @@ impl Bucket {
         let packed = packer.finish()?;
         let update = MapUpdate { map: &self.map, uploads: &mut uploads, head: &mut draft.head, now };
         update.apply(&unmoved.units, packed, &unmoved.segments)?;
+        // A row that disagrees with the map would outlive its repacking, and be chosen again in every round.
+        let retired: HashSet<_> = draft.head.retired.iter().map(|retired| retired.name).collect();
+        for row in &segments {
+            let is_settled = match unreadable.contains(&row.number()) {
+                true => self.map.segment(base, row.number())?.as_ref() == Some(row),
+                false => retired.contains(&row.name),
+            };
+            ensure(is_settled, "segment table")?;
+        }
         draft.head.chore.take_if(|_| !(is_for_chore && draft.has_repacked));
         self.add_erasures(base, cut, draft.head.serial, &mut draft.head.chore)?;
         draft.expired = draft.head.expire(now, base.chore.is_some() || draft.head.chore.is_some());
