@@ -17,7 +17,7 @@ fn a_bad_group_is_refused_and_nothing_is_made() {
         cannot add to 'tank': a single group that can lose 0 of its members has less redundancy than the others, which can lose 1
         the pool is lost with any one of its groups; use -f to accept that
         [1]
-        $ cenote pool create other raidz2 c d e mirror f g 2>&1 | head -1
+        $ cenote pool create other raidz2 c d e mirror f g 2>&1 | sed -n 1p
         cannot create 'other': a mirror group that can lose 1 of its members has less redundancy than the others, which can lose 2
         [1]
         $ cenote pool add tank mirror c

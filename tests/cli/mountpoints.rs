@@ -167,7 +167,7 @@ fn keys_decide_what_is_mounted() {
         $ cenote set canmount=off tank/vault; cenote mount -al; cenote unmount -au; cenote get -Ho value keystatus tank/vault
         unavailable
         $ cenote set canmount=on tank/vault; cenote mount tank
-        $ mv key hidden; cenote mount -al 2>&1 | cut -d: -f1 | head -1; . ./mounts | tail -1; mv hidden key
+        $ mv key hidden; cenote mount -al 2>&1 | cut -d: -f1 | sed -n 1p; . ./mounts | tail -1; mv hidden key
         cannot load key for 'tank/vault'
         tank/vault/open t/vault/open
         $ cenote pool export tank; cenote pool import -N tank.pool; . ./mounts; cenote pool export tank
@@ -301,7 +301,7 @@ fn a_late_parent_never_takes_the_place_of_a_mount() {
     sandbox.transcript(
         "
         $ cenote create -o mountpoint=$PWD/srv/db tank/db; echo live > srv/db/f; cenote create tank/evil; mkdir t/evil/db; touch t/evil/db/f
-        $ cenote unmount tank/evil; cenote set -u mountpoint=$PWD/srv tank/evil; cenote mount tank/evil 2>&1 | head -1; cat srv/db/f
+        $ cenote unmount tank/evil; cenote set -u mountpoint=$PWD/srv tank/evil; cenote mount tank/evil 2>&1 | sed -n 1p; cat srv/db/f
         cannot mount '$PWD/srv/db': directory is not empty
         live
         $ cenote snapshot tank/plain@1; cenote send tank/plain@1 | cenote receive -o mountpoint=$PWD/srv tank/in; cat srv/db/f

@@ -44,7 +44,7 @@ fn tables_and_json_are_those_of_openzfs() {
         create,p/a/b
         property,quota,1048576
         would destroy p/a/b
-        $ ./zfs list -o space p/a | head -1 | tr -s ' '; ./zfs get -HHo value xattr,encryption p/a; ./zfs get -Ho property all p/a | grep -x xattr
+        $ ./zfs list -o space p/a | sed -n 1p | tr -s ' '; ./zfs get -HHo value xattr,encryption p/a; ./zfs get -Ho property all p/a | grep -x xattr
         NAME AVAIL USED USEDSNAP USEDDS USEDREFRESERV USEDCHILD
         on
         off
@@ -86,7 +86,7 @@ fn tools_find_what_they_probe_for() {
         -A <filesystem|volume>
         keylocation
         $ head -c 1M /dev/urandom > p/a/f; ./zfs snapshot p/a@1; ./zfs send p/a@1 > s; ! head -c 500K s | ./zfs receive -s p/cut 2> /dev/null
-        $ ./zfs send -nvt $(./zfs get -Ho value receive_resume_token p/cut) | head -4 | sed s/$(printf %x $(./zfs get -Hpo value guid p/a@1))/GUID/
+        $ ./zfs send -nvt $(./zfs get -Ho value receive_resume_token p/cut) | sed -n 1,4p | sed s/$(printf %x $(./zfs get -Hpo value guid p/a@1))/GUID/
         resume token contents:
         nvlist version: 0
         	toguid = 0xGUID
