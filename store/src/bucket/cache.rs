@@ -28,7 +28,7 @@ const FILE_UNITS: u64 = FILE_TABLES * TABLE_UNITS;
 const FIRST_TABLE: u64 = 2;
 const FIRST_UNIT: u64 = FIRST_TABLE + 2 * FILE_TABLES;
 
-fn table_offset(number: u64) -> u64 {
+pub(crate) fn table_offset(number: u64) -> u64 {
     bytes_in(FIRST_TABLE + 2 * (number % FILE_TABLES))
 }
 

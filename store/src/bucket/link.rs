@@ -17,7 +17,7 @@ use crate::format::{UNIT, padded};
 use crate::{Error, Result};
 
 /// Revisions of the state take turns in two slots, so a crash leaves one whole.
-const SLOT_OFFSETS: [u64; 2] = [UNIT as u64, UNIT as u64 + SLOT_BYTES as u64];
+pub(crate) const SLOT_OFFSETS: [u64; 2] = [UNIT as u64, UNIT as u64 + SLOT_BYTES as u64];
 const SLOT_BYTES: usize = 1 << 20;
 /// So much of each slot is preallocated, so that a full disk cannot stop a publication.
 const PREALLOCATED_BYTES: u64 = 64 << 10;

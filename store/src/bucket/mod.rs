@@ -48,8 +48,6 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Condvar, Mutex, RwLock};
 
-#[cfg(any(test, fuzzing))]
-pub(crate) use client::Persistence;
 pub use credentials::Credentials;
 pub(crate) use host::{Host, ThisHost};
 pub(crate) use link::is_link;
@@ -59,6 +57,8 @@ pub use setup::BucketOptions;
 pub use status::BucketStatus;
 pub(crate) use status::Watch;
 pub use url::BucketUrl;
+#[cfg(any(test, fuzzing))]
+pub(crate) use {cache::table_offset, client::Persistence, link::SLOT_OFFSETS};
 
 use self::cache::Cache;
 use self::changes::Changes;

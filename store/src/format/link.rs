@@ -109,7 +109,7 @@ wire_struct! {
 
 impl LinkState {
     /// The bytes before the frame in a slot: the revision and the frame's length.
-    const PREFIX_BYTES: usize = 12;
+    pub(crate) const PREFIX_BYTES: usize = 12;
 
     /// The whole units that a slot of the link starts with.
     pub(crate) fn to_slot(&self, revision: u64) -> Vec<u8> {

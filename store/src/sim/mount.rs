@@ -34,18 +34,19 @@ pub(crate) fn mount(pool: &Pool, name: &DatasetName) -> Result<Vfs> {
     Ok(vfs)
 }
 
+pub(super) const EMPTY_FILE: Creation<'_> = Creation {
+    file_type: FileType::File,
+    mode: 0o644,
+    umask: 0,
+    uid: 0,
+    gid: 0,
+    device: (0, 0),
+    target: &[],
+};
+
 /// Makes an empty file in the top directory.
 pub(super) fn create(vfs: &Vfs, name: &str) -> Result<Node> {
-    let new = Creation {
-        file_type: FileType::File,
-        mode: 0o644,
-        umask: 0,
-        uid: 0,
-        gid: 0,
-        device: (0, 0),
-        target: &[],
-    };
-    Ok(vfs.create(Node::ROOT, Some(name.as_bytes()), &new)?.node)
+    Ok(vfs.create(Node::ROOT, Some(name.as_bytes()), &EMPTY_FILE)?.node)
 }
 
 /// All of a file, as the mount shows it.

@@ -25,6 +25,8 @@ use crate::tree::Limits;
 use crate::{BucketOptions, BucketUrl, Pool, PoolOptions, Result};
 
 const LINKS: &str = "/links";
+/// The bucket key of a site that has one.
+pub(in crate::sim) const BUCKET_KEY: [u8; 32] = [9; 32];
 
 /// What the machines of one run have in common.
 pub(in crate::sim) struct Site {
@@ -37,7 +39,7 @@ pub(in crate::sim) struct Site {
 impl Site {
     pub(in crate::sim) fn new(rng: &mut Rng, cache_bytes: u64, is_keyed: bool) -> Arc<Self> {
         let key = NamedTempFile::new().expect("a temporary file");
-        std::fs::write(&key, [9; 32]).expect("a temporary file");
+        std::fs::write(&key, BUCKET_KEY).expect("a temporary file");
         let options = BucketOptions {
             cache_directory: Some("/caches".into()),
             cache_bytes: Some(cache_bytes),
@@ -54,7 +56,7 @@ impl Site {
     }
 }
 
-pub(super) enum Mishap {
+pub(in crate::sim) enum Mishap {
     /// Each file is left with some of what was not flushed.
     PowerCut(Rng),
     /// The process dies, and the host's page cache lives on.
@@ -143,7 +145,7 @@ impl Machine {
     }
 
     /// Opens the pool that it has created or imported, as each command does.
-    pub(super) fn open_pool(&self) -> Result<Pool> {
+    pub(in crate::sim) fn open_pool(&self) -> Result<Pool> {
         let link = self.state.lock().files.keys().find(|path| path.starts_with(LINKS)).cloned();
         let link = self.open(&link.expect("the machine has a link"), false).expect("the link exists");
         self.pool(Bucket::open(Arc::new(self.clone()), link)?)
@@ -162,7 +164,7 @@ impl Machine {
         self.state.lock().coming.take().is_none()
     }
 
-    pub(super) fn suffer(&self, mishap: Mishap) {
+    pub(in crate::sim) fn suffer(&self, mishap: Mishap) {
         self.state.lock().suffer(mishap);
     }
 
@@ -171,11 +173,28 @@ impl Machine {
     }
 
     /// Ends an outage, or starts the machine again after a crash.
-    pub(super) fn recover(&mut self) {
+    pub(in crate::sim) fn recover(&mut self) {
         let mut state = self.state.lock();
         let Some(files) = state.remains.take() else { return state.is_cut_off = false };
         drop(state);
         self.state = Arc::new(Mutex::new(State { files, ..State::default() }));
+    }
+
+    /// A machine at `site` that starts from what this one has written.
+    pub(in crate::sim) fn copy_to(&self, site: &Arc<Site>) -> Self {
+        let files = self.state.lock().files.iter().map(|(path, disk)| (path.clone(), disk.fork())).collect();
+        Self {
+            site: site.clone(),
+            name: self.name,
+            state: Arc::new(Mutex::new(State { files, ..State::default() })),
+        }
+    }
+
+    /// Its link, and the first file of its cache.
+    pub(in crate::sim) fn link_and_cache(&self) -> Option<(Arc<Disk>, Arc<Disk>)> {
+        let state = self.state.lock();
+        let find = |is_link| state.files.iter().find(|(path, _)| path.starts_with(LINKS) == is_link);
+        Some((find(true)?.1.clone(), find(false)?.1.clone()))
     }
 
     pub(super) fn delete_cache(&self) {

@@ -13,4 +13,4 @@ mod service;
 #[cfg(test)]
 mod untrusted;
 
-pub(super) use machine::{Machine, Site};
+pub(super) use machine::{BUCKET_KEY, Machine, Mishap, Site};

@@ -11,9 +11,9 @@ use crate::engine::{Budget, Origin, Seek};
 use crate::format::inode::FileType;
 use crate::sim::keys::try_secrets;
 use crate::sim::model::{open_reader, secret};
-use crate::sim::mount::{check, create};
+use crate::sim::mount::{EMPTY_FILE, check, create};
 use crate::sim::{Verdict, open_volume};
-use crate::vfs::{Changes, Creation, Node, Rename, Vfs};
+use crate::vfs::{Changes, Node, Rename, Vfs};
 use crate::{
     Copier, DestroyOptions, Pool, Progress, Reader, ReceiveOptions, ScrubOptions, Selection, SendOptions,
     SnapshotSelector,
@@ -156,16 +156,7 @@ fn use_directory(vfs: &Vfs, directory: Node, depth: u32) {
         names.push(name.to_vec());
         true
     });
-    let new = Creation {
-        file_type: FileType::File,
-        mode: 0o644,
-        umask: 0,
-        uid: 0,
-        gid: 0,
-        device: (0, 0),
-        target: &[],
-    };
-    let copy = vfs.create(directory, Some(b"copy"), &new);
+    let copy = vfs.create(directory, Some(b"copy"), &EMPTY_FILE);
     for name in names {
         let Ok(stat) = vfs.lookup(directory, &name) else { continue };
         let (node, is_directory) = (stat.node, stat.inode.file_type == FileType::Directory);

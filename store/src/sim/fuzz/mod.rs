@@ -10,6 +10,7 @@ mod control;
 mod exercise;
 mod keys;
 mod labels;
+mod links;
 mod logs;
 #[cfg(feature = "nbd")]
 mod nbd;
@@ -44,6 +45,7 @@ const TARGETS: &[(&str, Target)] = &[
     ("control", control::run),
     ("keys", keys::run),
     ("labels", labels::run),
+    ("links", links::run),
     ("logs", logs::run),
     #[cfg(feature = "nbd")]
     ("nbd", nbd::run),

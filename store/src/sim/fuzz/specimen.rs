@@ -15,7 +15,7 @@ use crate::format::layout::Layout;
 use crate::sim::disk::{Call, Disk, Failure};
 use crate::sim::image::Image;
 use crate::sim::model::{ROOT, secret};
-use crate::sim::mount::{create, mount};
+use crate::sim::mount::{EMPTY_FILE, create, mount};
 use crate::sim::rig::{RECORD, noise};
 use crate::sim::{Verdict, open_volume};
 use crate::tree::Limits;
@@ -114,7 +114,7 @@ pub(super) fn receive(pool: &Pool, target: &str, options: &ReceiveOptions, strea
 fn make_files(vfs: &Vfs, rng: &mut Rng, syncs: bool) -> Result<()> {
     let sync = || if syncs { vfs.handle.sync() } else { Ok(()) };
     let make = |name: &[u8], file_type, target| {
-        let new = Creation { file_type, mode: 0o755, umask: 0, uid: 0, gid: 0, device: (0, 0), target };
+        let new = Creation { file_type, mode: 0o755, target, ..EMPTY_FILE };
         vfs.create(Node::ROOT, Some(name), &new).map(|stat| stat.node)
     };
     let file = create(vfs, "file")?;
