@@ -118,10 +118,8 @@ verify() {
     done
 }
 
-dedup_percent() { x86 pool get -H -o value dedupratio "$1" | tr -dc 0-9; }
-
 exchange() {
-    local writer=$1 reader=$2 pool=$1 codecs=(lz4 zstd off) cipher options turn=0 ratio line
+    local writer=$1 reader=$2 pool=$1 codecs=(lz4 zstd off) cipher options turn=0
     "$writer" pool create "$pool" raidz3 "$pool".{1..6}
     "$writer" create -o dedup=on "$pool/data"
     for cipher in "${ciphers[@]}"; do
@@ -140,9 +138,7 @@ exchange() {
 
     # Each finds the other's records by their fingerprints.
     for cipher in off fips aes-192-gcm; do
-        ratio=$(dedup_percent "$pool")
-        "$reader" cp-in tree/large "$pool/data/$cipher:/third"
-        (($(dedup_percent "$pool") > ratio)) || fail "the copy in $pool/data/$cipher shares no record"
+        exchange_records "$reader" "$pool" tree/large "$pool/data/$cipher:/third"
     done
 
     "$writer" send -R "$pool/data@1" | "$reader" receive "tank/$pool"
@@ -151,17 +147,7 @@ exchange() {
     done
     verify "$reader" "tank/$pool"
 
-    # What a killed server has synced is in its log alone.
-    "$writer" serve "$pool" 2> "$pool.log" &
-    server=$!
-    until grep -qs 'serves the pool' "$pool.log"; do kill -0 "$server"; sleep 0.05; done
-    "$writer" mount "$pool/data/aes-128-ccm" mount
-    for line in first second; do echo "$line" >> mount/logged && sync mount/logged; done
-    kill -9 "$server"
-    wait "$server" 2> /dev/null || true
-    server=
-    fusermount3 -uz mount
-    same "$("$reader" cp-out "$pool/data/aes-128-ccm:/logged" - | xargs)" "first second"
+    exchange_log "$writer" "$reader" "$pool" "$pool/data/aes-128-ccm"
 
     # With half of the members gone, the reader depends on the writer's parity.
     rm "$pool".{1,3,5}

@@ -63,3 +63,28 @@ remove_workplace() {
     wait
     rm -rf "$workplace"
 }
+
+# Has the program WRITER serve POOL, sync a file in DATASET and be killed. READER must find the file in the intent log.
+# It needs a directory `mount`, and keeps the server's process id in `server` meanwhile.
+exchange_log() {
+    local writer=$1 reader=$2 pool=$3 dataset=$4 line
+    "$writer" serve "$pool" 2> "$pool.log" &
+    server=$!
+    until grep -qs 'serves the pool' "$pool.log"; do kill -0 "$server"; sleep 0.05; done
+    "$writer" mount "$dataset" mount
+    for line in first second; do echo "$line" >> mount/logged && sync mount/logged; done
+    kill -9 "$server"
+    wait "$server" 2> /dev/null || true
+    server=
+    fusermount3 -uz mount
+    same "$("$reader" cp-out "$dataset:/logged" - | xargs)" "first second"
+}
+
+# Has READER copy FILE to TARGET, and expects it to share the records of an earlier copy in POOL.
+exchange_records() {
+    local reader=$1 pool=$2 file=$3 target=$4 ratio
+    percent() { cenote pool get -H -o value dedupratio "$pool" | tr -dc 0-9; }
+    ratio=$(percent)
+    "$reader" cp-in "$file" "$target"
+    (($(percent) > ratio)) || fail "the copy in $target shares no record"
+}

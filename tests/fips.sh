@@ -70,34 +70,20 @@ verify() {
     cmp image found.image
 }
 
-dedup_percent() { default pool get -H -o value dedupratio "$1" | tr -dc 0-9; }
-
 exchange() {
-    local writer=$1 reader=$2 pool=$1-$3 ratio
+    local writer=$1 reader=$2 pool=$1-$3
     "$writer" pool create "$pool"
     fill "$writer" "$pool/data" "${@:4}"
     verify "$reader" "$pool/data"
 
     # Each finds the other's records by their fingerprints.
-    ratio=$(dedup_percent "$pool")
-    "$reader" cp-in tree/large "$pool/data:/third"
-    (($(dedup_percent "$pool") > ratio)) || fail "the copy in $pool shares no record"
+    exchange_records "$reader" "$pool" tree/large "$pool/data:/third"
 
     "$writer" send -R "$pool/data@1" | "$reader" receive "tank/$pool"
     verify "$reader" "tank/$pool"
     "$writer" backup-key "$pool/data" - | "$reader" restore-key --key-file paper "$pool/data" -
 
-    # What a killed server has synced is in its log alone.
-    "$builds/$writer/cenote" serve "$pool" 2> "$pool.log" &
-    server=$!
-    until grep -qs 'serves the pool' "$pool.log"; do kill -0 "$server"; sleep 0.05; done
-    "$writer" mount "$pool/data" mount
-    for line in first second; do echo "$line" >> mount/logged && sync mount/logged; done
-    kill -9 "$server"
-    wait "$server" 2> /dev/null || true
-    server=
-    fusermount3 -uz mount
-    same "$("$reader" cp-out "$pool/data:/logged" - | xargs)" "first second"
+    exchange_log "$builds/$writer/cenote" "$reader" "$pool" "$pool/data"
 
     "$reader" recrypt -o fips=on "$pool/data" 2> /dev/null
     "$reader" add-key --recovery "$pool/data" > paper

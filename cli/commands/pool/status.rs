@@ -62,8 +62,22 @@ fn describe(scrub: &ScrubSummary) -> String {
     )
 }
 
+/// A pool that could be opened, and what it says of itself.
+struct Findings<'a> {
+    pool: &'a Pool,
+    status: PoolStatus,
+    health: Health,
+    members: Members,
+}
+
+impl<'a> Findings<'a> {
+    fn of(pool: &'a Pool) -> Result<Self> {
+        Ok(Self { pool, status: pool.status()?, health: pool.health()?, members: pool.members()? })
+    }
+}
+
 /// The exit status of `pool status --check`.
-fn verdict(pool: &Pool, status: &PoolStatus, health: &Health, members: &Members) -> Exit {
+fn verdict(Findings { pool, status, health, members }: &Findings<'_>) -> Exit {
     if !health.damaged.is_empty() || health.unlisted_blocks > 0 || loss_trouble(health).is_some() {
         Exit::Damage
     } else if state(pool, status, health) != "ONLINE" || !parts::troubles("", members, false).is_empty() {
@@ -146,20 +160,20 @@ impl Status {
                 }
                 Err(members) => return Ok(self.print_faulted(name, members)?),
             };
-            let (status, health, members) = (pool.status()?, pool.health()?, pool.members()?);
-            if status.truncated.is_some() && !dialect::is_zfs() {
+            let found = Findings::of(pool)?;
+            if found.status.truncated.is_some() && !dialect::is_zfs() {
                 context.raise(Exit::Damage);
             }
             if self.check {
-                context.raise(verdict(pool, &status, &health, &members));
+                context.raise(verdict(&found));
             }
             if dialect::is_zfs() {
-                return show_as_zfs(Some((pool, &status, &health)), &members);
+                return show_as_zfs(Some((pool, &found.status, &found.health)), &found.members);
             } else if self.json {
-                objects.push(self.object(context, pool, &status, &health, &members));
+                objects.push(self.object(context, &found));
                 return Ok(());
             }
-            Ok(self.print(context, pool, &status, &health, &members)?)
+            Ok(self.print(context, &found)?)
         })?;
         if let Some(document) = document {
             document.print("status")?;
@@ -186,10 +200,7 @@ impl Status {
     fn object(
         &self,
         context: &Context,
-        pool: &Pool,
-        status: &PoolStatus,
-        health: &Health,
-        members: &Members,
+        Findings { pool, status, health, members }: &Findings<'_>,
     ) -> serde_json::Value {
         let troubles = troubles(pool, status, health).into_iter().chain(loss_trouble(health));
         let errors: Vec<_> = troubles.map(|(trouble, _)| trouble).collect();
@@ -226,10 +237,7 @@ impl Status {
     fn print(
         &self,
         context: &Context,
-        pool: &Pool,
-        status: &PoolStatus,
-        health: &Health,
-        members: &Members,
+        Findings { pool, status, health, members }: &Findings<'_>,
     ) -> io::Result<()> {
         let mut out = io::stdout().lock();
         writeln!(out, "  pool: {}", pool.name())?;

@@ -18,19 +18,13 @@ use crate::{Condition, DatasetName, Error, Name, Result};
 /// The pool's server serves it. If the pool had none, that now runs on threads of this process, and ends with it.
 pub struct Share {
     uri: String,
-    server: ServerHold,
+    _server: ServerHold,
 }
 
 impl Share {
     /// The URI that clients connect to.
     pub fn uri(&self) -> &str {
         &self.uri
-    }
-
-    /// Whether the pool's server runs in this process.
-    #[doc(hidden)]
-    pub fn is_served_here(&self) -> bool {
-        self.server.is_here()
     }
 }
 
@@ -65,7 +59,7 @@ impl Pool {
         let files: Vec<_> = [socket.as_fd()].into_iter().chain(directory).collect();
         let (_, server, _) = self.with_server(|client| client.ask_with_files(&request, &files))?;
         file.into_iter().for_each(SocketFile::keep);
-        Ok(Share { uri, server })
+        Ok(Share { uri, _server: server })
     }
 
     /// The volumes at and beneath `top` that have a `sharenbd`, and where that says to share each.
