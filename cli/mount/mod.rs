@@ -23,10 +23,6 @@ pub use self::unmounting::{unmount_all, unmount_doomed, unmount_nested};
 use crate::context::Context;
 use crate::failure::{About, Result};
 
-fn memory(text: &str) -> Result<u64, &'static str> {
-    cenote_store::parse_size(text).filter(|&bytes| bytes >= 16 << 20).ok_or("expected a size of at least 16M")
-}
-
 #[derive(Subcommand)]
 pub enum Command {
     /// Mount a dataset or snapshot on a directory, or a volume on a file, or list what is mounted
@@ -41,7 +37,7 @@ pub enum Command {
     /// Run a pool's server in the foreground, for a service manager
     Serve {
         /// The most to use for changes and caches, whatever its mounts ask for
-        #[arg(long, value_name = "SIZE", value_parser = memory)]
+        #[arg(long, value_name = "SIZE", value_parser = cenote_store::parse_memory)]
         memory: Option<u64>,
         /// Serve for the command that has started this one
         #[arg(long, hide = true, conflicts_with = "memory")]

@@ -29,7 +29,7 @@ Mount options, which win over the dataset's properties:
   dev, nodev            honour device nodes (root only), or not
   noatime, relatime, strictatime
                         have reads change access times never, when they are out of date, or always
-  remount               change ro, exec, suid and dev of a mount in place
+  remount               change ro, exec, suid, dev and memory of a mount in place
   memory=SIZE           the most that the pool's server uses for changes and caches;
                         of several mounts, the largest counts [default: 256M]
 

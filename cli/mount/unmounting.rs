@@ -8,7 +8,6 @@ use cenote_store::{Error, MountPoint, MountState, Name, Pool, Servers, Site, Urg
 use clap::Args;
 
 use super::automatic::put_back;
-use super::listing::servers_nearby;
 use super::placed::{Placed, clear_dead, remove_homes, with_inner_mounts};
 use crate::context::Context;
 use crate::dialect;
@@ -29,9 +28,14 @@ pub struct Unmount {
     targets: Vec<PathBuf>,
 }
 
+/// The server of a mount, if that answers in this network namespace.
+pub fn server_nearby(point: &MountPoint) -> Servers {
+    Servers::of_mount(point, |what| crate::text::say(format_args!("waiting for {what}")))
+}
+
 /// The server of a mount, if that is alive. One that is stopped, or in another network namespace, is found through its pool.
 pub fn server_of(context: &Context, point: &MountPoint) -> Servers {
-    let nearby = servers_nearby();
+    let nearby = server_nearby(point);
     if nearby.serves(point) {
         return nearby;
     }
@@ -65,8 +69,7 @@ fn find(context: &Context, target: &Path) -> Result<Vec<MountPoint>> {
         (Some(point), Some(Name::Dataset(_))) => vec![point],
         (Some(_), _) => named.cloned().collect(),
         (None, _) => {
-            let servers = servers_nearby();
-            named.filter(|point| servers.state_of(point) == MountState::Dead).cloned().collect()
+            named.filter(|point| server_nearby(point).state_of(point) == MountState::Dead).cloned().collect()
         }
     })
 }

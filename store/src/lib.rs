@@ -123,6 +123,8 @@ pub use dataset::mounting::{CanMount, Site, StoredOptions};
 pub use dataset::property::{Property, Setting};
 #[doc(hidden)]
 pub use device::IoMeter;
+#[doc(hidden)]
+pub use engine::parse_memory;
 pub use error::{Damage, Error, Fault, Result, Severity};
 pub use format::Cipher;
 pub use format::health::LossCause;

@@ -170,6 +170,17 @@ fn root_sees_and_clears_the_dead_mount_of_a_user() {
 }
 
 #[test]
+fn a_remount_changes_the_memory_budget() {
+    let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
+    let budgets = sandbox.run(
+        "mkdir p; cenote mount -o memory=64M tank/plain p; cenote mount -o remount,memory=1G tank/vault
+         cenote mount -o remount,noexec tank/vault; cenote mount -o remount,memory=16M tank/vault
+         grep -o 'budget is .*' home/log/tank.log",
+    );
+    assert_eq!(budgets, "budget is 1G\nbudget is 64M\n");
+}
+
+#[test]
 fn a_grown_device_is_used_without_a_remount() {
     let Some(sandbox) = Sandbox::with_mount_as_root() else { return };
     sandbox.write("data", noise(90 << 20, 1));

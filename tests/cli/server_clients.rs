@@ -112,6 +112,20 @@ fn a_wait_for_a_stopped_server_is_told_of_and_can_be_killed() {
 }
 
 #[test]
+fn a_stopped_server_is_nothing_to_the_mounts_of_other_pools() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let server = sandbox.server("tank.pool").unwrap();
+    sandbox.run("cenote pool create other; cenote create other/dead; mkdir o; cenote mount other/dead o");
+    sandbox.kill_server("other.pool");
+    let printed = sandbox.run(&format!(
+        "trap 'kill -CONT {server}' EXIT; kill -STOP {server}
+         cenote unmount other/dead; cenote mount other o; cenote mount -H | grep $PWD/ | cut -f 1
+         cenote mount 2>&1 | grep 'process {server},'; cenote unmount o"
+    ));
+    assert_eq!(printed, format!("tank/vault\nother\nno answer from process {server}, a pool's server\n"));
+}
+
+#[test]
 fn a_client_whose_server_dies_says_so() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     let mut copy = stalled(&sandbox, "cenote cp-in - tank/plain:/half 2> said", &noise(9 << 20, 2));

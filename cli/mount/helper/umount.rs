@@ -10,7 +10,7 @@ use clap::Parser;
 
 use crate::context::Context;
 use crate::failure::{About, Failure, Result};
-use crate::mount::{directories, listing, unmounting};
+use crate::mount::{directories, unmounting};
 use crate::text::escape;
 
 /// Unmount for umount(8), and wait until every write is durable
@@ -60,8 +60,11 @@ impl Umount {
             return Err(self.hand_back());
         };
         // -f is also the way out from under a server that has stopped answering.
-        let servers =
-            if self.is_forced { listing::servers_nearby() } else { unmounting::server_of(context, point) };
+        let servers = if self.is_forced {
+            unmounting::server_nearby(point)
+        } else {
+            unmounting::server_of(context, point)
+        };
         if !servers.serves(point) {
             return Err(self.hand_back());
         }

@@ -1,7 +1,15 @@
 //! The memory that an engine may use for all of its datasets together, and its shares.
 
 use crate::format::log::{MAX_FRAME_BYTES, MAX_REPLAY_BYTES};
+use crate::parse_size;
 use crate::tree::Limits;
+
+const MIN_BYTES: u64 = 16 << 20;
+
+/// Parses the size of a server's memory budget, or says what it must be.
+pub fn parse_memory(text: &str) -> Result<u64, &'static str> {
+    parse_size(text).filter(|&bytes| bytes >= MIN_BYTES).ok_or("must be a size of at least 16M")
+}
 
 /// A number of bytes. The shares add up to less, because nodes take a few times their stored size.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -9,6 +17,11 @@ pub(crate) struct Budget(pub usize);
 
 impl Budget {
     pub(crate) const DEFAULT: Self = Self(256 << 20);
+
+    /// The budget of a server that has been asked to stay within `bytes`.
+    pub(crate) fn asked(bytes: u64) -> Self {
+        Self(bytes.max(MIN_BYTES).try_into().unwrap_or(usize::MAX))
+    }
 
     /// The budget of a command that works in its own process.
     pub(super) fn within(limits: Limits) -> Self {

@@ -43,6 +43,7 @@ use parking_lot::{Mutex, RwLock};
 
 pub(crate) use account::{Admission, Need, Origin};
 pub(crate) use budget::Budget;
+pub use budget::parse_memory;
 pub(crate) use commit::Cut;
 pub(crate) use contents::{RECORDS_PER_STEP, Shared, end_of, file_of, inode_of};
 pub(crate) use handle::{Access, Gate, Handle};

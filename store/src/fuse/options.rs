@@ -7,10 +7,8 @@ use rustix::mount::MountFlags;
 use super::table::MountPoint;
 use crate::dataset::inherited::Atime;
 use crate::dataset::mounting::StoredOptions;
-use crate::engine::Budget;
-use crate::{Condition, Error, Result, parse_size};
-
-const MIN_MEMORY_BYTES: u64 = 16 << 20;
+use crate::engine::{Budget, parse_memory};
+use crate::{Condition, Error, Result};
 
 /// How a dataset is mounted. It parses from a list such as `ro,allow_other,memory=1G`.
 /// What the list leaves open, the dataset's properties decide.
@@ -23,31 +21,16 @@ const MIN_MEMORY_BYTES: u64 = 16 << 20;
 /// | `suid`, `nosuid`, `dev`, `nodev` | honour set-ID bits and device nodes, or not |
 /// | `noatime`, `relatime`, `strictatime` | have reads change access times never, when they are out of date, or always |
 /// | `memory=SIZE` | the most that the pool's server uses for changes and caches; `256M` by default. Of several mounts, the largest counts |
-#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub struct MountOptions {
     pub(crate) is_read_only: bool,
     pub(crate) atime: Option<Atime>,
-    memory_bytes: u64,
+    pub(crate) memory_bytes: Option<u64>,
     allows_others: bool,
     allows_programs: Option<bool>,
     allows_set_id: Option<bool>,
     allows_devices: Option<bool>,
     pub(crate) is_automatic: bool,
-}
-
-impl Default for MountOptions {
-    fn default() -> Self {
-        Self {
-            is_read_only: false,
-            atime: None,
-            memory_bytes: Budget::DEFAULT.0 as u64,
-            allows_others: false,
-            allows_programs: None,
-            allows_set_id: None,
-            allows_devices: None,
-            is_automatic: false,
-        }
-    }
 }
 
 impl FromStr for MountOptions {
@@ -75,9 +58,7 @@ impl FromStr for MountOptions {
                     let size = option
                         .strip_prefix("memory=")
                         .ok_or_else(|| invalid(Condition::UnknownMountOption.text()))?;
-                    options.memory_bytes = parse_size(size)
-                        .filter(|&bytes| bytes >= MIN_MEMORY_BYTES)
-                        .ok_or_else(|| invalid("must be a size of at least 16M"))?;
+                    options.memory_bytes = Some(parse_memory(size).map_err(invalid)?);
                 }
             }
         }
@@ -100,7 +81,7 @@ impl MountOptions {
     }
 
     pub(crate) fn budget(&self) -> Budget {
-        Budget(self.memory_bytes.max(MIN_MEMORY_BYTES).try_into().unwrap_or(usize::MAX))
+        self.memory_bytes.map_or(Budget::DEFAULT, Budget::asked)
     }
 
     /// What the kernel is to be told, for a dataset with these properties.

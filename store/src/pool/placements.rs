@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::Pool;
+use super::{Pool, Servers};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::mounting::{CanMount, Site, StoredOptions};
 use crate::dataset::partial;
@@ -111,6 +111,9 @@ impl Pool {
         })?;
         let is_fixed = stored.is_read_only || snapshot.is_some() || !self.store.vdev.is_writable();
         point.remount(&options.over(stored, is_fixed || options.is_read_only), options.atime.is_some())?;
+        if let Some(bytes) = options.memory_bytes {
+            Servers::of(self).set_memory(point, bytes)?;
+        }
         if options.is_read_only && !is_fixed { self.sync() } else { Ok(()) }
     }
 

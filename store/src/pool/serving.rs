@@ -125,7 +125,7 @@ impl Pool {
     /// Runs the pool's server on threads of this process, within `memory_bytes` if that is given.
     #[doc(hidden)]
     pub fn serve(&self, memory_bytes: Option<u64>) -> Result<Serving> {
-        let budget = memory_bytes.map(|bytes| Budget(bytes.try_into().unwrap_or(usize::MAX)));
+        let budget = memory_bytes.map(Budget::asked);
         match Server::start(&self.engine, self.service(), budget, self.threads) {
             Err(Error::Served { process }) => {
                 Err(Error::refused(&self.name, format!("process {process} serves it already")))

@@ -1,4 +1,4 @@
-//! Telling how each mount stands, and ending one. Neither needs its pool to be open.
+//! Reaching the server of a mount, to tell how that stands or to end it. The pool need not be open.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use rustix::io::Errno;
 
 use super::Pool;
 use crate::dataset::listing::Mounted;
-use crate::server::{Client, Notify, Patience, Request};
-use crate::txn::{LONG_WAIT, ServerId};
+use crate::server::{Client, Patience, Request, servers_in_namespace};
+use crate::txn::LONG_WAIT;
 use crate::{Condition, Error, MountPoint, Name, Result};
 
 /// How a mount stands.
@@ -43,7 +43,7 @@ impl Urgency {
 /// The servers that this process can reach, and what they have mounted.
 #[doc(hidden)]
 pub struct Servers {
-    servers: Vec<(Client, Vec<Mounted>)>,
+    servers: Vec<Answer>,
 }
 
 impl From<&Mounted> for MountPoint {
@@ -90,33 +90,66 @@ impl Pool {
     }
 }
 
+/// A server, and what it has mounted.
+type Answer = (Client, Vec<Mounted>);
+
+fn out_of_reach() -> Error {
+    Error::Busy { reason: Condition::ServerOutOfReach.text().into() }
+}
+
+fn ask(mut client: Client) -> Result<Answer> {
+    client.mounts().map(|mounts| (client, mounts))
+}
+
+/// Asks every server in this network namespace at once, so that one which is stopped delays no other's answer.
+fn ask_nearby() -> impl Iterator<Item = Result<Answer>> {
+    let (sender, answers) = crossbeam_channel::unbounded();
+    for server in servers_in_namespace() {
+        let own = sender.clone();
+        let ask = move || drop(own.send(Client::to_nearby(server, Patience::Brief).and_then(ask)));
+        if std::thread::Builder::new().spawn(ask.clone()).is_err() {
+            ask();
+        }
+    }
+    answers.into_iter()
+}
+
 impl Servers {
     /// Asks every server in this network namespace. `notify` hears of each that does not answer, and is passed over.
-    pub fn in_namespace(notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
-        let mut servers = Self { servers: Vec::new() };
-        servers.add(Client::to_all(&(Arc::new(notify) as Notify), Patience::Brief, |_| true));
-        servers
+    pub fn in_namespace(notify: impl Fn(&str)) -> Self {
+        let tell = |error: &Error| {
+            if let Error::Served { process } = error {
+                notify(&format!("process {process}, a pool's server"));
+            }
+        };
+        let mut servers: Vec<_> = ask_nearby().flat_map(|answer| answer.inspect_err(tell)).collect();
+        servers.sort_by_key(|(client, _)| client.server.0);
+        Self { servers }
+    }
+
+    /// Finds the server of one mount, if it answers in this network namespace. `notify` hears of later waits for it.
+    pub fn of_mount(point: &MountPoint, notify: impl Fn(&str) + Send + Sync + 'static) -> Self {
+        let mut own =
+            ask_nearby().flatten().find(|(_, mounts)| mounts.iter().any(|it| it.device == point.device));
+        if let Some((client, _)) = &mut own {
+            client.set_notify(Arc::new(notify));
+        }
+        Self { servers: own.into_iter().collect() }
     }
 
     /// Asks the servers that run in this process.
     pub fn in_this_process() -> Self {
-        let mut servers = Self { servers: Vec::new() };
-        let is_own = |server: ServerId| server.process() == std::process::id();
-        servers.add(Client::to_all(&(Arc::new(|_: &str| {}) as Notify), Patience::Endless, is_own));
-        servers
+        let own = servers_in_namespace().into_iter().filter(|server| server.process() == std::process::id());
+        Self {
+            servers: own
+                .flat_map(|server| Client::to_nearby(server, Patience::Endless).and_then(ask))
+                .collect(),
+        }
     }
 
     /// Asks a pool's own servers, wherever they listen, and waits for them.
     pub fn of(pool: &Pool) -> Self {
-        let mut servers = Self { servers: Vec::new() };
-        servers.add(pool.clients(Patience::Endless));
-        servers
-    }
-
-    fn add(&mut self, clients: Vec<Client>) {
-        self.servers.extend(
-            clients.into_iter().filter_map(|mut client| client.mounts().ok().map(|mounts| (client, mounts))),
-        );
+        Self { servers: pool.clients(Patience::Endless).into_iter().flat_map(ask).collect() }
     }
 
     /// What these servers have mounted, each with whether it is on a directory here.
@@ -130,6 +163,23 @@ impl Servers {
         self.servers.iter().flat_map(|(_, mounts)| mounts).any(|mount| mount.device == point.device)
     }
 
+    /// Has the server of a mount take `bytes` as that mount's `memory` option.
+    pub(super) fn set_memory(self, point: &MountPoint, bytes: u64) -> Result<()> {
+        let (mut client, _) = self.select(point)?.ok_or_else(out_of_reach)?;
+        client.ask(&Request::Memory(bytes)).map(drop)
+    }
+
+    /// A connection whose next requests are about a mount, if one of them serves it.
+    fn select(self, point: &MountPoint) -> Result<Option<(Client, Mounted)>> {
+        let own = self.servers.into_iter().find_map(|(client, mounts)| {
+            Some((client, mounts.into_iter().find(|mount| mount.device == point.device)?))
+        });
+        let Some((mut client, mount)) = own else { return Ok(None) };
+        client.set_patience(Patience::Endless);
+        client.ask(&Request::Select { device: point.device })?;
+        Ok(Some((client, mount)))
+    }
+
     /// How a mount that is on a directory stands.
     pub fn state_of(&self, point: &MountPoint) -> MountState {
         if !self.serves(point) && point.is_dead() { MountState::Dead } else { MountState::Live }
@@ -137,17 +187,9 @@ impl Servers {
 
     /// Unmounts, and waits until every write is durable. What a dead server has left is in its log, and needs nothing done.
     pub fn unmount(self, point: &MountPoint, urgency: Urgency) -> Result<()> {
-        let own = self.servers.into_iter().find_map(|(client, mounts)| {
-            Some((client, mounts.into_iter().find(|mount| mount.device == point.device)?))
-        });
-        let Some((mut client, mount)) = own else {
-            return match point.is_dead() {
-                true => point.detach(true),
-                false => Err(Error::Busy { reason: Condition::ServerOutOfReach.text().into() }),
-            };
+        let Some((mut client, mount)) = self.select(point)? else {
+            return if point.is_dead() { point.detach(true) } else { Err(out_of_reach()) };
         };
-        client.set_patience(Patience::Endless);
-        client.ask(&Request::Select { device: point.device })?;
 
         // A bind mount or another namespace may have files open.
         client.gather_writes(vec![mount.id])?;

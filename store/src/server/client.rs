@@ -93,24 +93,15 @@ impl Client {
         Ok(None)
     }
 
-    /// Connects to each server, of any pool, that listens in this network namespace and serves this user.
-    pub(crate) fn to_all(
-        notify: &Notify,
-        patience: Patience,
-        is_wanted: impl Fn(ServerId) -> bool,
-    ) -> Vec<Self> {
-        let connect = |server| {
-            let stream = socket::connect(None, server).ok()?;
-            // No key goes over such a connection, and root may ask any user's server about its mounts.
-            let is_root = rustix::process::geteuid().is_root();
-            (is_root || socket::is_trusted(None, socket::peer_of(&stream).ok()?.0)).then_some(())?;
-            Self { stream, server, notify: notify.clone(), patience, watch: None }.greet().ok()
-        };
-        socket::servers_in_namespace()
-            .into_iter()
-            .filter(|&server| is_wanted(server))
-            .filter_map(connect)
-            .collect()
+    /// Connects to a server that listens in this network namespace, without its pool, if it serves this user. It tells of no wait.
+    pub(crate) fn to_nearby(server: ServerId, patience: Patience) -> Result<Self> {
+        let stream = socket::connect(None, server).map_err(Error::host)?;
+        // No key goes over such a connection, and root may ask any user's server about its mounts.
+        let (user, _) = socket::peer_of(&stream).map_err(Error::host)?;
+        if !rustix::process::geteuid().is_root() && !socket::is_trusted(None, user) {
+            return Err(Error::NotFound);
+        }
+        Self { stream, server, notify: Arc::new(|_| {}), patience, watch: None }.greet()
     }
 
     fn greet(mut self) -> Result<Self> {
@@ -128,6 +119,10 @@ impl Client {
 
     pub(crate) fn set_patience(&mut self, patience: Patience) {
         self.patience = patience;
+    }
+
+    pub(crate) fn set_notify(&mut self, notify: Notify) {
+        self.notify = notify;
     }
 
     /// Ends the connection, and gives the server a moment to let go of what it held, so that the next call finds that free.

@@ -170,6 +170,13 @@ impl Connection<'_> {
                 mount.contents.files().inspect(|files| files.refuse_cached_writes());
                 Ok(Reply::Done)
             }
+            Request::Memory(bytes) => {
+                let mount = self.selected.as_ref().ok_or_else(out_of_order)?;
+                *mount.budget.lock() = Budget::asked(bytes);
+                let budget = crate::format_size(shared.update_budget().0 as u64);
+                log::info!("remounted {}, and the memory budget is {budget}", mount.info.name);
+                Ok(Reply::Done)
+            }
             Request::Unmounted => {
                 let mount = self.selected.take().ok_or_else(out_of_order)?;
                 mounts.settle();
@@ -294,7 +301,7 @@ impl Connection<'_> {
             info,
             contents,
             user: self.user,
-            budget,
+            budget: Mutex::new(budget),
             device: Mutex::new(Some(watched)),
             outcome: OnceLock::new(),
         });

@@ -20,11 +20,12 @@ use std::sync::{Arc, Weak};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-pub(crate) use client::{Client, Job, Notify, Patience, Piece};
+pub(crate) use client::{Client, Job, Patience, Piece};
 #[cfg(any(test, fuzzing))]
 pub(crate) use protocol::SENT;
 pub(crate) use protocol::{Call, NewShare, Reply, Request, decode, encode};
 pub(crate) use shared::{Context, Service, Use};
+pub(crate) use socket::servers_in_namespace;
 
 use self::listeners::Listeners;
 use self::shared::Shared;

@@ -17,7 +17,7 @@ pub(super) struct Mount {
     pub contents: Contents,
     /// The user who mounted it, and who may be given its key.
     pub user: u32,
-    pub budget: Budget,
+    pub budget: Mutex<Budget>,
     /// The FUSE device, which shows when the kernel has let go of the file system.
     pub device: Mutex<Option<Arc<OwnedFd>>>,
     /// Set once it has been closed, to what could not be committed, if anything.
@@ -63,7 +63,7 @@ impl Mounts {
 
     /// The largest budget that any mount has asked for.
     pub(super) fn budget(&self) -> Option<Budget> {
-        self.all.lock().values().map(|mount| mount.budget).max()
+        self.all.lock().values().map(|mount| *mount.budget.lock()).max()
     }
 
     /// Waits for the last commits of the mounts that the kernel has let go of, since `umount(8)` does not.

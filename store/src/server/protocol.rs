@@ -28,7 +28,7 @@ use crate::nbd::{Credentials, SocketName};
 use crate::{Error, MountOptions, session};
 
 /// Rises whenever a message changes.
-pub(super) const VERSION: u32 = 4;
+pub(super) const VERSION: u32 = 5;
 pub(super) const MAX_FRAME_BYTES: usize = 32 << 20;
 /// A frame can carry every member of a pool.
 const MAX_DESCRIPTORS: usize = 64;
@@ -102,7 +102,7 @@ pub(crate) enum Request {
         /// The client's group.
         group: u32,
     },
-    /// Names the mount that the next two requests are about. `Attach` does that too.
+    /// Selects the mount that the next four requests are about. `Attach` does that too.
     Select {
         device: u64,
     },
@@ -143,6 +143,8 @@ pub(crate) enum Request {
         process: u32,
     },
     Volume(session::VolumeRequest),
+    /// Changes the `memory` option of the selected mount.
+    Memory(u64),
 }
 
 #[derive(Serialize, Deserialize)]

@@ -70,8 +70,11 @@ impl Shared {
         self.activity.lock().is_ending
     }
 
-    pub(super) fn update_budget(&self) {
-        self.engine.serve_within(self.budget.or(self.mounts.budget()).unwrap_or(Budget::DEFAULT));
+    /// Gives the engine the budget that now applies, and returns that.
+    pub(super) fn update_budget(&self) -> Budget {
+        let budget = self.budget.or(self.mounts.budget()).unwrap_or(Budget::DEFAULT);
+        self.engine.serve_within(budget);
+        budget
     }
 }
 

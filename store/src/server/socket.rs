@@ -26,7 +26,7 @@ fn abstract_address(server: ServerId) -> io::Result<SocketAddr> {
 }
 
 /// The servers of all pools that listen in this network namespace.
-pub(super) fn servers_in_namespace() -> Vec<ServerId> {
+pub(crate) fn servers_in_namespace() -> Vec<ServerId> {
     let paths = procfs::net::unix().unwrap_or_default().into_iter().filter_map(|socket| socket.path);
     let ids = paths.filter_map(|path| {
         u64::from_str_radix(path.to_str()?.strip_prefix('@')?.strip_prefix(ABSTRACT_PREFIX)?, 16).ok()
