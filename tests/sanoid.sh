@@ -15,7 +15,7 @@ checks=(snapshots replication resuming findoid health capacity)
 source "$project/tests/common.sh"
 package=$project/target/tools/sanoid
 if [[ -z ${IN_NAMESPACE:-} ]]; then
-    install_packages fuse3 keyutils libcapture-tiny-perl libconfig-inifiles-perl mbuffer procps pv
+    install_packages fuse3 keyutils libcapture-tiny-perl libconfig-inifiles-perl lzop mbuffer procps pv
     # Installing it would add a cron job, a timer and another ZFS.
     if [[ ! -d $package ]]; then
         download=$(mktemp -d) && chmod 777 "$download"
