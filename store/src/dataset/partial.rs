@@ -9,12 +9,19 @@ use crate::format::catalog::{Job, Kind, POOL, Partial, Piece};
 use crate::format::ids::{ObjectId, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::{Local, Pointer};
+use crate::format::wire::ensure;
 use crate::tree::{Flow, NodeReader, Place, Tree, Visitor, walk};
 use crate::txn::Txn;
 use crate::{Condition, Error, Result};
 
 pub(crate) fn all<'a>(catalog: Catalog<'a>) -> impl Iterator<Item = Result<Partial>> + use<'a> {
-    catalog.0.range(Kind::Partial.of(POOL).onwards()).map(|item| item?.value.decode())
+    catalog.0.range(Kind::Partial.of(POOL).onwards()).map(|item| {
+        let item = item?;
+        let partial: Partial = item.value.decode()?;
+        // It is removed by its id, so clean-up would find one under any other key for ever.
+        ensure(partial.id.0 == item.key.index, "unfinished receive")?;
+        Ok(partial)
+    })
 }
 
 pub(crate) fn pieces<'a>(
