@@ -95,10 +95,16 @@ impl Pages {
 
     /// Reads every page that can be read, however many there are, so that later commits may reuse their slots.
     pub(super) fn load_all(&mut self) {
-        for region in 0..self.root.regions {
-            let bitmap =
-                self.read(PageId::region(region)).ok().and_then(|(unit, _)| Bitmap::from_unit(&unit).ok());
-            self.bitmaps.extend(bitmap.map(|bitmap| (region, Box::new(bitmap))));
+        self.load_beneath(self.top());
+    }
+
+    /// It passes over all that is beneath a lost index, so the work is bounded by what the members really hold.
+    fn load_beneath(&mut self, page: PageId) {
+        if page.level == 0 {
+            let bitmap = self.read(page).ok().and_then(|(unit, _)| Bitmap::from_unit(&unit).ok());
+            self.bitmaps.extend(bitmap.map(|bitmap| (page.number, Box::new(bitmap))));
+        } else if self.index(page).is_ok() {
+            self.children(page).for_each(|child| self.load_beneath(child));
         }
     }
 
