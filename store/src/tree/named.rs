@@ -10,7 +10,7 @@ use super::{Item, Tree, Value};
 use crate::crypto::NameHasher;
 use crate::format::Wire;
 use crate::format::node::Key;
-use crate::format::wire::{put_string, take_string};
+use crate::format::wire::{ensure, put_string, take_string};
 use crate::{Error, Result};
 
 const COLLISIONS: u64 = 256;
@@ -31,6 +31,7 @@ pub(crate) struct Named<T> {
 
 impl<T: Wire> Named<T> {
     pub(crate) fn decode(item: &Item) -> Result<Self> {
+        ensure(item.key.index >> 63 == 0, "index of a name")?;
         let mut bytes = item.value.bytes()?;
         Ok(Self { index: item.key.index, name: take_string(&mut bytes)?.into(), value: T::decode(bytes)? })
     }

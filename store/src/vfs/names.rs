@@ -134,7 +134,7 @@ impl Vfs {
             return self.list_snapshots(directory, first, |id, name, node| {
                 let stat =
                     if hands_out { self.hand_out(self.stat(node)?) } else { Stat { node, ..own.clone() } };
-                Ok(visit(id + DOTS + 1, name, &stat))
+                Ok(visit(id.saturating_add(DOTS + 1), name, &stat))
             });
         } else if directory.is_hidden() {
             visit(LAST, snapshots::ZFS_SNAPSHOTS, &self.stat_hidden(Node::ZFS_SNAPSHOTS)?);
