@@ -4,7 +4,7 @@ use std::io::{Cursor, Read};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
 use std::sync::LazyLock;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use super::specimen::{
     ENCRYPTED, FILES, Running, Specimen, VOLUME, create_dataset, encrypt, populate, receive, send, store,
@@ -151,20 +151,27 @@ fn mutate_ends(choices: &mut Choices<'_>, bytes: &[u8]) -> Vec<u8> {
     }
 }
 
+fn next_reply(mut client: &UnixStream) -> Option<Reply> {
+    let mut length = [0; 4];
+    client.read_exact(&mut length).ok()?;
+    let mut body = vec![0; u32::from_le_bytes(length) as usize];
+    client.read_exact(&mut body).ok()?;
+    // A client parses replies, so it gets a forged one too.
+    let _ = decode::<Reply>(&Choices(&body).mutate(&body));
+    Some(decode(&body).expect("a server's reply can be decoded"))
+}
+
 /// Takes the greeting and a reply to each of `requests`, and returns whether none of them was a failure.
 fn listen(mut client: &UnixStream, requests: usize, patience: Option<Duration>) -> bool {
     let _ = client.set_read_timeout(patience);
     let replies = std::iter::from_fn(|| {
-        let mut length = [0; 4];
-        client.read_exact(&mut length).ok()?;
-        let mut body = vec![0; u32::from_le_bytes(length) as usize];
-        client.read_exact(&mut body).ok()?;
-        // A client parses replies, so it gets a forged one too.
-        let _ = decode::<Reply>(&Choices(&body).mutate(&body));
-        Some(decode(&body).expect("a server's reply can be decoded"))
+        // A job that waits goes on reporting its progress, so the socket's timeout is not enough.
+        let start = Instant::now();
+        std::iter::from_fn(|| next_reply(client))
+            .take_while(|_| patience.is_none_or(|patience| start.elapsed() < patience))
+            .find(|reply| !matches!(reply, Reply::Progress(_) | Reply::Notice(_)))
     });
-    let last = replies.filter(|reply| !matches!(reply, Reply::Progress(_) | Reply::Notice(_)));
-    let successes = last.take(1 + requests).filter(|reply| !matches!(reply, Reply::Failed(_))).count();
+    let successes = replies.take(1 + requests).filter(|reply| !matches!(reply, Reply::Failed(_))).count();
     let _ = (client.shutdown(Shutdown::Write), client.set_read_timeout(None));
     let _ = std::io::copy(&mut client, &mut std::io::sink());
     successes == 1 + requests
