@@ -26,19 +26,18 @@ const MARGIN: u32 = 4;
 
 /// How long operations took, in nanoseconds. A write that is followed by `fdatasync` includes that.
 #[derive(Default)]
-pub struct Latencies(Vec<u32>);
+pub struct Latencies(Vec<u64>);
 
 impl Latencies {
     pub fn push(&mut self, latency: Duration) {
-        self.0.push(latency.as_nanos().try_into().unwrap_or(u32::MAX));
+        self.0.push(latency.as_nanos().try_into().unwrap_or(u64::MAX));
     }
 
     pub fn figures<const N: usize>(&mut self, fractions: [f64; N]) -> [Figure; N] {
         self.0.sort_unstable();
         let at = |fraction: f64| self.0.get((self.0.len().saturating_sub(1) as f64 * fraction) as usize);
-        fractions.map(|fraction| {
-            at(fraction).map_or(Figure::Absent, |&nanos| Figure::Number(f64::from(nanos) / 1e3))
-        })
+        fractions
+            .map(|fraction| at(fraction).map_or(Figure::Absent, |&nanos| Figure::Number(nanos as f64 / 1e3)))
     }
 }
 
@@ -267,4 +266,16 @@ pub fn run_beside(job: Job, bytes: u64, common: &Common) -> io::Result<Report> {
         ),
     );
     table.verify().map(|()| report)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_stall_is_reported_in_full() {
+        let mut latencies = Latencies::default();
+        latencies.push(Duration::from_secs(8));
+        assert!(matches!(latencies.figures([1.0]), [Figure::Number(8e6)]));
+    }
 }
