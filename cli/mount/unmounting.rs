@@ -53,25 +53,24 @@ fn locate(path: &Path, points: &[MountPoint]) -> Option<PathBuf> {
 }
 
 /// The mounts that an operand stands for: the one on a directory, else those of a dataset or snapshot.
-fn find(context: &Context, target: &Path) -> Result<Vec<MountPoint>> {
-    let all = MountPoint::all()?;
+fn find(context: &Context, target: &Path, all: &[MountPoint]) -> Vec<MountPoint> {
     let on = |directory: Option<PathBuf>| {
         all.iter().rfind(|point| Some(&point.directory) == directory.as_ref()).cloned()
     };
-    if let Some(point) = on(locate(target, &all)) {
-        return Ok(vec![point]);
+    if let Some(point) = on(locate(target, all)) {
+        return vec![point];
     }
     // A dataset may have been renamed since, or have a namesake in another pool file.
     let name = target.to_str().and_then(|text| text.parse::<Name>().ok());
     let served = name.as_ref().and_then(|name| context.pool_holding(name).ok()?.mount_point(name).ok()?);
     let named = all.iter().filter(|point| Path::new(&point.name) == target);
-    Ok(match (on(served), name) {
+    match (on(served), name) {
         (Some(point), Some(Name::Dataset(_))) => vec![point],
         (Some(_), _) => named.cloned().collect(),
         (None, _) => {
             named.filter(|point| server_nearby(point).state_of(point) == MountState::Dead).cloned().collect()
         }
-    })
+    }
 }
 
 /// The file system that a mount shows, if its pool has mount properties or it `is_needed`.
@@ -107,14 +106,14 @@ impl Unmount {
     }
 
     fn unmount(&self, context: &Context, target: &Path) -> Result {
-        let points = find(context, target)?;
+        let all = MountPoint::all()?;
+        let points = find(context, target, &all);
         if points.is_empty() {
             return Err(Failure::other("not currently mounted"));
         }
         for point in &points {
             // Opening a pool is left out where nothing can come of it, as that may be slow or fail.
-            let has_inner =
-                MountPoint::all()?.iter().any(|it| it != point && it.directory.starts_with(&point.directory));
+            let has_inner = all.iter().any(|it| it != point && it.directory.starts_with(&point.directory));
             match (has_inner || self.unloads_keys)
                 .then(|| placed_on(context, point, self.unloads_keys))
                 .flatten()
