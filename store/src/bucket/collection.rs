@@ -136,7 +136,7 @@ impl Bucket {
         let mut unmoved = Unmoved::default();
         for mappings in live.chunk_by(|a, b| a.segment == b.segment) {
             let row = segments.iter().find(|row| row.name == mappings[0].segment).ok_or(Error::Aborted)?;
-            self.check_not_stopping()?;
+            self.check_not_abandoned()?;
             let lost = must_go(row).then_some(&mut unmoved.units);
             match self.move_units(mappings, lost, packer) {
                 Err(error) if error.is_damage() => {

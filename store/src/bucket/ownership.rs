@@ -109,7 +109,7 @@ impl Bucket {
 
     /// Lets any host import the pool. The caller holds the write lock, and has published everything.
     pub(crate) fn release(&self) -> Result<()> {
-        self.stop_publisher();
+        self.abort_publisher();
         self.replace_head(|head| head.owner = None)?;
         self.forget()
     }
@@ -122,7 +122,7 @@ impl Bucket {
 
     /// Deletes the pool's objects and its cache. The caller holds the write lock.
     pub(crate) fn destroy(&self) -> Result<()> {
-        self.stop_publisher();
+        self.abort_publisher();
         // This wins or loses against a host that is importing the pool, and fences off this host's own late heads.
         self.replace_head(|_| {})?;
         // The head goes last, so that a destroy which is cut short can be repeated from the cache.

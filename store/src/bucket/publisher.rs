@@ -39,7 +39,10 @@ pub(super) struct Queue {
     pub is_pressed: bool,
     pub has_flushed: bool,
     last_write: Option<Instant>,
-    pub is_stopping: bool,
+    /// Set once no further round may begin.
+    is_stopping: bool,
+    /// Set if the round that is under way is to end with its present requests.
+    pub is_abandoned: bool,
     thread: Option<JoinHandle<()>>,
 }
 
@@ -89,6 +92,12 @@ impl Bucket {
     }
 
     /// Waits for the requests that are under way, and abandons the rest of their round.
+    pub(super) fn abort_publisher(&self) {
+        self.keeper.lock().queue.is_abandoned = true;
+        self.stop_publisher();
+    }
+
+    /// Waits for the round that is under way. A long job unlocks between its commits, and would upload a round again that it had cut short.
     pub(super) fn stop_publisher(&self) {
         let mut keeper = self.keeper.lock();
         keeper.queue.is_stopping = true;

@@ -51,8 +51,8 @@ struct Draft {
 }
 
 impl Bucket {
-    pub(super) fn check_not_stopping(&self) -> Result<()> {
-        if self.keeper.lock().queue.is_stopping { Err(Error::Interrupted) } else { Ok(()) }
+    pub(super) fn check_not_abandoned(&self) -> Result<()> {
+        if self.keeper.lock().queue.is_abandoned { Err(Error::Interrupted) } else { Ok(()) }
     }
 
     pub(super) fn round(&self, takes_logs: bool) -> Result<Left> {
@@ -148,7 +148,7 @@ impl Bucket {
     fn pack(&self, cut: &Cut, units: &Units, packer: &mut Packer<'_>, draft: &mut Draft) -> Result<()> {
         let (cache, mut buffer) = (self.own_cache()?, vec![0; TABLE_UNITS as usize * UNIT]);
         for part in units.iter().flat_map(|range| cut_at(range, TABLE_UNITS)) {
-            self.check_not_stopping()?;
+            self.check_not_abandoned()?;
             let bytes = &mut buffer[..length(&part) as usize * UNIT];
             let mut are_good: Vec<_> =
                 cache.read(part.start, bytes).into_iter().map(Cached::is_unpublished).collect();

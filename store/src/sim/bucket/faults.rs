@@ -61,6 +61,28 @@ fn steady_overwriting_keeps_the_bucket_small_and_every_live_byte() -> Verdict<()
 }
 
 #[test]
+fn a_round_that_is_under_way_at_a_commit_is_not_uploaded_again() -> Verdict<()> {
+    const FILE_BYTES: usize = 36 << 20;
+    let rng = &mut Rng::with_seed(5);
+    let (site, machine, pool) = begin(rng, 1 << 30, false)?;
+    pool.set(&ROOT.parse()?, &["recordsize=128K".parse()?])?;
+    // The round stands still in its first upload, until the writer has committed and wants to unlock.
+    let (store_of_pool, before) = (pool.store.clone(), pool.store.view()?.root.generation);
+    let stall = move || {
+        while store_of_pool.view().is_ok_and(|view| view.root.generation == before) {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        std::thread::sleep(Duration::from_millis(200));
+    };
+    machine.expect(Mishap::Stall(Box::new(stall)), 0);
+    store(&pool, "large", &noise(rng, FILE_BYTES))?;
+    assert!(machine.call_off());
+    let uploaded = site.service.lock().uploaded_bytes as usize;
+    assert!((FILE_BYTES..FILE_BYTES + (2 << 20)).contains(&uploaded), "{uploaded} bytes were uploaded");
+    Ok(())
+}
+
+#[test]
 fn an_outage_holds_a_server_back_within_its_cache_and_then_passes() -> Verdict<()> {
     const CACHE_BYTES: u64 = 1 << 20;
     let rng = &mut Rng::with_seed(2);

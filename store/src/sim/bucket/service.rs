@@ -27,6 +27,8 @@ pub(in crate::sim) struct Service {
     pub ignores_conditions: bool,
     /// How many heads have taken effect after their sender had stopped waiting.
     pub late_heads: u64,
+    /// The bytes of all the objects that it has been given, whether or not it still has them.
+    pub uploaded_bytes: u64,
     /// Requests that are still on their way.
     late: Vec<Change>,
     rng: Rng,
@@ -44,7 +46,15 @@ fn no_reply<T>() -> Answer<T> {
 impl Service {
     pub(super) fn new(rng: Rng, fault_percent: u32) -> Self {
         let (objects, late) = Default::default();
-        Self { objects, fault_percent, ignores_conditions: false, late_heads: 0, late, rng }
+        Self {
+            objects,
+            fault_percent,
+            ignores_conditions: false,
+            late_heads: 0,
+            uploaded_bytes: 0,
+            late,
+            rng,
+        }
     }
 
     fn apply(&mut self, change: Change) -> Answer<()> {
@@ -59,6 +69,7 @@ impl Service {
                 if !holds && !self.ignores_conditions {
                     return Err(Refusal::Conflict);
                 }
+                self.uploaded_bytes += bytes.len() as u64;
                 self.objects.insert(key, bytes);
             }
         }
