@@ -3,6 +3,8 @@
 use std::fs::File;
 use std::io::Write;
 use std::process::Stdio;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use crate::support::{Sandbox, noise, wait_until};
 
@@ -40,6 +42,35 @@ fn a_snapshot_has_every_write_that_has_returned() {
         $ cenote unmount tank/vault@first; cenote destroy tank/vault@first; ls m/.snapshots
         ",
     );
+}
+
+/// Punching thousands of short holes once stalled a database for seconds.
+#[test]
+fn beside_a_program_that_syncs_only_long_runs_go_back_to_the_host_until_a_trim() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    sandbox.write("large", noise(16 << 20, 1));
+    sandbox.run("mkdir tree; split -b 64K -d -a 3 large tree/");
+    sandbox.run("cenote cp-in large tank; cenote cp-in -r tree tank");
+    let mib_on_host = || sandbox.number("du -m tank.pool | cut -f1");
+    let (full, is_done) = (mib_on_host(), AtomicBool::new(false));
+    let mut file = File::create(sandbox.path("m/log")).unwrap();
+    let mut sync = || file.write_all(b"line\n").and_then(|()| file.sync_data()).unwrap();
+    // The first one commits, and gives the dataset its log.
+    (0..2).for_each(|_| sync());
+    std::thread::scope(|scope| {
+        scope.spawn(|| {
+            while !is_done.load(Relaxed) {
+                sync();
+                std::thread::sleep(Duration::from_millis(20));
+            }
+        });
+        let after = |script| (sandbox.outcome(script).0, mib_on_host());
+        let steps = ["cenote rm tank:/tree/{000..255..2}", "cenote rm tank:/large", "cenote pool trim tank"]
+            .map(after);
+        is_done.store(true, Relaxed);
+        let [(0, short), (0, long), (0, trimmed)] = steps else { panic!("{steps:?}") };
+        assert!(short + 2 >= full && long + 12 <= short && trimmed + 5 <= long, "{full}, and then {steps:?}");
+    });
 }
 
 #[test]

@@ -17,7 +17,8 @@ use crate::format::feature::FILE_FLAGS;
 use crate::format::health::LossCause;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::node::Key;
-use crate::txn::{Freed, Txn};
+use crate::space::Freed;
+use crate::txn::Txn;
 use crate::{Error, Result};
 
 /// A commit that makes the datasets smaller by this much gives the space back to the host.
@@ -174,7 +175,8 @@ impl Engine {
                 }
             }
         }
-        txn.freed = if growth <= -SHRUNK_BYTES { Freed::GoesBack } else { self.freed_space() };
+        txn.freed =
+            if growth <= -SHRUNK_BYTES { self.beside_syncs(Freed::GoesBack) } else { self.freed_space() };
         Ok(left_out)
     }
 

@@ -14,8 +14,8 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::users;
 use crate::format::ids::{Ino, ObjectId};
 use crate::fs::Fs;
-use crate::space::Priority;
-use crate::txn::{Freed, Registration, Txn, User, View};
+use crate::space::{Freed, Priority};
+use crate::txn::{Registration, Txn, User, View};
 use crate::{Condition, Error, Result};
 
 /// What a dataset is opened for.

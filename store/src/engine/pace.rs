@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 
 use super::Engine;
 use crate::format::ids::ObjectId;
+use crate::space::Freed;
 use crate::{Progress, Result};
 
 /// Beside busy mounts, a job rests this many times as long as it has worked, until it has to hurry.
@@ -27,6 +28,8 @@ const SYNC_INTERVAL: Duration = Duration::from_millis(30);
 const SYNCS_PER_MIB: u32 = 4;
 /// An `fsync` counts as no longer than this, so that bulk writes keep at least 25 MiB a second.
 const MAX_SYNC: Duration = Duration::from_millis(10);
+/// For this long after an `fsync`, a program counts as one that a slow commit would hold up.
+const RECENT_SYNC: Duration = Duration::from_secs(5);
 /// Shorter writes are not bulk writes.
 const BULK_BYTES: u64 = 256 << 10;
 
@@ -114,6 +117,17 @@ impl Engine {
             .filter(|_| bytes >= BULK_BYTES)
             .map(|last| last.admit(dataset, bytes, now));
         std::thread::sleep(start.unwrap_or(now) - now);
+    }
+
+    /// What a transaction does in place of `freed`, if a server's programs are waiting for `fsync`s.
+    pub(crate) fn beside_syncs(&self, freed: Freed) -> Freed {
+        let is_recent =
+            self.foreground.last_sync.lock().as_ref().is_some_and(|last| last.ended.elapsed() < RECENT_SYNC);
+        if freed == Freed::GoesBack && is_recent && self.account.is_serving() {
+            Freed::LongRunsGoBack
+        } else {
+            freed
+        }
     }
 
     pub(crate) fn pace<'a>(&'a self, progress: &'a Progress) -> Pace<'a> {

@@ -18,9 +18,9 @@ use crate::format::health::LossCause;
 use crate::format::ids::{Ino, ObjectId};
 use crate::format::inode::{FileType, Kind};
 use crate::fs::Fs;
-use crate::space::Priority;
+use crate::space::{Freed, Priority};
 use crate::tree::{Difference, NodeReader, diff_past_damage};
-use crate::txn::{Freed, Txn, User, View};
+use crate::txn::{Txn, User, View};
 use crate::{Error, Result};
 
 /// A head's `requests` and `gate`, taken whole.

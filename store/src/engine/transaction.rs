@@ -14,8 +14,8 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::{cleanup, log};
 use crate::format::ids::ObjectId;
 
-use crate::space::Priority;
-use crate::txn::{Freed, Txn, WriteLock};
+use crate::space::{Freed, Priority};
+use crate::txn::{Txn, WriteLock};
 
 /// A share in the open transaction, which is not committed while this lives. Blocks that
 /// are stored under it must be in their dataset's tree, or freed, before it is dropped.
@@ -144,7 +144,7 @@ impl Engine {
         loop {
             #[cfg(test)]
             crate::progress::between_steps();
-            let mut txn = Txn::begin(self.lock_after(datasets)?, priority, freed)?;
+            let mut txn = Txn::begin(self.lock_after(datasets)?, priority, self.beside_syncs(freed))?;
             let for_replay = self.kept_for_replay(&txn)?;
             let free = self.measure_room(&txn).saturating_sub(for_replay);
             txn.set_aside(for_replay + self.account.share_out(free, self.budget()));

@@ -10,10 +10,13 @@ use super::{Pool, PoolOptions};
 use crate::bucket::{Bucket, Host, ThisHost, is_link};
 use crate::device::{Device, FileDevice};
 use crate::format::geometry::Geometry;
+use crate::format::ids::Address;
 use crate::format::layout::Layout;
-use crate::space::Priority;
+use crate::space::{Freed, Priority};
 use crate::tree::Limits;
-use crate::{BucketOptions, BucketStatus, BucketUrl, Condition, DatasetName, Error, Result, Secret};
+use crate::{
+    BucketOptions, BucketStatus, BucketUrl, Condition, DatasetName, Error, Progress, Result, Secret,
+};
 
 impl Pool {
     /// Makes a pool in a bucket.
@@ -142,11 +145,19 @@ impl Pool {
 
     pub(super) fn trim_here(&self) -> Result<()> {
         self.engine.commit_all()?;
-        let mut txn = self.begin(Priority::Destroy)?;
-        txn.retire_fallback()?;
-        txn.blocks.allocator().give_back_all()?;
-        self.store.vdev.bucket().map(|bucket| bucket.trim()).transpose()?;
-        txn.commit()
+        let mut txn = self.engine.begin(Priority::Destroy, Freed::Stays)?;
+        txn.retire_fallback().and_then(|()| txn.commit())?;
+        let (progress, mut from) = (Progress::default(), Address(0));
+        let mut pace = self.engine.pace(&progress);
+        loop {
+            let txn = self.engine.begin(Priority::Destroy, Freed::Stays)?;
+            let Some(next) = txn.blocks.allocator().trim(from, &mut txn.slice())? else {
+                return self.store.vdev.bucket().map_or(Ok(()), |bucket| bucket.trim());
+            };
+            drop(txn);
+            from = next;
+            pace.rest()?;
+        }
     }
 
     /// Changes the most that the cache of a pool in a bucket may take on this host.

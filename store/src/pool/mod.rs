@@ -64,8 +64,8 @@ use crate::dataset::catalog::Catalog;
 use crate::dataset::keyring::Unlocked;
 use crate::dataset::{cleanup, history, reclaim};
 use crate::engine::Engine;
-use crate::space::Priority;
-use crate::txn::{Freed, RootStatus, Store, Txn, View};
+use crate::space::{Freed, Priority};
+use crate::txn::{RootStatus, Store, Txn, View};
 use crate::user::UserIds;
 use crate::{DatasetName, Error, Result, scrub};
 

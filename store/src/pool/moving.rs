@@ -12,8 +12,8 @@ use crate::device::{Device, FileDevice, Member, Vdev};
 use crate::error::as_path;
 use crate::format::ids::Guid;
 use crate::scrub::heal_logs;
-use crate::space::Priority;
-use crate::txn::{Freed, Txn, survey};
+use crate::space::{Freed, Priority};
+use crate::txn::{Txn, survey};
 use crate::{Condition, DatasetName, Error, Result};
 
 /// The device at `path`, if it is that member of the pool.

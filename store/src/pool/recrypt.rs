@@ -11,9 +11,9 @@ use crate::format::catalog::{Encryption, Trust};
 use crate::format::ids::ObjectId;
 use crate::format::recrypt::{Goal, Rekey, Stage};
 use crate::recrypt::{self, Course, Erased, Follower, Plan};
-use crate::space::Priority;
+use crate::space::{Freed, Priority};
 
-use crate::txn::{Claim, Freed};
+use crate::txn::Claim;
 use crate::{DatasetName, Error, Progress, RecryptOptions, RecryptPlan, Result, Secret};
 
 impl Pool {
@@ -158,18 +158,18 @@ impl Pool {
     }
 
     pub(super) fn erase_here(&self, top: ObjectId, progress: &Progress) -> Result<bool> {
-        let mut pace = self.engine.pace(progress);
+        let (mut pace, mut zeroed) = (self.engine.pace(progress), None);
         loop {
             // Zeroing gives the space back to the host in short steps. All at once, that would hold up mounts.
             let mut txn = self.engine.begin(Priority::Destroy, Freed::Stays)?;
             self.unlocked.unload_unused(Catalog(&txn.catalog))?;
-            match recrypt::erase(&mut txn, top)? {
+            match recrypt::erase(&mut txn, top, &mut zeroed)? {
                 Erased::Blocked => return Ok(false),
                 Erased::Partly => {
                     txn.commit().and_then(|()| progress.check_cancelled()).and_then(|()| pace.rest())?
                 }
                 Erased::Wholly => {
-                    txn.freed = Freed::GoesBack;
+                    txn.freed = self.engine.beside_syncs(Freed::GoesBack);
                     return self.finish(txn).map(|()| true);
                 }
             }

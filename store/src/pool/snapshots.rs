@@ -10,7 +10,7 @@ use crate::dataset::history::spell;
 use crate::dataset::{accounting, clones, create, local, partial, reclaim, refreservation, snapshots, users};
 use crate::format::ids::ObjectId;
 use crate::format::inode::Timestamp;
-use crate::space::Priority;
+use crate::space::{Freed, Priority};
 use crate::{
     BookmarkName, Condition, DatasetName, DatasetOptions, DestroyOptions, Destroyed, Error, Name, Result,
     Setting, SnapshotName, SnapshotSelector,
@@ -83,7 +83,7 @@ impl Pool {
         let _lock = self.store.lock_file()?;
         self.replay_logs(&datasets)?;
         // Mounts go on meanwhile. What they change after this instant is committed after the snapshot.
-        let txn = self.engine.begin_after(&datasets, Priority::Grow, crate::txn::Freed::GoesBack)?;
+        let txn = self.engine.begin_after(&datasets, Priority::Grow, Freed::GoesBack)?;
         self.conclude(txn, Priority::Grow, &command, |txn| {
             let (now, mut guid) = (Timestamp::now().seconds, random_guid());
             for name in names {

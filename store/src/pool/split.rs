@@ -18,8 +18,8 @@ use crate::format::label::Label;
 use crate::format::members::MemberEntry;
 use crate::format::root::Root;
 use crate::scrub::heal_logs;
-use crate::space::Priority;
-use crate::txn::{Freed, Store, Txn, fill_ring};
+use crate::space::{Freed, Priority};
+use crate::txn::{Store, Txn, fill_ring};
 use crate::{Condition, DatasetName, Error, Result};
 
 impl Pool {

@@ -6,13 +6,10 @@ use super::members::{self, Member};
 use crate::dataset::catalog::Catalog;
 use crate::dataset::{destroy, rebuild, reclaim, snapshots};
 use crate::format::catalog::Kind;
-use crate::format::ids::ObjectId;
+use crate::format::ids::{Address, ObjectId};
 use crate::format::recrypt::{Rebuild, Recrypt, Stage};
 use crate::txn::Txn;
 use crate::{Condition, Error, Result};
-
-/// What one commit zeroes, give or take a region.
-const BYTES_PER_STEP: u64 = 256 << 20;
 
 /// The outcome of one step of erasing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,7 +65,9 @@ pub(crate) fn discard(txn: &mut Txn, top: ObjectId) -> Result<()> {
 }
 
 /// Does one commit's worth, in a transaction that has no deferred clean-up and has changed nothing yet.
-pub(crate) fn erase(txn: &mut Txn, top: ObjectId) -> Result<Erased> {
+///
+/// The job's record keeps only the region that is being zeroed, and `zeroed` keeps the place within it between calls.
+pub(crate) fn erase(txn: &mut Txn, top: ObjectId, zeroed: &mut Option<Address>) -> Result<Erased> {
     let job = rebuild::job(Catalog(&txn.catalog), top)?;
     let Some(job) = job.filter(|job| job.stage != Stage::Converting) else { return Ok(Erased::Wholly) };
     let next = match job.stage {
@@ -86,9 +85,10 @@ pub(crate) fn erase(txn: &mut Txn, top: ObjectId) -> Result<Erased> {
             Some(Stage::Zeroing { region: 0 })
         }
         Stage::Zeroing { region } => {
-            // Punching many small holes is slow, so beside a mount it is one region at a time.
-            let budget = if txn.store().users.all().is_empty() { BYTES_PER_STEP } else { 1 };
-            txn.blocks.allocator().zero_free(region, budget)?.map(|region| Stage::Zeroing { region })
+            let mut allocator = txn.blocks.allocator();
+            let from = zeroed.or(allocator.start_of(region));
+            *zeroed = from.map_or(Ok(None), |from| allocator.zero_free(from, &mut txn.slice()))?;
+            zeroed.map(|next| Stage::Zeroing { region: allocator.region_of(next) })
         }
     };
     match next {

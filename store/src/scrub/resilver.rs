@@ -6,8 +6,6 @@
 //! The first pass goes through the addresses in windows, and stores a [`Checkpoint`] in the root after each. A place in a tree
 //! would not do for that, because rollbacks and promotions move blocks between trees. A reference keeps its address and its birth.
 
-use std::time::Instant;
-
 use super::inventory::Inventory;
 use super::logs::heal_logs;
 use super::scan::{Found, Scan, Verifier};
@@ -20,8 +18,8 @@ use crate::format::ids::{Address, Txg};
 use crate::format::node::Key;
 use crate::format::pointer::Local;
 use crate::format::root::Root;
-use crate::space::{Allocator, Priority};
-use crate::txn::{Freed, TIME_SLICE, Txn, own_root};
+use crate::space::{Allocator, Freed, Priority};
+use crate::txn::{Txn, own_root};
 use crate::{Progress, Result};
 
 /// After a pass that copies less than this, the next is made under the write lock.
@@ -178,15 +176,12 @@ impl Resilver<'_> {
         let txn = self.begin()?;
         self.engine.with_logs_idle(|| self.copy_logs_and_slots(txn.base(), &mut Found::default()))?;
         drop(txn);
-        let (mut next, max_steps) = (Some(Address(0)), vdev.groups()[0].geometry.region_units / 16);
+        let mut next = Some(Address(0));
         while let Some(from) = next {
             pace.rest()?;
             self.progress.check_cancelled()?;
-            let (txn, start, mut steps) = (self.begin()?, Instant::now(), 0);
-            next = Allocator::open(vdev, txn.base()).clear_joining(from, &mut || {
-                steps += 1;
-                steps >= max_steps || start.elapsed() >= TIME_SLICE
-            })?;
+            let txn = self.begin()?;
+            next = Allocator::open(vdev, txn.base()).clear_joining(from, &mut txn.slice())?;
         }
         vdev.flush()
     }

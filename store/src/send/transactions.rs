@@ -11,9 +11,9 @@ use crate::dataset::clones;
 use crate::dataset::destroy::Doomed;
 use crate::engine::Engine;
 use crate::format::ids::{ObjectId, Txg};
-use crate::space::Priority;
+use crate::space::{Freed, Priority};
 use crate::tree::Tree;
-use crate::txn::{Claim, Freed, TIME_SLICE, Txn};
+use crate::txn::{Claim, TIME_SLICE, Txn};
 use crate::{DatasetName, Result};
 
 /// The longest that other writers wait, and the most work that a crash can undo.

@@ -15,8 +15,8 @@ use crate::engine::Engine;
 use crate::format::catalog::{Partial, Received};
 use crate::format::ids::ObjectId;
 use crate::format::stream::{Begin, End};
-use crate::space::Priority;
-use crate::txn::{Freed, Txn};
+use crate::space::{Freed, Priority};
+use crate::txn::Txn;
 
 pub(crate) struct PoolWriter<'a>(Transactions<'a>);
 

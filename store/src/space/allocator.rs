@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::frees::Free;
 use super::group::{GroupAllocator, Priority, Stream};
+use super::holes::Freed;
 use super::spread::Spread;
 use super::sweep::{Reachable, SpaceAudit};
 use crate::device::{Repair, Vdev};
@@ -228,14 +229,14 @@ impl Allocator {
         self.groups.iter_mut().flat_map(GroupAllocator::take_frees).collect()
     }
 
-    /// Makes pending runs free ahead of their batches, and with `give_back` returns them to the host.
-    pub(crate) fn release_early(&mut self, frees: &[Free], give_back: bool) -> Result<()> {
-        self.groups.iter_mut().try_for_each(|group| group.release_early(frees, give_back))
+    /// Makes pending runs free ahead of their batches.
+    pub(crate) fn release_early(&mut self, frees: &[Free], freed: Freed) -> Result<()> {
+        self.groups.iter_mut().try_for_each(|group| group.release_early(frees, freed))
     }
 
-    /// Frees what has been pending since `through` or earlier, and with `give_back` returns it to the host.
-    pub(crate) fn release(&mut self, through: Generation, give_back: bool) -> Result<()> {
-        self.groups.iter_mut().try_for_each(|group| group.release(through, give_back))
+    /// Frees what has been pending since `through` or earlier.
+    pub(crate) fn release(&mut self, through: Generation, freed: Freed) -> Result<()> {
+        self.groups.iter_mut().try_for_each(|group| group.release(through, freed))
     }
 
     /// For each group, the local addresses within which this transaction has allocated. `None` if it has not at all.
@@ -252,7 +253,7 @@ impl Allocator {
 
     /// Gives the host the free space that is worth a hole.
     pub(crate) fn give_back_all(&mut self) -> Result<()> {
-        self.groups.iter_mut().try_for_each(GroupAllocator::give_back_all)
+        self.trim(Address(0), &mut || false).map(drop)
     }
 
     /// Writes each group's map, for the root record to name.
@@ -281,29 +282,56 @@ impl Allocator {
         self.groups.iter_mut().for_each(|group| group.repair(report));
     }
 
-    /// As [`GroupAllocator::clear_joining`], with the pool's addresses, in each group that has a joining member.
-    pub(crate) fn clear_joining(
+    /// Takes a walk of [`GroupAllocator`]'s through each group in turn, with the pool's addresses.
+    fn walk(
         &mut self,
         from: Address,
-        is_over: &mut dyn FnMut() -> bool,
+        mut walk: impl FnMut(&mut GroupAllocator, Address) -> Result<Option<Address>>,
     ) -> Result<Option<Address>> {
         for (number, group) in self.groups.iter_mut().enumerate().skip(from.group()) {
-            let start = if number == from.group() { from.local() } else { Address(0) };
-            if group.pages.vdev.is_joined(group.group())
-                && let Some(next) = group.clear_joining(start, is_over)?
-            {
+            if let Some(next) = walk(group, if number == from.group() { from.local() } else { Address(0) })? {
                 return Ok(Some(next.in_group(number)));
             }
         }
         Ok(None)
     }
 
-    /// As [`GroupAllocator::zero_free`]. The regions of each group are numbered from a multiple of [`MAX_REGIONS`].
-    pub(crate) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
-        let (number, count) = (first / MAX_REGIONS, self.groups.len() as u64);
-        let Some(group) = self.groups.get_mut(number as usize) else { return Ok(None) };
-        let in_group =
-            group.zero_free(first % MAX_REGIONS, budget_bytes)?.map(|region| number * MAX_REGIONS + region);
-        Ok(in_group.or((number + 1 < count).then_some((number + 1) * MAX_REGIONS)))
+    /// As [`GroupAllocator::trim`].
+    pub(crate) fn trim(
+        &mut self,
+        from: Address,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Address>> {
+        self.walk(from, |group, from| group.trim(from, is_over))
+    }
+
+    /// As [`GroupAllocator::zero_free`].
+    pub(crate) fn zero_free(
+        &mut self,
+        from: Address,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Address>> {
+        self.walk(from, |group, from| group.zero_free(from, is_over))
+    }
+
+    /// As [`GroupAllocator::clear_joining`].
+    pub(crate) fn clear_joining(
+        &mut self,
+        from: Address,
+        is_over: &mut dyn FnMut() -> bool,
+    ) -> Result<Option<Address>> {
+        self.walk(from, |group, from| group.clear_joining(from, is_over))
+    }
+
+    /// The region of an address. The regions of each group are numbered from a multiple of [`MAX_REGIONS`].
+    pub(crate) fn region_of(&self, address: Address) -> u64 {
+        let region = self.groups[address.group()].group().geometry.split(address.local()).0;
+        address.group() as u64 * MAX_REGIONS + region
+    }
+
+    /// The first address of such a region, if the pool has its group.
+    pub(crate) fn start_of(&self, region: u64) -> Option<Address> {
+        let group = self.groups.get((region / MAX_REGIONS) as usize)?.group();
+        Some(group.geometry.join(region % MAX_REGIONS, 0).in_group(group.number))
     }
 }

@@ -7,6 +7,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::frees::Free;
+use super::holes::Freed;
 use super::pages::Pages;
 use crate::device::Vdev;
 use crate::format::Malformed;
@@ -18,9 +19,6 @@ use crate::{Error, Result};
 
 /// How far apart the copies of a block are put, where there is room.
 const COPY_DISTANCE_UNITS: u32 = 256;
-/// Shorter runs of freed space stay in the pool's file, to be reused. A hole costs the host
-/// far more than a write, and a commit to a large dedup index frees thousands of single units.
-const MIN_HOLE_UNITS: usize = 8;
 
 #[cfg(test)]
 thread_local! {
@@ -65,7 +63,7 @@ pub(super) struct GroupAllocator {
     frees: Vec<Free>,
     /// Free addresses that are promised to others, and that this transaction must leave.
     set_aside: u64,
-    is_in_bucket: bool,
+    pub(super) is_in_bucket: bool,
 }
 
 impl GroupAllocator {
@@ -349,8 +347,8 @@ impl GroupAllocator {
         std::mem::take(&mut self.frees)
     }
 
-    /// Makes pending runs free ahead of their batches, and with `give_back` returns them to the host.
-    pub(super) fn release_early(&mut self, frees: &[Free], give_back: bool) -> Result<()> {
+    /// Makes pending runs free ahead of their batches.
+    pub(super) fn release_early(&mut self, frees: &[Free], freed: Freed) -> Result<()> {
         let mut regions = BTreeSet::new();
         let number = self.group().number;
         for free in frees.iter().filter(|free| free.group == number) {
@@ -367,7 +365,7 @@ impl GroupAllocator {
                     bitmap.batches[batch] = None;
                 }
             }
-            self.finish_release(region, give_back)?;
+            self.finish_release(region, freed)?;
         }
         Ok(())
     }
@@ -376,13 +374,12 @@ impl GroupAllocator {
         self.generation
     }
 
-    /// Frees what has been pending since `through` or earlier, and with
-    /// `give_back` returns it to the host.
-    pub(super) fn release(&mut self, through: Generation, give_back: bool) -> Result<()> {
-        self.release_beneath(self.pages.top(), through, give_back)
+    /// Frees what has been pending since `through` or earlier.
+    pub(super) fn release(&mut self, through: Generation, freed: Freed) -> Result<()> {
+        self.release_beneath(self.pages.top(), through, freed)
     }
 
-    fn release_beneath(&mut self, page: PageId, through: Generation, give_back: bool) -> Result<()> {
+    fn release_beneath(&mut self, page: PageId, through: Generation, freed: Freed) -> Result<()> {
         if self.pages.summary(page)?.totals.oldest_pending.is_none_or(|oldest| oldest > through) {
             return Ok(());
         }
@@ -390,7 +387,7 @@ impl GroupAllocator {
             return self
                 .pages
                 .children(page)
-                .try_for_each(|child| self.release_beneath(child, through, give_back));
+                .try_for_each(|child| self.release_beneath(child, through, freed));
         }
         let units = self.pages.all_units();
         for batch in 0..self.pages.bitmap(page.number)?.batches.len() {
@@ -398,7 +395,7 @@ impl GroupAllocator {
                 self.release_batch(page.number, units.clone(), batch)?;
             }
         }
-        self.finish_release(page.number, give_back)
+        self.finish_release(page.number, freed)
     }
 
     fn release_batch(&mut self, region: u64, units: Range<u32>, batch: usize) -> Result<()> {
@@ -416,50 +413,16 @@ impl GroupAllocator {
         }
     }
 
-    fn finish_release(&mut self, region: u64, give_back: bool) -> Result<()> {
-        if give_back && !self.is_in_bucket {
-            self.discard_free(region, &(Address(0)..self.pages.root.end), MIN_HOLE_UNITS)?;
+    fn finish_release(&mut self, region: u64, freed: Freed) -> Result<()> {
+        if let Some(least_units) = freed.least_hole_units().filter(|_| !self.is_in_bucket) {
+            self.discard_free(region, &(Address(0)..self.pages.root.end), least_units)?;
         }
         self.pages.recount(region)
-    }
-
-    /// Gives the host the free runs of `least_units` or more within `range` of a region, the reserve aside.
-    fn discard_free(&mut self, region: u64, range: &Range<Address>, least_units: usize) -> Result<()> {
-        let (first, least_units) =
-            if self.is_in_bucket { (Address(0), 1) } else { (self.reserve_end(), least_units) };
-        let units = self.units_within(region, &(range.start.max(first)..range.end));
-        let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
-        for run in runs.into_iter().filter(|run| run.len() >= least_units) {
-            self.pages.vdev.discard(&self.pages.group, self.pages.addresses(region, run));
-        }
-        Ok(())
     }
 
     /// The addresses that this transaction has allocated lie within this span.
     pub(super) fn touched(&self) -> Option<Range<Address>> {
         self.touched.clone()
-    }
-
-    /// Gives the host what is free within `range`.
-    pub(super) fn give_back(&mut self, range: Range<Address>) -> Result<()> {
-        self.give_back_runs(range, 1)
-    }
-
-    /// Gives the host the free space that is worth a hole. Random writes leave many thousands of shorter runs.
-    pub(super) fn give_back_all(&mut self) -> Result<()> {
-        self.give_back_runs(Address(0)..self.pages.root.end, MIN_HOLE_UNITS)
-    }
-
-    fn give_back_runs(&mut self, range: Range<Address>, least_units: usize) -> Result<()> {
-        let geometry = self.pages.group.geometry;
-        // A member that is a file is cut back to the end instead.
-        if let Some(bucket) = self.pages.vdev.bucket().filter(|_| range.end >= self.pages.root.end) {
-            bucket.free_beyond(geometry.member_bytes(self.pages.root.end))?;
-        }
-        let range = range.start..range.end.min(self.pages.root.end);
-        let regions =
-            geometry.split(range.start).0..self.pages.root.regions.min(geometry.split(range.end).0 + 1);
-        regions.into_iter().try_for_each(|region| self.discard_free(region, &range, least_units))
     }
 
     /// Writes the map, for the root record to name.

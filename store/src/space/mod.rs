@@ -7,6 +7,7 @@
 mod allocator;
 mod frees;
 mod group;
+mod holes;
 mod pages;
 mod spread;
 mod sweep;
@@ -18,4 +19,5 @@ pub(crate) use frees::{Free, MAX_FREES};
 #[cfg(test)]
 pub(crate) use group::REUSES_EARLY;
 pub(crate) use group::{Priority, Stream};
+pub(crate) use holes::Freed;
 pub(crate) use sweep::Reachable;

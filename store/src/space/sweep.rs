@@ -6,10 +6,7 @@ use super::group::{GroupAllocator, defer};
 use super::pages::Pages;
 use crate::Result;
 use crate::device::Repair;
-use crate::format::bytes_in;
-use crate::format::geometry::HEADER_UNITS;
 use crate::format::group::Groups;
-use crate::format::ids::Address;
 use crate::format::pointer::Extent;
 use crate::format::root::Root;
 use crate::format::spacemap::{Bitmap, PageId, State, Totals};
@@ -129,62 +126,6 @@ impl GroupAllocator {
         leaked.into_iter().for_each(|run| defer(bitmap, run, generation));
         reached.runs(units, State::Used).for_each(|run| bitmap.set(run, State::Used));
         self.pages.recount(page.number)
-    }
-
-    /// On the members that are being resilvered, zeroes the space from `from` on that is not in use, and preallocates
-    /// what is preallocated on the other members. The map must be freshly opened.
-    ///
-    /// It asks `is_over` after each run and each region. If that says so, it returns the address to go on from.
-    pub(super) fn clear_joining(
-        &mut self,
-        from: Address,
-        is_over: &mut dyn FnMut() -> bool,
-    ) -> Result<Option<Address>> {
-        let (vdev, group, rest) = (self.pages.vdev.clone(), *self.group(), from..self.pages.root.end);
-        for region in group.geometry.split(from).0..self.pages.root.regions {
-            let header = group.geometry.header_offset(region);
-            vdev.preallocate(&group, header..header + bytes_in(HEADER_UNITS))?;
-            let mut units = self.units_within(region, &rest);
-            while let Some(start) = self.pages.bitmap(region)?.find(units.clone(), State::Used, false) {
-                let used = self.pages.bitmap(region)?.find(start..units.end, State::Used, true);
-                units.start = used.unwrap_or(units.end);
-                vdev.clear_joining(&group, self.pages.addresses(region, start..units.start))?;
-                if is_over() {
-                    return Ok(Some(group.geometry.join(region, units.start)));
-                }
-            }
-            if is_over() {
-                return Ok(Some(group.geometry.join(region + 1, 0)));
-            }
-        }
-        self.preallocate_reserve().map(|()| None)
-    }
-
-    /// Zeroes what is free, region by region from `first`, until about `budget_bytes` are done.
-    /// Returns the region to go on with. It must come before any allocation in its transaction.
-    pub(super) fn zero_free(&mut self, first: u64, budget_bytes: u64) -> Result<Option<u64>> {
-        let (mut bytes, reserve, end) = (0, self.reserve_end(), self.pages.root.end);
-        for region in first..self.pages.root.regions {
-            if bytes >= budget_bytes {
-                return Ok(Some(region));
-            }
-            let units = self.pages.all_units();
-            let runs: Vec<_> = self.pages.bitmap(region)?.runs(units, State::Free).collect();
-            for run in runs {
-                let run = self.pages.addresses(region, run);
-                let split = reserve.clamp(run.start, run.end);
-                // The reserve must stay preallocated on the host.
-                for (part, stays_allocated) in [(run.start..split, true), (split..run.end.min(end), false)] {
-                    if !part.is_empty() {
-                        bytes += bytes_in(part.end.0 - part.start.0);
-                        self.pages.vdev.zero(&self.pages.group, part, stays_allocated)?;
-                    }
-                }
-            }
-            // Reading the page is work too.
-            bytes += 1 << 20;
-        }
-        Ok(None)
     }
 
     /// Verifies every copy of every page of a freshly opened map, and hands over each outcome.

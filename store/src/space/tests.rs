@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use fastrand::Rng;
 
 use super::group::{GroupAllocator, Priority, Stream};
+use super::holes::Freed;
 use crate::Error;
 use crate::device::memory::small_vdev;
-use crate::format::ids::Generation;
+use crate::format::UNIT;
+use crate::format::ids::{Address, Generation};
 use crate::format::pointer::Extent;
 
 fn units(extent: &Extent) -> std::ops::Range<u64> {
@@ -25,7 +27,7 @@ fn never_hands_out_a_unit_that_is_used_or_pending() {
             GroupAllocator::open(vdev.clone(), vdev.groups()[0], root, Generation(generation), None);
         // A reader holds everything back for a while, now and then.
         let through = if generation % 20 < 6 { generation / 20 * 20 } else { generation }.saturating_sub(2);
-        allocator.release(Generation(through), false).unwrap();
+        allocator.release(Generation(through), Freed::Stays).unwrap();
         for (_, extent) in pending.extract_if(.., |(freed, _)| *freed <= through) {
             units(&extent).for_each(|unit| assert!(taken.remove(&unit)));
         }
@@ -68,6 +70,26 @@ fn a_block_is_split_to_fit_fragmented_space_and_the_reserve_is_kept() {
             std::iter::from_fn(|| allocator.allocate(1, Stream::Reserve, priority).ok()).count(),
             share
         );
+    }
+}
+
+#[test]
+fn zeroing_that_stops_after_every_run_reaches_all_free_space_and_no_other() {
+    let vdev = small_vdev();
+    let (group, member) = (vdev.groups()[0], vdev.members().next().unwrap());
+    let mut allocator = GroupAllocator::create(vdev.clone(), group, None).unwrap();
+    let all: Vec<_> =
+        (0..300).map(|_| allocator.allocate(1, Stream::Copy(0), Priority::Data).unwrap()[0]).collect();
+    all.iter().for_each(|extent| member.write(group.offset(extent.address), &[1; UNIT]).unwrap());
+    all.iter().step_by(3).for_each(|extent| allocator.free_now(*extent).unwrap());
+
+    let stops =
+        std::iter::successors(Some(Address(0)), |&from| allocator.zero_free(from, &mut || true).unwrap());
+    assert!(stops.count() > all.len() / 3);
+    for (at, extent) in all.iter().enumerate() {
+        let mut unit = [2; UNIT];
+        member.read(group.offset(extent.address), &mut unit).unwrap();
+        assert!(unit == [u8::from(at % 3 != 0); UNIT], "{extent:?}");
     }
 }
 

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Instant;
 
-use super::Store;
 use super::locks::WriteLock;
 use super::pins::Pins;
 use super::ring::{self, Newest, RootStatus};
+use super::{Store, TIME_SLICE};
 use crate::block::BlockWriter;
 use crate::device::Repair;
 use crate::format::feature::Features;
@@ -19,21 +20,13 @@ use crate::format::sharing::SharingRoot;
 use crate::format::spacemap::SpaceRoot;
 use crate::format::wire::ensure;
 use crate::sharing::Blocks;
-use crate::space::{Allocator, Free, MAX_FREES, Priority};
+use crate::space::{Allocator, Free, Freed, MAX_FREES, Priority};
 use crate::tree::Tree;
 use crate::user::UserIds;
 use crate::{Error, Result};
 
 /// Freed space goes back to the host once there is this much of it.
 const GIVE_BACK_BYTES: u64 = 1 << 20;
-
-/// What becomes of the host's space under freed blocks.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Freed {
-    GoesBack,
-    /// For a writer that is about to use it again. Punching holes and refilling them is slow.
-    Stays,
-}
 
 /// Changes that are not yet committed. Dropping it discards them.
 pub(crate) struct Txn {
@@ -194,9 +187,9 @@ impl Txn {
             unreachable.extend(self.recent_frees.extract_if(.., is_unreachable));
         }
         let mut allocator = self.blocks.allocator();
-        let give_back = self.freed == Freed::GoesBack && allocator.pending_bytes() >= GIVE_BACK_BYTES;
-        allocator.release(through, give_back)?;
-        allocator.release_early(&unreachable, give_back)?;
+        let freed = if allocator.pending_bytes() >= GIVE_BACK_BYTES { self.freed } else { Freed::Stays };
+        allocator.release(through, freed)?;
+        allocator.release_early(&unreachable, freed)?;
         allocator.set_aside(self.set_aside_bytes);
         Ok(())
     }
@@ -244,6 +237,15 @@ impl Txn {
 
     pub(crate) fn store(&self) -> &Arc<Store> {
         self.lock.store()
+    }
+
+    /// Counts the steps of a walk over free space, and says when it is to let go of the write lock.
+    pub(crate) fn slice(&self) -> impl FnMut() -> bool + use<> {
+        let (start, mut steps) = (Instant::now(), self.store().vdev.groups()[0].geometry.region_units / 16);
+        move || {
+            steps = steps.saturating_sub(1);
+            steps == 0 || start.elapsed() >= TIME_SLICE
+        }
     }
 
     /// The birth of whatever is written now.
@@ -372,7 +374,7 @@ impl Txn {
                 return Ok(());
             }
         }
-        if self.freed == Freed::GoesBack && self.is_worth_releasing().unwrap_or(false) {
+        if self.freed != Freed::Stays && self.is_worth_releasing().unwrap_or(false) {
             self.restart();
             // The change is durable. Should this fail, the next writer gives the space back.
             let _ = self.retire_fallback().and_then(|()| self.write());

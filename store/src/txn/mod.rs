@@ -16,7 +16,7 @@ mod users;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 
-pub(crate) use commit::{Freed, Txn};
+pub(crate) use commit::Txn;
 pub(crate) use holders::Holder;
 pub(crate) use locks::{Claim, FileLock, LONG_WAIT, ServerId, WriteLock};
 pub(crate) use log::{LogCursor, Next};

@@ -7,8 +7,8 @@ use crate::device::Device;
 use crate::format::ids::ObjectId;
 use crate::format::log::{Edit, Frame};
 use crate::format::{UNIT, Wire};
-use crate::space::Priority;
-use crate::txn::{Freed, LogCursor, Next, Txn};
+use crate::space::{Freed, Priority};
+use crate::txn::{LogCursor, Next, Txn};
 use crate::{Loss, LossCause};
 
 /// A pool whose root dataset has a log.
