@@ -56,11 +56,11 @@ pub enum Command {
         /// The length of each run
         #[arg(long, default_value = "5", value_name = "N", value_parser = seconds)]
         seconds: Duration,
-        /// The same as --beside recrypt
+        /// The same as --beside recrypt, whatever --runs and --seconds say
         #[arg(long)]
         recrypt: bool,
-        /// Show the rate over time while this job runs in the same pool
-        #[arg(long, value_name = "JOB", conflicts_with = "recrypt")]
+        /// Show the rate over time while this job runs once in the same pool
+        #[arg(long, value_name = "JOB", conflicts_with_all = ["recrypt", "runs", "seconds"])]
         beside: Option<oltp::Job>,
         #[command(flatten)]
         options: Options,

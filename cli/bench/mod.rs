@@ -204,7 +204,10 @@ impl Command {
                 "bucket",
                 options.measure(context, &chart, |common| bucket::run(&url, [size, files], seconds, common)),
             ),
-            Self::Ciphers { runs, output: output @ Output { style, .. }, .. } => {
+            Self::Ciphers { runs, dir, size, output: output @ Output { style, .. } } => {
+                if dir.is_some() || size.is_some() {
+                    text::warn("--dir and --size have no effect here: ciphers seal 128K records in memory");
+                }
                 ("ciphers", output.show(&chart, 1, || ciphers::run(Duration::from_millis(100) * runs, style)))
             }
             Self::Recrypt { size, files, options } => {

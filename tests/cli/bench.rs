@@ -114,6 +114,18 @@ fn ciphers_selects_one_kernel_for_each_suite() {
 }
 
 #[test]
+fn an_option_that_a_benchmark_cannot_use_is_refused_or_warned_of() {
+    let sandbox = Sandbox::new();
+    for option in ["--runs", "--seconds"] {
+        let (status, said) =
+            sandbox.outcome(&format!("cenote bench oltp --size 1M --beside copy {option} 2"));
+        assert!(status == 2 && said.contains(&format!("cannot be used with '{option} <N>'")), "{said}");
+    }
+    let (status, said) = sandbox.outcome("cenote bench ciphers --runs 1 --size 1M");
+    assert!(status == 0 && said.contains("--dir and --size have no effect"), "{said}");
+}
+
+#[test]
 fn scale_and_snapshots_report_the_time_and_memory_of_each_step() {
     let scale = ["cp-in -r", "cp-out -r", "get all", "cp-out of one file", "cp-in", "cp-out"];
     let snapshots = [
