@@ -89,7 +89,8 @@ fn a_share_is_listed_guarded_and_ended() {
     );
     disk.write(5, b"never flushed").unwrap();
     assert_eq!(sandbox.run("cenote unshare tank/vault/disk; cenote share -H; ls | grep sock || true"), "");
-    assert!(disk.write(0, b"late").is_err() && sandbox.server("tank.pool").is_none());
+    assert!(disk.write(0, b"late").is_err());
+    assert_eq!(sandbox.server("tank.pool"), None);
     assert_eq!(sandbox.run("cenote cp-out tank/vault/disk - | tr -d '\\0'"), "never flushed");
 }
 

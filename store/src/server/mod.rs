@@ -58,7 +58,7 @@ impl Server {
         let lock = store.vdev.is_writable().then(|| store.lock_file()).transpose()?;
         let id = ServerId::new(lock.is_none());
 
-        let (mounts, shares, activity, has_ended) = Default::default();
+        let (mounts, shares, activity, has_left) = Default::default();
         let shared = Arc::new_cyclic(|this: &Weak<Shared>| Shared {
             id,
             listeners: Listeners::new(id, welcome(this.clone())),
@@ -69,7 +69,7 @@ impl Server {
             budget,
             threads,
             activity,
-            has_ended,
+            has_left,
         });
         let first_use = shared.enter().ok_or(Error::Aborted)?;
         shared.update_budget();
@@ -95,7 +95,7 @@ impl Server {
         );
 
         let supervisor = spawn("server", move || {
-            shared.has_ended.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
+            shared.has_left.wait_while(&mut shared.activity.lock(), |activity| !activity.is_over());
             let ending = store.announce_ending(id);
             shared.listeners.close();
             bucket.as_ref().inspect(|bucket| bucket.set_serving(false));
@@ -135,14 +135,16 @@ impl Server {
 impl Use {
     /// Serves one connection on the caller's thread, so that a panic reaches the caller.
     pub(crate) fn answer(&self, stream: UnixStream) {
-        drop(self.0.enter().map(|alive| connection::serve(&stream, alive)));
+        let stream = Arc::new(stream);
+        drop(self.0.admit(&stream).map(|alive| connection::serve(&stream, alive)));
     }
 }
 
 /// Gives each connection a thread. A server that is ending hangs up.
 fn welcome(shared: Weak<Shared>) -> impl Fn(UnixStream) {
     move |stream| {
-        let alive = shared.upgrade().and_then(|shared| shared.enter());
+        let stream = Arc::new(stream);
+        let alive = shared.upgrade().and_then(|shared| shared.admit(&stream));
         drop(alive.map(|alive| spawn("client", move || connection::serve(&stream, alive))));
     }
 }

@@ -1,13 +1,16 @@
-//! A server's answers to what no correct client sends.
+//! A server's answers to what no correct client sends, and to clients that go away.
 
 use std::io::Write;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
 
 use tempfile::TempDir;
 
 use super::protocol::{self, Call, MAX_FRAME_BYTES, Reply, Request};
-use super::socket;
+use super::{Server, socket};
 use crate::format::ids::ObjectId;
 use crate::{DatasetOptions, MountOptions, Pool, Serving, session};
 
@@ -130,4 +133,31 @@ fn random_requests_harm_nothing() {
         reply(&stream);
     }
     served.finish();
+}
+
+#[test]
+fn a_closed_connection_does_not_keep_the_last_unmount_from_ending_the_server() {
+    let directory = TempDir::new().unwrap();
+    let file = directory.path().join("pool");
+    let pool = Pool::create(&file, &"tank".parse().unwrap(), &Default::default(), None).unwrap();
+    let (server, owner) = Server::start(&pool.engine, Box::new(|_, _| Ok(Vec::new())), None, 1).unwrap();
+    let connect = || {
+        let (client, stream) = UnixStream::pair().unwrap();
+        let stream = Arc::new(stream);
+        (client, owner.0.admit(&stream).unwrap(), stream)
+    };
+    let ((_asker, last, stream), (other, slow, _)) = (connect(), connect());
+    drop(owner);
+    assert!(!last.end_if_last(&stream), "the other client is still there");
+
+    drop(other);
+    // The other connection's thread is slow to notice.
+    let noticing = thread::spawn(move || {
+        thread::sleep(Duration::from_millis(50));
+        drop(slow);
+    });
+    assert!(last.end_if_last(&stream));
+    drop(last);
+    noticing.join().unwrap();
+    assert_eq!(server.wait().len(), 1);
 }
