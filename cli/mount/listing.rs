@@ -20,12 +20,10 @@ pub fn list(context: &Context, style: Style, is_verbose: bool) -> Result {
         MountPoint::all()?.iter().try_for_each(|point| table.row(&row(point)))?;
         return Ok(table.finish()?);
     }
-    let servers = Servers::in_namespace(|what| crate::text::say(format_args!("no answer from {what}")));
-    let attached = MountPoint::all()?.into_iter().map(|point| (servers.state_of(&point), point));
-    let lingering = servers.mounts().filter(|(_, is_here)| !is_here && (is_verbose || !style.json));
-    for (state, point) in attached.chain(lingering.map(|(point, _)| (MountState::Lingering, point))) {
+    for (point, state) in Servers::survey(|what| crate::text::say(format_args!("no answer from {what}")))? {
         let state = match state {
             MountState::Live => "live",
+            MountState::Lingering if style.json && !is_verbose => continue,
             MountState::Lingering => "lingering",
             MountState::Dead => "dead",
         };

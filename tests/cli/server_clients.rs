@@ -126,6 +126,18 @@ fn a_stopped_server_is_nothing_to_the_mounts_of_other_pools() {
 }
 
 #[test]
+fn a_listing_of_mounts_that_waits_keeps_no_server_alive() {
+    let Some(sandbox) = Sandbox::with_mount() else { return };
+    let printed = sandbox.run(
+        "mkfifo full; exec 3<> full; timeout 0.2 cat /dev/zero >&3 || true
+         cenote mount >&3 2>&3 & trap \"kill $!\" EXIT
+         sleep 0.3; ls -A | grep -c 'sock$'; cenote unmount m
+         timeout 20 sh -c 'while ls -A | grep -q sock$; do sleep 0.05; done'",
+    );
+    assert_eq!(printed, "1\n");
+}
+
+#[test]
 fn a_client_whose_server_dies_says_so() {
     let Some(sandbox) = Sandbox::with_mount() else { return };
     let mut copy = stalled(&sandbox, "cenote cp-in - tank/plain:/half 2> said", &noise(9 << 20, 2));

@@ -1,5 +1,6 @@
 //! Reaching the server of a mount, to tell how that stands or to end it. The pool need not be open.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustix::fs::{Mode, OFlags};
@@ -53,6 +54,11 @@ impl From<&Mounted> for MountPoint {
 }
 
 impl MountPoint {
+    /// How it stands, given whether a server has claimed it.
+    fn state(&self, is_served: bool) -> MountState {
+        if !is_served && self.is_dead() { MountState::Dead } else { MountState::Live }
+    }
+
     /// Whether its server has died. One that is stopped never answers, and is taken to be alive.
     fn is_dead(&self) -> bool {
         let Ok(directory) = rustix::fs::open(&self.directory, OFlags::PATH | OFlags::CLOEXEC, Mode::empty())
@@ -115,16 +121,24 @@ fn ask_nearby() -> impl Iterator<Item = Result<Answer>> {
 }
 
 impl Servers {
-    /// Asks every server in this network namespace. `notify` hears of each that does not answer, and is passed over.
-    pub fn in_namespace(notify: impl Fn(&str)) -> Self {
+    /// The mounts that are on a directory here, and then those that linger, by what every server in this network
+    /// namespace says. `notify` hears of each that does not answer, and is passed over.
+    pub fn survey(notify: impl Fn(&str)) -> Result<Vec<(MountPoint, MountState)>> {
         let tell = |error: &Error| {
             if let Error::Served { process } = error {
                 notify(&format!("process {process}, a pool's server"));
             }
         };
-        let mut servers: Vec<_> = ask_nearby().flat_map(|answer| answer.inspect_err(tell)).collect();
-        servers.sort_by_key(|(client, _)| client.server.0);
-        Self { servers }
+        // A connection keeps its server alive, so each is closed before the wait for the next answer.
+        let answers = ask_nearby().flat_map(|answer| answer.inspect_err(tell));
+        let by_server: BTreeMap<_, _> = answers.map(|(client, mounts)| (client.server.0, mounts)).collect();
+        let served: Vec<_> = by_server.into_values().flatten().collect();
+        let attached = MountPoint::all()?.into_iter().map(|point| {
+            let state = point.state(served.iter().any(|mount| mount.device == point.device));
+            (point, state)
+        });
+        let lingering = served.iter().filter(|mount| mount.share.is_none() && !mount.is_here);
+        Ok(attached.chain(lingering.map(|mount| (mount.into(), MountState::Lingering))).collect())
     }
 
     /// Finds the server of one mount, if it answers in this network namespace. `notify` hears of later waits for it.
@@ -182,7 +196,7 @@ impl Servers {
 
     /// How a mount that is on a directory stands.
     pub fn state_of(&self, point: &MountPoint) -> MountState {
-        if !self.serves(point) && point.is_dead() { MountState::Dead } else { MountState::Live }
+        point.state(self.serves(point))
     }
 
     /// Unmounts, and waits until every write is durable. What a dead server has left is in its log, and needs nothing done.
